@@ -1,0 +1,120 @@
+//! What an agent's tasks share.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use holdfast_api::names::{Names, path};
+use holdfast_engine::{Home, Replicated, files};
+use holdfast_net::Identity;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use crate::Options;
+use crate::cluster::Cluster;
+use crate::peers::Heartbeat;
+use crate::volume::VolumeState;
+use crate::world::World;
+
+pub struct Agent {
+    pub options: Options,
+    /// Differs at each start.
+    pub id: String,
+    pub cluster: Cluster,
+    pub identity: Identity,
+    pub server: Arc<dyn Replicated>,
+    /// What peers are told, and how often that has changed.
+    pub heartbeat: watch::Sender<(u64, Heartbeat)>,
+    world: Mutex<World>,
+    changed: watch::Sender<()>,
+    saving: Arc<tokio::sync::Mutex<()>>,
+}
+
+impl Agent {
+    pub async fn start(options: Options) -> Result<Arc<Self>> {
+        let cluster = Cluster::connect(&options)?;
+        let config = cluster.first_config().await;
+        let identity = Identity::from_folder(Path::new(path::TLS))?;
+        let server = holdfast_engine::engine(config.kind).server(Home {
+            volume: path::VOLUME.into(),
+            run: path::RUN.into(),
+            identity: identity.clone(),
+            memory: options.memory,
+            version: options.major.clone(),
+        })?;
+        let volume =
+            VolumeState::open(Path::new(path::VOLUME), server.data_folder(), &options.claim_uid)?;
+        let world = World::new(options.ordinal, config, volume, cluster.last_known_board());
+        Ok(Arc::new(Agent {
+            options,
+            id: crate::random_id(),
+            cluster,
+            identity,
+            server,
+            heartbeat: watch::Sender::new((1, world.heartbeat())),
+            world: Mutex::new(world),
+            changed: watch::Sender::new(()),
+            saving: Arc::default(),
+        }))
+    }
+
+    pub fn names(&self) -> Names<'_> {
+        Names(&self.options.database)
+    }
+
+    pub fn read<T>(&self, look: impl FnOnce(&World) -> T) -> T {
+        look(&self.world.lock())
+    }
+
+    /// Changes the world, and tells the peers and the other tasks.
+    pub fn update<T>(&self, change: impl FnOnce(&mut World) -> T) -> T {
+        let mut world = self.world.lock();
+        world.advance_clock();
+        let result = change(&mut world);
+        world.note_server(self.server.is_running());
+        let heartbeat = world.heartbeat();
+        self.heartbeat.send_if_modified(|(sequence, last)| {
+            let differs = *last != heartbeat;
+            *sequence += u64::from(differs);
+            *last = heartbeat;
+            differs
+        });
+        self.changed.send_replace(());
+        result
+    }
+
+    /// Resolves as soon as `look` finds something.
+    pub async fn until<T>(&self, mut look: impl FnMut(&World) -> Option<T>) -> T {
+        let mut changes = self.changed.subscribe();
+        loop {
+            if let Some(found) = self.read(&mut look) {
+                return found;
+            }
+            // The sender is a field of `self`, so it cannot be gone.
+            let _ = changes.changed().await;
+        }
+    }
+
+    /// Waits for `condition`, but no longer than `limit`.
+    pub async fn until_or(&self, limit: Duration, mut condition: impl FnMut(&World) -> bool) {
+        let _ =
+            tokio::time::timeout(limit, self.until(|world| condition(world).then_some(()))).await;
+    }
+
+    /// Changes the volume's state. The world sees the change only once it is durable.
+    pub async fn save(self: &Arc<Self>, change: impl FnOnce(&mut VolumeState)) -> Result<()> {
+        let only_writer = self.saving.clone().lock_owned().await;
+        let mut state = self.read(|world| world.volume.clone());
+        change(&mut state);
+        let agent = self.clone();
+        // The write cannot be cancelled, so the lock and the update go with it.
+        files::blocking(move || {
+            state.save(Path::new(path::VOLUME))?;
+            agent.update(|world| world.volume = state);
+            drop(only_writer);
+            Ok(())
+        })
+        .await
+    }
+}

@@ -1,0 +1,289 @@
+//! The agent's few dealings with the API server. Each call has a deadline, and none is retried.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use futures::StreamExt;
+use holdfast_api::instance::{self, Board, Config, Report};
+use holdfast_api::names::{Names, annotation, key, label, path};
+use holdfast_api::record::{Epoch, Record};
+use holdfast_engine::files;
+use holdfast_plan::failover::{Step, Stored};
+use k8s_openapi::api::core::v1::{ConfigMap, Secret, Service};
+use kube::api::{Patch, PatchParams};
+use kube::runtime::watcher;
+use kube::{Api, Client, ResourceExt};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::world::World;
+use crate::{Agent, Options};
+
+const DEADLINE: Duration = Duration::from_secs(2);
+const POLL: Duration = Duration::from_millis(500);
+/// Bounds how long a watch can be dead without anyone noticing.
+const WATCH_SECONDS: u32 = 60;
+
+pub struct Cluster {
+    maps: Api<ConfigMap>,
+    services: Api<Service>,
+    secrets: Api<Secret>,
+    database: String,
+}
+
+impl Cluster {
+    pub fn connect(options: &Options) -> Result<Self> {
+        let mut config = kube::Config::incluster()?;
+        config.default_retry = false;
+        let client = Client::try_from(config)?;
+        Ok(Cluster {
+            maps: Api::namespaced(client.clone(), &options.namespace),
+            services: Api::namespaced(client.clone(), &options.namespace),
+            secrets: Api::namespaced(client, &options.namespace),
+            database: options.database.clone(),
+        })
+    }
+
+    fn names(&self) -> Names<'_> {
+        Names(&self.database)
+    }
+
+    /// The config, or with the API server down, the one from before the agent restarted.
+    pub async fn first_config(&self) -> Config {
+        let name = self.names().config();
+        loop {
+            let fetched = call(self.maps.get(&name)).await;
+            let map =
+                fetched.inspect_err(|error| tracing::warn!("cannot read {name}: {error:#}")).ok();
+            if let Some(config) =
+                map.or_else(|| recall(&name)).and_then(|map| instance::decode(&map, key::CONFIG))
+            {
+                return config;
+            }
+            tokio::time::sleep(POLL).await;
+        }
+    }
+
+    pub fn last_known_board(&self) -> Board {
+        recall(&self.names().record()).as_ref().map(Board::read).unwrap_or_default()
+    }
+
+    /// The operator grants the right to a Secret just before it is needed, so a refusal may pass.
+    pub async fn secret(&self, name: &str) -> Result<BTreeMap<String, Vec<u8>>> {
+        let mut attempts = 10;
+        loop {
+            match call(self.secrets.get_opt(name)).await {
+                Ok(secret) => {
+                    let data =
+                        secret.with_context(|| format!("the Secret {name} does not exist"))?.data;
+                    return Ok(data
+                        .into_iter()
+                        .flatten()
+                        .map(|(key, value)| (key, value.0))
+                        .collect());
+                }
+                Err(error) if attempts == 0 => {
+                    return Err(error.context(format!("cannot read the Secret {name}")));
+                }
+                Err(_) => attempts -= 1,
+            }
+            tokio::time::sleep(POLL).await;
+        }
+    }
+}
+
+async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
+    match tokio::time::timeout(DEADLINE, request).await.context("the API server did not answer")? {
+        Err(kube::Error::Api(status)) => Err(anyhow::anyhow!(status.message)),
+        other => Ok(other?),
+    }
+}
+
+fn copy_of(name: &str) -> PathBuf {
+    Path::new(path::RUN).join(format!("{name}.json"))
+}
+
+fn remember(map: &ConfigMap) {
+    if let Err(error) = serde_json::to_vec(map)
+        .map_err(Into::into)
+        .and_then(|json| files::replace(&copy_of(&map.name_any()), json))
+    {
+        tracing::warn!("{error:#}");
+    }
+}
+
+fn recall(name: &str) -> Option<ConfigMap> {
+    serde_json::from_slice(&std::fs::read(copy_of(name)).ok()?).ok()
+}
+
+/// Keeps the world's config, record and route current.
+pub async fn observe(agent: &Agent) {
+    let (cluster, names) = (&agent.cluster, agent.names());
+    let config = watch(cluster.maps.clone(), names.config(), |map| {
+        if let Some((config, map)) =
+            map.and_then(|map| Some((instance::decode(&map, key::CONFIG)?, map)))
+        {
+            remember(&map);
+            agent.update(|world| world.config = config);
+        }
+    });
+    let record =
+        watch(cluster.maps.clone(), names.record(), |map| absorb(agent, map.as_ref(), None));
+    let route = watch(cluster.services.clone(), names.write_service(), |service| {
+        agent.update(|world| world.route = service.as_ref().and_then(route_of));
+    });
+    // A watch says nothing of its own death, so an agent in any doubt asks.
+    let in_doubt = |world: &World| {
+        world.stored != Stored::Current
+            || world.board.record != world.newest
+            || world.heard().count() + 1 < world.config.peers.len()
+            || matches!(world.next_step(), Step::Wait(_))
+    };
+    let poll = async {
+        loop {
+            refresh(agent).await;
+            tokio::time::sleep(POLL).await;
+            agent.until(|world| in_doubt(world).then_some(())).await;
+        }
+    };
+    tokio::join!(config, record, route, poll);
+}
+
+async fn watch<K>(api: Api<K>, name: String, mut seen: impl FnMut(Option<K>))
+where
+    K: kube::Resource + Clone + Debug + DeserializeOwned + Send + 'static,
+{
+    let config =
+        watcher::Config::default().fields(&format!("metadata.name={name}")).timeout(WATCH_SECONDS);
+    let mut events = watcher(api, config).boxed();
+    while let Some(event) = events.next().await {
+        match event {
+            Ok(watcher::Event::Apply(object) | watcher::Event::InitApply(object)) => {
+                seen(Some(object))
+            }
+            Ok(watcher::Event::Delete(_)) => seen(None),
+            Ok(watcher::Event::Init | watcher::Event::InitDone) => {}
+            Err(_) => tokio::time::sleep(2 * POLL).await,
+        }
+    }
+}
+
+async fn refresh(agent: &Agent) {
+    let known = agent.read(generation);
+    match call(agent.cluster.maps.get_opt(&agent.names().record())).await {
+        Ok(map) => absorb(agent, map.as_ref(), Some(known)),
+        Err(_) => agent.update(|world| world.stored = Stored::Unreachable),
+    }
+}
+
+fn generation(world: &World) -> u64 {
+    world.newest.as_ref().map_or(0, |record| record.generation)
+}
+
+/// Takes in the record's ConfigMap. A watch may lag, so only a direct read that was begun when
+/// `known` was already the newest generation can show that the API server has lost the record.
+fn absorb(agent: &Agent, map: Option<&ConfigMap>, known: Option<u64>) {
+    let board = map.map(Board::read).unwrap_or_default();
+    let stored: u64 = board.generation.as_ref().and_then(|text| text.parse().ok()).unwrap_or(0);
+    map.inspect(|map| remember(map));
+    agent.update(|world| {
+        let missing = board.record.is_none();
+        world.stored = match known {
+            _ if board.unreadable.is_some() && stored > generation(world) => Stored::Unreachable,
+            Some(known) if known == generation(world) && (missing || stored < known) => {
+                Stored::Lost { founder: board.founder }
+            }
+            _ if !missing && stored >= generation(world) => Stored::Current,
+            _ if missing => {
+                world.board.record = None;
+                world.board.reports = board.reports;
+                return;
+            }
+            _ => return,
+        };
+        world.board = board;
+        if let Some(record) = world.board.record.clone() {
+            world.learn(&record);
+        }
+    });
+}
+
+/// Writes `record` if the stored generation is still `replacing`.
+pub async fn swap_record(
+    agent: &Agent,
+    replacing: &str,
+    record: &Record,
+    drop_request: bool,
+) -> Result<()> {
+    let at = |name: &str| format!("/data/{name}");
+    let mut patch = vec![
+        json!({"op": "test", "path": at(key::GENERATION), "value": replacing}),
+        json!({"op": "add", "path": at(key::GENERATION), "value": record.generation.to_string()}),
+        json!({"op": "add", "path": at(key::RECORD), "value": serde_json::to_string(record)?}),
+    ];
+    // Removing a key that is not there is an error, so each is added first.
+    for name in [key::FOUNDER].into_iter().chain(drop_request.then_some(key::REQUEST)) {
+        patch.extend([
+            json!({"op": "add", "path": at(name), "value": ""}),
+            json!({"op": "remove", "path": at(name)}),
+        ]);
+    }
+    let before = agent.read(generation);
+    let result = patch_record(agent, Patch::Json(serde_json::from_value(patch.into())?)).await;
+    if result.is_err() {
+        refresh(agent).await;
+    }
+    // Losing the race to another member is no failure: the record has moved on either way.
+    if agent.read(generation) > before { Ok(()) } else { result }
+}
+
+pub async fn drop_request(agent: &Agent) -> Result<()> {
+    patch_record(agent, Patch::Merge(json!({"data": {key::REQUEST: null}}))).await
+}
+
+pub async fn write_report(agent: &Agent, report: &Report) -> Result<()> {
+    let data = json!({key::report(agent.options.ordinal): serde_json::to_string(report)?});
+    patch_record(agent, Patch::Merge(json!({"data": data}))).await
+}
+
+async fn patch_record(agent: &Agent, patch: Patch<Value>) -> Result<()> {
+    let map =
+        call(agent.cluster.maps.patch(&agent.names().record(), &PatchParams::default(), &patch))
+            .await?;
+    absorb(agent, Some(&map), None);
+    Ok(())
+}
+
+/// Points the write Service at this pod, unless a later epoch has it.
+pub async fn route(agent: &Agent, record: &Record) -> Result<()> {
+    let (services, name) = (&agent.cluster.services, agent.names().write_service());
+    let service = call(services.get(&name)).await?;
+    let later = route_of(&service)
+        .is_some_and(|(lineage, epoch, _)| lineage == record.lineage && epoch > record.epoch);
+    ensure!(!later, "{name} already selects the primary of a later epoch");
+    let patch = Patch::Merge(json!({
+        "metadata": {
+            "resourceVersion": service.resource_version(),
+            "annotations": {annotation::LINEAGE: record.lineage, annotation::EPOCH: record.epoch.to_string()},
+        },
+        "spec": {"selector": {
+            label::KIND: agent.read(|world| world.config.kind),
+            label::DATABASE: agent.options.database,
+            label::INSTANCE: agent.names().instance(agent.options.ordinal),
+        }},
+    }));
+    let service = call(services.patch(&name, &PatchParams::default(), &patch)).await?;
+    agent.update(|world| world.route = route_of(&service));
+    Ok(())
+}
+
+fn route_of(service: &Service) -> Option<(String, Epoch, String)> {
+    let annotations = service.annotations();
+    let pod =
+        service.spec.as_ref()?.selector.as_ref().and_then(|selector| selector.get(label::INSTANCE));
+    let epoch = annotations.get(annotation::EPOCH)?.parse().ok()?;
+    Some((annotations.get(annotation::LINEAGE)?.clone(), epoch, pod.cloned().unwrap_or_default()))
+}

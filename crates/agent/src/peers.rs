@@ -1,0 +1,119 @@
+//! Heartbeats. Each agent keeps a request open to every peer, which answers as soon as anything
+//! changes, and otherwise often enough for silence to mean something.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use axum::extract::{Query, State};
+use axum::{Json, Router, routing};
+use holdfast_api::names::port;
+use holdfast_api::record::{Cause, Member, Ordinal, Record};
+use holdfast_net::INTERNAL_NAME;
+use holdfast_plan::failover::Beat;
+use serde::{Deserialize, Serialize};
+use tokio::task::JoinHandle;
+
+use crate::Agent;
+use crate::world::World;
+
+const PATH: &str = "/v1/heartbeat";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Heartbeat {
+    pub protocol: u32,
+    pub beat: Beat,
+    /// Records spread from peer to peer too, faster than a watch and without one.
+    pub record: Option<Record>,
+    /// From the primary: why it cannot take writes, who streams from it, and where its log starts.
+    pub fault: Option<Cause>,
+    pub streaming: Vec<Member>,
+    pub oldest_offset: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Poll {
+    /// The sequence number of the last answer.
+    seen: u64,
+}
+
+/// How often a peer is heard from, and how often the server is probed.
+pub fn interval(world: &World) -> Duration {
+    (world.config.failover_after() / 8).min(Duration::from_millis(500))
+}
+
+pub async fn serve(agent: &Arc<Agent>) -> Result<()> {
+    let answer = async |State(agent): State<Arc<Agent>>, Query(poll): Query<Poll>| {
+        let mut heartbeats = agent.heartbeat.subscribe();
+        let news =
+            async { heartbeats.wait_for(|(sequence, _)| *sequence != poll.seen).await.map(drop) };
+        let _ = tokio::time::timeout(agent.read(interval), news).await;
+        Json(agent.heartbeat.borrow().clone())
+    };
+    let routes = Router::new().route(PATH, routing::get(answer)).with_state(agent.clone());
+    agent.identity.serve(holdfast_net::listen(port::PEERS)?, routes).await
+}
+
+/// Keeps one task listening to each peer, at the address that it last reported.
+pub async fn listen(agent: &Arc<Agent>) {
+    let mut tasks: BTreeMap<(Ordinal, IpAddr), JoinHandle<()>> = BTreeMap::new();
+    loop {
+        let changed = agent.until(|world| {
+            let others =
+                world.config.peers.iter().filter(|ordinal| **ordinal != agent.options.ordinal);
+            let wanted: Vec<_> = others
+                .filter_map(|ordinal| Some((*ordinal, world.address_of(*ordinal)?)))
+                .collect();
+            // A record that was deleted takes the addresses with it, while the peers stay where they are.
+            let kept = |(ordinal, _): &(Ordinal, IpAddr)| {
+                world.config.peers.contains(ordinal) && world.address_of(*ordinal).is_none()
+            };
+            let mut wanted: Vec<_> = tasks.keys().copied().filter(kept).chain(wanted).collect();
+            wanted.sort_unstable();
+            (!wanted.iter().eq(tasks.keys())).then_some(wanted)
+        });
+        let wanted = changed.await;
+        tasks.extract_if(.., |peer, _| !wanted.contains(peer)).for_each(|(_, task)| task.abort());
+        for (ordinal, address) in wanted {
+            tasks
+                .entry((ordinal, address))
+                .or_insert_with(|| tokio::spawn(listen_to(agent.clone(), ordinal, address)));
+        }
+    }
+}
+
+async fn listen_to(agent: Arc<Agent>, ordinal: Ordinal, address: IpAddr) {
+    let mut was_heard = false;
+    loop {
+        let Err(error) = converse(&agent, ordinal, address, &mut was_heard).await;
+        if std::mem::take(&mut was_heard) {
+            tracing::info!(peer = ordinal, "lost a peer: {error:#}");
+        }
+        tokio::time::sleep(agent.read(interval) / 2).await;
+    }
+}
+
+async fn converse(
+    agent: &Agent,
+    ordinal: Ordinal,
+    address: IpAddr,
+    was_heard: &mut bool,
+) -> Result<std::convert::Infallible> {
+    let client = agent.identity.client_of(address)?.build()?;
+    let url = format!("https://{INTERNAL_NAME}:{}{PATH}", port::PEERS);
+    let mut poll = Poll { seen: 0 };
+    loop {
+        let request = client
+            .get(&url)
+            .query(&poll)
+            .timeout(agent.read(|world| world.config.failover_after()));
+        let (sequence, heartbeat): (u64, Heartbeat) =
+            request.send().await?.error_for_status()?.json().await?;
+        ensure!(heartbeat.beat.member.ordinal == ordinal, "another instance has its address now");
+        agent.update(|world| world.note_heartbeat(heartbeat));
+        (poll.seen, *was_heard) = (sequence, true);
+    }
+}

@@ -1,0 +1,275 @@
+//! Doing what the planner decided.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use holdfast_api::database::{Origin, OriginKind};
+use holdfast_api::instance::{Restart, Seed};
+use holdfast_api::record::{Cause, Epoch, Position, Record};
+use holdfast_engine::{Upstream, files};
+use holdfast_plan::failover::{self, Lead, Role, Step, Volume};
+
+use crate::world::World;
+use crate::{Agent, cluster, repository};
+
+/// Less than the pod's grace period.
+const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(50);
+/// After this, killing the primary and failing over is the quicker way to a new one.
+const HANDOVER_PATIENCE: Duration = Duration::from_secs(5);
+
+pub fn describe(step: &Step) -> &'static str {
+    match step {
+        Step::Rest | Step::Wait(_) => "waiting",
+        Step::Write(_) | Step::Republish(_) | Step::DropRequest => "writing the record",
+        Step::Seed => "creating the database",
+        Step::Wipe => "emptying the volume",
+        Step::Clone => "cloning the primary",
+        Step::Rewind => "rewinding to the primary's log",
+        Step::Follow => "starting as a replica",
+        Step::Seal(_) => "sealing its log",
+        Step::Promote => "becoming the primary",
+        Step::Resume => "starting as the primary",
+        Step::Require(_) => "changing the voters",
+        Step::Confirm => "waiting for a replica to acknowledge a commit",
+        Step::Open => "letting clients in",
+        Step::Route => "routing the write Service",
+        Step::Retire => "handing over",
+        Step::Exit => "stopping",
+    }
+}
+
+pub async fn perform(agent: &Arc<Agent>, step: &Step) -> Result<()> {
+    let server = &agent.server;
+    let record = || agent.read(|world| world.record().cloned()).context("there is no record");
+    match step {
+        Step::Rest | Step::Wait(_) => {}
+        Step::Write(next) => {
+            let replaced = record()?;
+            cluster::swap_record(
+                agent,
+                &replaced.generation.to_string(),
+                next,
+                next.epoch != replaced.epoch,
+            )
+            .await?;
+        }
+        Step::Republish(next) => {
+            let stored = agent.read(|world| world.board.generation.clone());
+            cluster::swap_record(
+                agent,
+                &stored.context("waiting for the operator to create the record's ConfigMap")?,
+                next,
+                true,
+            )
+            .await?;
+        }
+        Step::DropRequest => cluster::drop_request(agent).await?,
+        Step::Seed => seed(agent).await?,
+        Step::Wipe => wipe(agent).await?,
+        Step::Clone => {
+            let upstream = agent.read(upstream)?;
+            agent.save(|volume| volume.content = Volume::Torn).await?;
+            server.clone_primary(upstream).await?;
+            agent.save(|volume| volume.content = Volume::Copied(upstream.epoch)).await?;
+        }
+        Step::Rewind => rewind(agent).await?,
+        Step::Follow => {
+            let upstream = agent.read(upstream)?;
+            start(agent, server.follow(upstream)).await?;
+            agent.update(|world| {
+                world.take_role(Role::Following(upstream.epoch));
+                world.upstream = Some(upstream.address);
+            });
+        }
+        Step::Seal(epoch) => {
+            agent.update(|world| world.take_role(Role::Stopped));
+            let end = server.seal().await.context("cannot find the end of the log")?;
+            agent.update(|world| {
+                world.sealed_at = end;
+                world.take_role(Role::Sealed { epoch: *epoch, end });
+            });
+        }
+        Step::Promote => {
+            let (record, end) = (record()?, agent.read(|world| world.sealed_at));
+            let forks = start(agent, server.promote(record.epoch, end, record.quorum())).await?;
+            // The slots and the note on the volume are both due before a replica connects.
+            tokio::try_join!(retain_log(agent), agent.save(|volume| volume.led = record.epoch))?;
+            lead(agent, &record, forks);
+        }
+        Step::Resume => {
+            let record = record()?;
+            let forks = start(agent, server.resume(record.epoch, record.quorum())).await?;
+            retain_log(agent).await?;
+            agent.update(|world| world.progress.restart = Restart::NotNeeded);
+            lead(agent, &record, forks);
+        }
+        Step::Require(quorum) => {
+            agent.update(|world| {
+                world.edit_lead(|lead| (lead.requires, lead.confirmed) = (None, false))
+            });
+            server.require(quorum).await?;
+            agent.update(|world| world.edit_lead(|lead| lead.requires = Some(quorum.clone())));
+        }
+        Step::Confirm => {
+            server.confirm().await?;
+            agent.update(|world| world.edit_lead(|lead| lead.confirmed = true));
+        }
+        Step::Open => {
+            server.open().await?;
+            agent.update(|world| world.edit_lead(|lead| lead.open = true));
+        }
+        Step::Route => route(agent, &record()?).await?,
+        Step::Retire => retire(agent, record()?.epoch).await?,
+        Step::Exit => server.stop(SHUTDOWN_PATIENCE).await?,
+    }
+    Ok(())
+}
+
+fn upstream(world: &World) -> Result<Upstream> {
+    let record = world.record().context("there is no record")?;
+    let address =
+        world.address_of(record.primary.ordinal).context("the primary has reported no address")?;
+    Ok(Upstream { address, epoch: record.epoch, member: world.me() })
+}
+
+/// Runs a step that unseals the log and starts the server, and counts its failures.
+async fn start<T>(agent: &Agent, step: impl Future<Output = Result<T>>) -> Result<T> {
+    agent.update(|world| {
+        // A restart in place is no reason for the replicas to take over.
+        if !matches!(world.role, Role::Retired(_)) {
+            world.take_role(Role::Stopped);
+        }
+    });
+    step.await.inspect_err(|_| {
+        agent.update(|world| {
+            world.failed_starts += 1;
+            world.take_role(Role::Stopped);
+        });
+    })
+}
+
+fn lead(agent: &Agent, record: &Record, forks: Vec<Position>) {
+    let requires = Some(record.quorum().clone());
+    let lead = Lead { epoch: record.epoch, forks, requires, confirmed: false, open: false };
+    agent.update(|world| world.take_role(Role::Leading(lead)));
+}
+
+pub async fn retain_log(agent: &Agent) -> Result<()> {
+    let mut replicas = agent.read(|world| world.config.peers.clone());
+    replicas.retain(|ordinal| *ordinal != agent.options.ordinal);
+    agent.server.retain_log_for(&replicas).await
+}
+
+async fn seed(agent: &Arc<Agent>) -> Result<()> {
+    let config = agent.read(|world| world.config.clone());
+    agent.save(|volume| volume.content = Volume::Torn).await?;
+    let (epoch, origin) = match &config.seed {
+        None => bail!("there is nothing to create the database from"),
+        Some(Seed::Empty) => (
+            agent.server.initialize().await?,
+            Origin { kind: OriginKind::Initialized, backup_id: None, position: None },
+        ),
+        Some(Seed::Backup { repository, path }) => {
+            let restored = async {
+                let repository = repository::open_with_api(agent, repository).await?;
+                let manifest =
+                    repository.manifest(path).await?.context("the repository does not hold it")?;
+                let backup = &manifest.description;
+                ensure!(
+                    backup.kind == config.kind.to_string() && backup.version == agent.options.major,
+                    "it is of {} {}",
+                    backup.kind,
+                    backup.version
+                );
+                repository.restore(path, &manifest, agent.server.data_folder()).await?;
+                let position = holdfast_engine::engine(config.kind).format_offset(backup.log_end);
+                anyhow::Ok((agent.server.recover(backup).await?, position))
+            };
+            let (epoch, position) =
+                restored.await.with_context(|| format!("cannot restore the backup {path}"))?;
+            let backup_id = path.rsplit('/').next().map(str::to_owned);
+            (epoch, Origin { kind: OriginKind::Restored, backup_id, position: Some(position) })
+        }
+    };
+    let record = failover::first_record(
+        agent.read(World::me),
+        epoch,
+        config.mode,
+        crate::random_id(),
+        origin,
+    );
+    agent
+        .save(|volume| {
+            (volume.content, volume.led, volume.record) =
+                (Volume::Whole, epoch, Some(record.clone()))
+        })
+        .await?;
+    agent.update(|world| {
+        world.learn(&record);
+        (world.progress.seed_failed, world.progress.error) = (false, None);
+    });
+    Ok(())
+}
+
+async fn wipe(agent: &Arc<Agent>) -> Result<()> {
+    agent.save(|volume| volume.content = Volume::Torn).await?;
+    agent.update(|world| world.take_role(Role::Stopped));
+    agent.server.stop(Duration::ZERO).await?;
+    let data = agent.server.data_folder().to_owned();
+    files::blocking(move || files::remove(&data)).await?;
+    agent.update(|world| (world.failed_starts, world.sealed_at) = (0, Position::default()));
+    let emptied = agent.save(|volume| {
+        volume.content = Volume::Empty;
+        volume.become_another_member();
+    });
+    emptied.await
+}
+
+async fn rewind(agent: &Arc<Agent>) -> Result<()> {
+    let (upstream, end) = (agent.read(upstream)?, agent.read(|world| world.sealed_at));
+    let fork = agent.read(|world| match &world.primary_heartbeat()?.beat.role {
+        Role::Leading(lead) => lead.forks.iter().copied().rfind(|fork| fork.epoch <= end.epoch),
+        _ => None,
+    });
+    agent.server.prepare_rewind(upstream, fork, end).await?;
+    agent.save(|volume| volume.content = Volume::Torn).await?;
+    agent.update(|world| {
+        world.sealed_at = Position::default();
+        world.take_role(Role::Stopped);
+    });
+    agent.server.rewind(upstream).await.context("cannot rewind, so the volume is cloned afresh")?;
+    agent.save(|volume| volume.content = Volume::Copied(upstream.epoch)).await
+}
+
+async fn route(agent: &Agent, record: &Record) -> Result<()> {
+    cluster::route(agent, record).await?;
+    agent.update(|world| {
+        let Some(succession) = record.succession else { return };
+        // These faults had lasted `failover.after` by the time that the primary told of them.
+        let timed = matches!(
+            succession.cause,
+            Cause::ServerHung | Cause::DiskFailed | Cause::StreamStalled
+        );
+        let untold = if timed { world.config.failover_after() } else { Duration::ZERO };
+        if world.progress.outage.is_none_or(|(epoch, _)| epoch != record.epoch) {
+            world.progress.outage =
+                Some((record.epoch, world.now - world.watch.primary_well_at + untold));
+        }
+    });
+    Ok(())
+}
+
+async fn retire(agent: &Agent, epoch: Epoch) -> Result<()> {
+    match tokio::time::timeout(SHUTDOWN_PATIENCE, agent.server.prepare_to_stop()).await {
+        Ok(Ok(())) => {}
+        Ok(Err(error)) => tracing::warn!("{error:#}"),
+        Err(_) => tracing::warn!("the checkpoint before the handover takes too long"),
+    }
+    let in_place = agent.update(|world| {
+        world.take_role(Role::Retired(epoch));
+        !world.leaving
+            && world.board.request.is_some_and(|request| request.to == Some(agent.options.ordinal))
+    });
+    agent.server.stop(if in_place { SHUTDOWN_PATIENCE } else { HANDOVER_PATIENCE }).await
+}

@@ -1,0 +1,58 @@
+//! Conditions, as every kind's status has them.
+
+use jiff::Timestamp;
+pub use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+
+pub const READY: &str = "Ready";
+pub const HEALTHY: &str = "Healthy";
+pub const DURABLE: &str = "Durable";
+pub const PROGRESSING: &str = "Progressing";
+pub const COMPLETED: &str = "Completed";
+
+/// Whether something holds, and why.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Verdict {
+    pub holds: bool,
+    pub reason: &'static str,
+    pub message: String,
+}
+
+impl Verdict {
+    pub fn yes(reason: &'static str, message: impl Into<String>) -> Self {
+        Verdict { holds: true, reason, message: message.into() }
+    }
+
+    pub fn no(reason: &'static str, message: impl Into<String>) -> Self {
+        Verdict { holds: false, reason, message: message.into() }
+    }
+
+    /// The condition `name`. It keeps its time in `previous` unless its status changed.
+    pub fn to_condition(
+        &self,
+        name: &str,
+        previous: &[Condition],
+        generation: Option<i64>,
+        now: Timestamp,
+    ) -> Condition {
+        let status = if self.holds { "True" } else { "False" };
+        let unchanged = find(previous, name).filter(|old| old.status == status);
+        Condition {
+            type_: name.into(),
+            status: status.into(),
+            reason: self.reason.into(),
+            message: self.message.clone(),
+            observed_generation: generation,
+            last_transition_time: unchanged
+                .map_or(Time(now), |old| old.last_transition_time.clone()),
+        }
+    }
+}
+
+pub fn find<'a>(conditions: &'a [Condition], name: &str) -> Option<&'a Condition> {
+    conditions.iter().find(|condition| condition.type_ == name)
+}
+
+pub fn is_true(conditions: &[Condition], name: &str) -> bool {
+    find(conditions, name).is_some_and(|condition| condition.status == "True")
+}

@@ -1,0 +1,246 @@
+//! What every kind of database has in its spec and its status.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use kube::core::ApiResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::Postgres;
+use crate::condition::Condition;
+use crate::replication::Mode;
+use crate::scalar::{Scalar, Size, Version};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Kind {
+    Postgres,
+}
+
+impl Kind {
+    pub const ALL: [Kind; 1] = [Kind::Postgres];
+
+    pub fn resource(self) -> ApiResource {
+        match self {
+            Kind::Postgres => ApiResource::erase::<Postgres>(&()),
+        }
+    }
+
+    /// Parameters that Holdfast sets itself, and why a spec may not.
+    pub fn reserved_parameters(self) -> &'static [Reserved] {
+        match self {
+            Kind::Postgres => crate::postgres::RESERVED,
+        }
+    }
+
+    /// Says which parameter cannot be used, if any.
+    pub fn check_parameters(self, parameters: &BTreeMap<String, Scalar>) -> Result<(), String> {
+        for (name, value) in parameters {
+            let allowed = |letter: char| letter.is_ascii_alphanumeric() || "_.".contains(letter);
+            if !name.starts_with(|first: char| first.is_ascii_alphabetic())
+                || !name.chars().all(allowed)
+            {
+                return Err(format!(
+                    "spec.parameters: `{name}` is not a parameter's name: correct or remove it"
+                ));
+            }
+            if value.to_string().contains('\0') {
+                return Err(format!("spec.parameters.{name} holds a NUL character: remove it"));
+            }
+            let lower = name.to_ascii_lowercase();
+            if let Some(reserved) =
+                self.reserved_parameters().iter().find(|one| one.names.contains(&&*lower))
+            {
+                return Err(format!("spec.parameters.{name} {}", reserved.why));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, out)
+    }
+}
+
+pub struct Reserved {
+    pub names: &'static [&'static str],
+    /// Follows the parameter's name in the refusal.
+    pub why: &'static str,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct DatabaseSpec {
+    /// A tag of the official image, such as "17" or "17.6". It is resolved to one build, once.
+    pub version: Version,
+    /// An image to run in place of the official one, with the same layout and major version.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 512))]
+    pub image: Option<String>,
+    /// How many servers to run, each on a volume of its own: 1 to 9.
+    #[serde(default = "default_instances")]
+    #[schemars(range(min = 1, max = 9))]
+    pub instances: u8,
+    /// Each instance's volume.
+    pub storage: Storage,
+    /// Requests and limits of each instance. The server's memory settings follow them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resources: Option<Resources>,
+    /// Settings of the server, as strings, numbers or booleans.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub parameters: BTreeMap<String, Scalar>,
+    /// Where the first data comes from. It is read only while there is no data.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restore: Option<Restore>,
+    /// What deleting this resource does to its volumes and Secrets: Retain keeps them, and
+    /// applying the resource again adopts them. Delete removes them. Backups are always kept.
+    #[serde(default)]
+    pub deletion_policy: DeletionPolicy,
+}
+
+fn default_instances() -> u8 {
+    3
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Storage {
+    /// The size, such as 10Gi. It can grow where the storage class allows that.
+    pub size: Size,
+    /// The storage class. Default: the cluster's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub class_name: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Resources {
+    /// What the scheduler reserves, such as {cpu: 1, memory: 2Gi}.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub requests: BTreeMap<String, Scalar>,
+    /// The most that an instance may use.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub limits: BTreeMap<String, Scalar>,
+}
+
+impl Resources {
+    /// The memory that the server should plan for: the limit, or else the request.
+    pub fn memory(&self) -> Option<&Scalar> {
+        self.limits.get("memory").or(self.requests.get("memory"))
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Restore {
+    /// The name of a Backup in this namespace.
+    #[schemars(with = "ObjectName")]
+    pub backup: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub enum DeletionPolicy {
+    #[default]
+    Retain,
+    Delete,
+}
+
+/// The schema of a field that names another object.
+#[derive(JsonSchema)]
+#[schemars(inline, description = "", extend("maxLength" = 253, "x-kubernetes-validations" = [{
+    "rule": "self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')",
+    "message": "must be the name of an object in this namespace: lower-case letters, digits, dashes and dots",
+}]))]
+pub struct ObjectName(pub String);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct DatabaseStatus {
+    /// The generation of the spec that this status describes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// Ready: a client can write through the Service now. Healthy: Ready, and so is every
+    /// instance. Durable: commits survive the loss of any node. Progressing: a change is under way.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub conditions: Vec<Condition>,
+    /// The pod that takes writes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub primary: Option<String>,
+    /// A number that every change of primary raises.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub epoch: Option<u64>,
+    /// The durability mode in force.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub durability: Option<Mode>,
+    /// Where the data came from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<Origin>,
+    /// The build that the instances run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
+    /// How many instances are ready.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ready_instances: Option<u8>,
+    /// Every instance.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub instances: Vec<InstanceStatus>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+pub struct Origin {
+    /// Initialized: created empty. Restored: from a backup. Adopted: found on existing volumes.
+    #[serde(rename = "type")]
+    pub kind: OriginKind,
+    /// The backup that was restored.
+    #[serde(rename = "backupID", default, skip_serializing_if = "Option::is_none")]
+    pub backup_id: Option<String>,
+    /// The position in the log up to which it was restored.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub position: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+pub enum OriginKind {
+    Initialized,
+    Restored,
+    Adopted,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct InstanceStatus {
+    /// The name of the pod and of its volume claim.
+    pub name: String,
+    /// Whether it serves as the primary, or streams from it.
+    pub ready: bool,
+    /// What it is doing, or waiting for.
+    pub state: String,
+    /// The node that it runs on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn check(name: &str, value: &str) -> Result<(), String> {
+        Kind::Postgres.check_parameters(&[(name.into(), Scalar::Text(value.into()))].into())
+    }
+
+    #[test]
+    fn a_reserved_parameter_is_refused_by_name_in_any_case() {
+        assert!(
+            check("Synchronous_Commit", "off")
+                .unwrap_err()
+                .starts_with("spec.parameters.Synchronous_Commit ")
+        );
+        assert_eq!(check("pg_stat_statements.max", "it's\nfine"), Ok(()));
+    }
+
+    #[test]
+    fn a_name_cannot_carry_another_setting() {
+        for name in ["work_mem = 1\nfsync", "", "a b", "#a", "include"] {
+            assert!(check(name, "off").is_err(), "{name}");
+        }
+    }
+}

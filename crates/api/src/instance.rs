@@ -1,0 +1,226 @@
+//! What the operator and a database's agents tell each other, through two ConfigMaps.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::ConfigMap;
+use schemars::JsonSchema;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::backup::Stored;
+use crate::database::Kind;
+use crate::names::key;
+use crate::record::{self, Epoch, Member, Ordinal, Record, Request};
+use crate::replication::Mode;
+use crate::repository::Location;
+
+/// The version of [`Config`], [`Report`] and the agents' heartbeats.
+pub const PROTOCOL: u32 = 1;
+
+/// What the operator wants of the agents: the content of `NAME-config`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Config {
+    pub protocol: u32,
+    /// A fingerprint of the fields down to `accounts`.
+    pub revision: String,
+    pub kind: Kind,
+    /// The instances that the database should have.
+    pub instances: Vec<Ordinal>,
+    /// Those, and the ones that are on their way out.
+    pub peers: Vec<Ordinal>,
+    pub mode: Mode,
+    pub failover_after_millis: u64,
+    pub volume_bytes: u64,
+    pub parameters: BTreeMap<String, String>,
+    /// Changes whenever a password does.
+    pub accounts: String,
+    /// Where the first data comes from. With none, no database may be created.
+    pub seed: Option<Seed>,
+    pub backups: Vec<BackupTask>,
+}
+
+impl Config {
+    pub fn failover_after(&self) -> Duration {
+        Duration::from_millis(self.failover_after_millis)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Seed {
+    Empty,
+    Backup { repository: Box<Location>, path: String },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BackupTask {
+    pub id: String,
+    /// The run of the agent that was given the task.
+    pub agent: String,
+    pub repository: Location,
+    pub image: Build,
+}
+
+/// An image, and the build that its tag stood for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Build {
+    /// The image as the spec names it.
+    pub requested: String,
+    /// The same by its digest, where the node knew one.
+    pub resolved: String,
+}
+
+/// What an agent says of its instance. It is written only when it changes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Report {
+    pub protocol: u32,
+    pub pod_uid: String,
+    /// Differs at each start of the agent.
+    pub agent: String,
+    pub address: Option<IpAddr>,
+    pub member: Option<Member>,
+    pub epoch: Epoch,
+    pub activity: Activity,
+    /// What it is doing, or waiting for.
+    pub message: String,
+    /// Whether its volume holds a copy that could take over.
+    pub has_data: bool,
+    /// The [`Config::revision`] that is in effect.
+    pub revision: String,
+    pub restart: Restart,
+    /// Why the server refused the parameters. It runs with the last good ones.
+    pub refused_parameters: Option<String>,
+    /// The [`Config::accounts`] that the primary has applied.
+    pub accounts: String,
+    /// From the primary: the replicas that stream from it.
+    pub streaming: Vec<Ordinal>,
+    /// From a replica: the primary is silent or has failed.
+    pub lost_primary: bool,
+    /// From the primary: how long writes were away when it took over.
+    pub outage_millis: Option<u64>,
+    pub backups: BTreeMap<String, BackupOutcome>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Activity {
+    /// The primary lets clients in, and its commits are acknowledged.
+    Serving,
+    /// A replica receives the primary's log.
+    Streaming,
+    /// The first data could not be created or restored.
+    SeedFailed,
+    #[default]
+    #[serde(other)]
+    Other,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Restart {
+    #[default]
+    NotNeeded,
+    Needed,
+    /// The replicas cannot take the change until this primary has.
+    NeededFirst,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum BackupOutcome {
+    Completed(Stored),
+    Failed(String),
+}
+
+/// The content of `NAME-record`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Board {
+    /// `None` also when it cannot be read, which `unreadable` then explains.
+    pub record: Option<Record>,
+    pub unreadable: Option<String>,
+    /// The text that a write of the record compares with.
+    pub generation: Option<String>,
+    pub request: Option<Request>,
+    pub founder: Option<Ordinal>,
+    pub created_for: Option<String>,
+    pub build: Option<Build>,
+    pub reports: BTreeMap<Ordinal, Report>,
+}
+
+impl Board {
+    pub fn read(map: &ConfigMap) -> Board {
+        let text = |name: &str| map.data.as_ref()?.get(name).cloned();
+        let record = text(key::RECORD).map(|text| read_record(&text)).transpose();
+        let names = map.data.iter().flat_map(BTreeMap::keys);
+        let ordinals = names.filter_map(|name| name.strip_prefix(key::REPORT_PREFIX)?.parse().ok());
+        Board {
+            unreadable: record.as_ref().err().cloned(),
+            record: record.unwrap_or(None),
+            generation: text(key::GENERATION),
+            request: decode(map, key::REQUEST),
+            founder: decode(map, key::FOUNDER),
+            created_for: text(key::CREATED_FOR),
+            build: decode(map, key::IMAGE),
+            reports: ordinals
+                .filter_map(|ordinal| Some((ordinal, decode(map, &key::report(ordinal))?)))
+                .collect(),
+        }
+    }
+}
+
+fn read_record(text: &str) -> Result<Record, String> {
+    let value: serde_json::Value =
+        serde_json::from_str(text).map_err(|error| format!("the record is not JSON ({error})"))?;
+    if value["format"] != record::FORMAT {
+        return Err(format!(
+            "the record has format {}, and this build reads {}",
+            value["format"],
+            record::FORMAT
+        ));
+    }
+    serde_json::from_value(value).map_err(|error| format!("the record is damaged ({error})"))
+}
+
+/// The JSON under one key of a ConfigMap, if it is there and well formed.
+pub fn decode<T: DeserializeOwned>(map: &ConfigMap, key: &str) -> Option<T> {
+    serde_json::from_str(map.data.as_ref()?.get(key)?).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn board(record: &str) -> Board {
+        let data = [
+            ("record", record),
+            ("report-2", r#"{"activity":"FromTheFuture"}"#),
+            ("report-3", "{"),
+        ];
+        Board::read(&ConfigMap {
+            data: Some(data.map(|(k, v)| (k.into(), v.into())).into()),
+            ..Default::default()
+        })
+    }
+
+    #[test]
+    fn a_record_of_format_1_stays_readable() {
+        let board = board(
+            r#"{"format":1,"generation":7,"lineage":"l","origin":{"type":"Initialized"},"epoch":2,
+                "primary":{"ordinal":2,"nonce":20},"established":2,
+                "quorums":[{"voters":[{"ordinal":1,"nonce":10}],"acks":1}],
+                "claim":{"epoch":3,"cause":"Silent"},"succession":{"from":1,"cause":"Requested"}}"#,
+        );
+        let record = board.record.unwrap();
+        assert!(record.is_voter(Member { ordinal: 1, nonce: 10 }));
+        assert_eq!(record.claim.unwrap().epoch, 3);
+        assert_eq!(board.reports.keys().collect::<Vec<_>>(), [&2]);
+    }
+
+    #[test]
+    fn a_newer_or_damaged_record_is_not_taken_for_none() {
+        assert!(board(r#"{"format":2}"#).unreadable.unwrap().contains("format 2"));
+        assert!(board("nonsense").unreadable.unwrap().contains("not JSON"));
+    }
+}

@@ -1,0 +1,34 @@
+//! Holdfast's resource types, their defaults and validation, and the formats that its processes
+//! exchange through the API server. Nothing here does I/O.
+
+pub mod backup;
+pub mod condition;
+pub mod database;
+pub mod instance;
+pub mod names;
+pub mod postgres;
+pub mod quantity;
+pub mod record;
+pub mod replication;
+pub mod repository;
+pub mod scalar;
+
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::CustomResourceExt;
+use sha2::{Digest, Sha256};
+
+pub use backup::Backup;
+pub use postgres::Postgres;
+pub use repository::Repository;
+
+pub const GROUP: &str = "holdfast.dev";
+pub const API_VERSION: &str = "holdfast.dev/v1";
+
+pub fn crds() -> Vec<CustomResourceDefinition> {
+    vec![Postgres::crd(), Repository::crd(), Backup::crd()]
+}
+
+/// A short hash that is the same in every build, for telling one content from another.
+pub fn fingerprint(content: impl AsRef<[u8]>) -> String {
+    hex::encode(&Sha256::digest(content)[..8])
+}

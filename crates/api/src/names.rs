@@ -1,0 +1,126 @@
+//! The names, labels, paths and ports that the operator, the agents and users agree on.
+
+use crate::record::Ordinal;
+
+pub mod label {
+    pub const DATABASE: &str = "holdfast.dev/database";
+    pub const REPOSITORY: &str = "holdfast.dev/repository";
+    pub const KIND: &str = "holdfast.dev/kind";
+    /// The name of the pod.
+    pub const INSTANCE: &str = "holdfast.dev/instance";
+    /// `primary` or `replica`.
+    pub const ROLE: &str = "holdfast.dev/role";
+}
+
+pub mod annotation {
+    /// On `NAME-rw`: the lineage and the epoch of the primary that it selects.
+    pub const LINEAGE: &str = "holdfast.dev/lineage";
+    pub const EPOCH: &str = "holdfast.dev/epoch";
+    /// A fingerprint of what the operator last asked an object to be.
+    pub const REVISION: &str = "holdfast.dev/revision";
+    /// On a pod: the image as the spec names it, before its tag was resolved.
+    pub const IMAGE: &str = "holdfast.dev/image";
+}
+
+/// Keys of the ConfigMap `NAME-record`.
+pub mod key {
+    use super::Ordinal;
+
+    pub const RECORD: &str = "record";
+    /// The record's generation, on which writes compare and swap. `0` while there is no record.
+    pub const GENERATION: &str = "generation";
+    pub const REQUEST: &str = "request";
+    /// The instance that may create the database. It is removed with the first record.
+    pub const FOUNDER: &str = "founder";
+    /// The UID of the resource for which the data was created.
+    pub const CREATED_FOR: &str = "createdFor";
+    pub const IMAGE: &str = "image";
+    pub const REPORT_PREFIX: &str = "report-";
+    /// The one key of the ConfigMap `NAME-config`.
+    pub const CONFIG: &str = "config";
+
+    pub fn report(ordinal: Ordinal) -> String {
+        format!("{REPORT_PREFIX}{ordinal}")
+    }
+}
+
+/// Mount points in Holdfast's pods.
+pub mod path {
+    pub const VOLUME: &str = "/data";
+    pub const PROGRAMS: &str = "/holdfast-bin";
+    pub const TLS: &str = "/holdfast-tls";
+    /// Sockets and generated configuration. It lives as long as the pod.
+    pub const RUN: &str = "/holdfast-run";
+    pub const CREDENTIALS: &str = "/holdfast-credentials";
+    pub const ENCRYPTION: &str = "/holdfast-encryption";
+}
+
+pub mod port {
+    /// Heartbeats between agents, and a `volume` repository. Both need mutual TLS.
+    pub const PEERS: u16 = 8470;
+    /// Probes and metrics, which hand out no data.
+    pub const PROBES: u16 = 8471;
+}
+
+pub const CONTAINER: &str = "database";
+
+/// The names of one database's objects.
+#[derive(Clone, Copy, Debug)]
+pub struct Names<'a>(pub &'a str);
+
+impl Names<'_> {
+    /// A pod, and its volume claim.
+    pub fn instance(self, ordinal: Ordinal) -> String {
+        format!("{}-{ordinal}", self.0)
+    }
+
+    pub fn ordinal(self, instance: &str) -> Option<Ordinal> {
+        let ordinal = instance.strip_prefix(self.0)?.strip_prefix('-')?.parse().ok()?;
+        (self.instance(ordinal) == instance).then_some(ordinal)
+    }
+
+    pub fn write_service(self) -> String {
+        format!("{}-rw", self.0)
+    }
+
+    pub fn read_service(self) -> String {
+        format!("{}-ro", self.0)
+    }
+
+    pub fn app_secret(self) -> String {
+        format!("{}-app", self.0)
+    }
+
+    pub fn authority_secret(self) -> String {
+        format!("{}-ca", self.0)
+    }
+
+    pub fn tls_secret(self) -> String {
+        format!("{}-tls", self.0)
+    }
+
+    pub fn record(self) -> String {
+        format!("{}-record", self.0)
+    }
+
+    pub fn config(self) -> String {
+        format!("{}-config", self.0)
+    }
+}
+
+/// The name of every object that serves a `volume` repository.
+pub fn repository_server(repository: &str) -> String {
+    format!("{repository}-repository")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_databases_own_instances_have_an_ordinal() {
+        let found = ["db-2", "db-02", "db-+2", "db-1-1", "db2", "other-2"]
+            .map(|pod| Names("db").ordinal(pod));
+        assert_eq!(found, [Some(2), None, None, None, None, None]);
+    }
+}

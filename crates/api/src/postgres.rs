@@ -1,0 +1,112 @@
+//! The kind Postgres.
+
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::database::{DatabaseSpec, DatabaseStatus, Reserved};
+use crate::replication::ReplicationSpec;
+
+/// The database to run.
+#[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "holdfast.dev",
+    version = "v1",
+    kind = "Postgres",
+    plural = "postgreses",
+    category = "holdfast",
+    namespaced,
+    status = "DatabaseStatus",
+    doc = "A PostgreSQL database: one primary and its streaming replicas.",
+    validation = Rule::new("self.metadata.name.matches('^[a-z]([-a-z0-9]{0,48}[a-z0-9])?$')")
+        .message("metadata.name must start with a letter and have at most 50 lower-case letters, digits and dashes"),
+    printcolumn = r#"{"name":"Ready","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#,
+    printcolumn = r#"{"name":"Up","type":"integer","jsonPath":".status.readyInstances"}"#,
+    printcolumn = r#"{"name":"Instances","type":"integer","jsonPath":".spec.instances"}"#,
+    printcolumn = r#"{"name":"Primary","type":"string","jsonPath":".status.primary"}"#,
+    printcolumn = r#"{"name":"State","type":"string","jsonPath":".status.conditions[?(@.type==\"Healthy\")].reason"}"#,
+    printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
+)]
+#[schemars(extend("x-kubernetes-validations" = [
+    {
+        "rule": "self.durability != 'Strict' || self.instances > 1",
+        "fieldPath": ".durability",
+        "message": "Strict keeps every commit on two volumes: set instances to 2 or more, or durability to Auto",
+    },
+    {
+        "rule": "!string(self.version).matches('^([0-9]|1[0-4])([.-]|$)')",
+        "fieldPath": ".version",
+        "message": "Holdfast runs PostgreSQL 15 and later: choose a newer version",
+    },
+    {
+        "rule": "string(self.version).find('^[0-9]+') == string(oldSelf.version).find('^[0-9]+')",
+        "fieldPath": ".version",
+        "message": "the major version cannot change: create a new database, and copy the data with pg_dump",
+    },
+]))]
+pub struct PostgresSpec {
+    #[serde(flatten)]
+    pub database: DatabaseSpec,
+    #[serde(flatten)]
+    pub replication: ReplicationSpec,
+}
+
+pub(crate) const RESERVED: &[Reserved] = &[
+    Reserved {
+        names: &["synchronous_commit", "synchronous_standby_names"],
+        why: "decides what a commit waits for: remove it, and set spec.durability",
+    },
+    Reserved {
+        names: &[
+            "fsync",
+            "full_page_writes",
+            "wal_log_hints",
+            "data_sync_retry",
+            "recovery_min_apply_delay",
+        ],
+        why: "could lose acknowledged writes or stall a failover: remove it",
+    },
+    Reserved {
+        names: &[
+            "allow_alter_system",
+            "archive_cleanup_command",
+            "archive_command",
+            "archive_library",
+            "archive_mode",
+            "config_file",
+            "data_directory",
+            "external_pid_file",
+            "hba_file",
+            "hot_standby",
+            "ident_file",
+            "include",
+            "include_dir",
+            "include_if_exists",
+            "listen_addresses",
+            "logging_collector",
+            "port",
+            "primary_conninfo",
+            "primary_slot_name",
+            "promote_trigger_file",
+            "recovery_end_command",
+            "recovery_target",
+            "recovery_target_action",
+            "recovery_target_inclusive",
+            "recovery_target_lsn",
+            "recovery_target_name",
+            "recovery_target_time",
+            "recovery_target_timeline",
+            "recovery_target_xid",
+            "restart_after_crash",
+            "restore_command",
+            "ssl",
+            "ssl_ca_file",
+            "ssl_cert_file",
+            "ssl_key_file",
+            "unix_socket_directories",
+            "unix_socket_group",
+            "unix_socket_permissions",
+        ],
+        why: "is set by Holdfast, which could not run the server otherwise: remove it",
+    },
+];

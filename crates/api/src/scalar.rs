@@ -1,0 +1,130 @@
+//! Values that people write with or without quotes.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::time::Duration;
+
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{Deserialize, Serialize};
+
+use crate::quantity::{self, NotASize};
+
+/// A string, a number or a boolean.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged, expecting = "expected a string, a number or a boolean")]
+pub enum Scalar {
+    Text(String),
+    Number(serde_json::Number),
+    Flag(bool),
+}
+
+impl fmt::Display for Scalar {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Scalar::Text(text) => text.fmt(out),
+            Scalar::Number(number) => number.fmt(out),
+            Scalar::Flag(flag) => flag.fmt(out),
+        }
+    }
+}
+
+macro_rules! schema {
+    ($type:ident, $schema:tt) => {
+        impl JsonSchema for $type {
+            fn inline_schema() -> bool {
+                true
+            }
+
+            fn schema_name() -> Cow<'static, str> {
+                stringify!($type).into()
+            }
+
+            fn json_schema(_: &mut SchemaGenerator) -> Schema {
+                json_schema!($schema)
+            }
+        }
+    };
+}
+
+schema!(Scalar, {"x-kubernetes-preserve-unknown-fields": true});
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Version(pub Scalar);
+
+schema!(Version, {
+    "x-kubernetes-int-or-string": true,
+    "maxLength": 64,
+    "x-kubernetes-validations": [{
+        "rule": "string(self).matches('^[0-9]{1,4}([.-][A-Za-z0-9_.-]+)?$')",
+        "message": "must be a tag of the official image that starts with the major version, such as \"17\" or \"17.6\"",
+    }],
+});
+
+impl Version {
+    pub fn major(&self) -> String {
+        self.0.to_string().chars().take_while(char::is_ascii_digit).collect()
+    }
+}
+
+/// The size of a volume.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Size(pub Scalar);
+
+schema!(Size, {
+    "x-kubernetes-int-or-string": true,
+    "maxLength": 32,
+    "x-kubernetes-validations": [{
+        "rule": "isQuantity(string(self)) && !quantity(string(self)).isLessThan(quantity('256Mi'))",
+        "message": "must be a size of at least 256Mi with its unit, such as 10Gi or 10G",
+    }],
+});
+
+impl Size {
+    pub fn bytes(&self) -> Result<u64, NotASize> {
+        quantity::bytes(&self.0.to_string())
+    }
+}
+
+/// A length of time, such as `2s` or `1m30s`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Period(pub String);
+
+schema!(Period, {
+    "type": "string",
+    "maxLength": 32,
+    "x-kubernetes-validations": [{
+        "rule": "self.matches('^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}([.][0-9]{1,3})?s|([0-9]{1,5}s)?[0-9]{1,5}ms)?$') \
+                 && self != '' && duration(self) >= duration('500ms')",
+        "message": "must be a time of at least 500ms with its unit, such as 2s, 10m or 1h30m",
+    }],
+});
+
+impl Period {
+    pub fn duration(&self) -> Result<Duration, String> {
+        let parsed =
+            self.0.parse::<jiff::SignedDuration>().ok().and_then(|time| time.try_into().ok());
+        parsed.ok_or_else(|| {
+            format!("`{}` is not a time: write a number and a unit, such as 2s", self.0)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_version_needs_no_quotes() {
+        for json in ["17", r#""17""#, r#""17.6""#, r#""17-trixie""#] {
+            assert_eq!(serde_json::from_str::<Version>(json).unwrap().major(), "17");
+        }
+    }
+
+    #[test]
+    fn every_form_that_the_schema_admits_is_a_duration() {
+        let millis = ["500ms", "1.5s", "1m30s", "2h", "1s200ms"]
+            .map(|text| Period(text.into()).duration().unwrap().as_millis());
+        assert_eq!(millis, [500, 1500, 90_000, 7_200_000, 1200]);
+        assert!(Period("-2s".into()).duration().is_err());
+    }
+}

@@ -1,0 +1,184 @@
+//! What differs between the databases that Holdfast runs, behind three traits: [`Engine`] for the
+//! operator and the command line, [`Server`] and [`Replicated`] for the agent.
+
+pub mod files;
+mod postgres;
+mod process;
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use holdfast_api::database::Kind;
+use holdfast_api::instance::Restart;
+use holdfast_api::record::{Epoch, Member, Ordinal, Position, Quorum};
+use holdfast_net::Identity;
+use holdfast_repo::{BackupWriter, Description};
+
+pub fn engine(kind: Kind) -> &'static dyn Engine {
+    match kind {
+        Kind::Postgres => &postgres::Postgres,
+    }
+}
+
+/// Facts about a kind of database and its official image.
+pub trait Engine: Sync {
+    fn official_image(&self, version: &str) -> String;
+    /// The user and group that the image's server runs as.
+    fn user_id(&self) -> i64;
+    /// The scheme of its URIs, which also names its port.
+    fn scheme(&self) -> &'static str;
+    fn port(&self) -> u16;
+    /// Lets the image's own client reach the server from inside the pod.
+    fn pod_environment(&self) -> Vec<(&'static str, &'static str)>;
+    fn uri(&self, host: &str, account: &Account) -> String;
+    /// The image's interactive client, signed in as `user`.
+    fn client(&self, user: &str, database: &str) -> Vec<String>;
+    fn superuser(&self) -> &'static str;
+    /// A position in the log, as the database's own tools print it.
+    fn format_offset(&self, offset: u64) -> String;
+    fn server(&self, home: Home) -> Result<Arc<dyn Replicated>>;
+}
+
+/// Where a server lives.
+pub struct Home {
+    /// The root of its volume.
+    pub volume: PathBuf,
+    /// A folder for sockets and generated files.
+    pub run: PathBuf,
+    pub identity: Identity,
+    /// The memory that its pod may use.
+    pub memory: Option<u64>,
+    /// The major version that the spec names.
+    pub version: String,
+}
+
+/// A login, and the database that it owns.
+pub struct Account {
+    pub user: String,
+    pub password: String,
+    pub database: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Settings {
+    pub parameters: BTreeMap<String, String>,
+    pub volume_bytes: u64,
+}
+
+/// One database server, its process and its files.
+///
+/// Any call may be dropped halfway. The agent then seals, wipes or stops the server.
+#[async_trait]
+pub trait Server: Send + Sync {
+    fn data_folder(&self) -> &Path;
+    /// Fails, naming the cause and the mend, if this image cannot run this volume.
+    async fn check_image(&self) -> Result<()>;
+
+    /// Creates an empty database, and returns the epoch of its log.
+    async fn initialize(&self) -> Result<Epoch>;
+    /// Makes restored files consistent, and returns the epoch of their log.
+    async fn recover(&self, backup: &Description) -> Result<Epoch>;
+    async fn back_up(&self, writer: &mut BackupWriter) -> Result<Description>;
+
+    /// Fails with the server's own words, changing nothing, if it refuses the settings.
+    async fn configure(&self, settings: &Settings) -> Result<()>;
+    async fn restart_needed(&self) -> Result<Restart>;
+    /// Creates what is missing of an account, and sets its password.
+    async fn ensure_account(&self, account: &Account) -> Result<()>;
+
+    fn is_running(&self) -> bool;
+    /// Resolves when the server next exits.
+    async fn exited(&self);
+    /// The server's own account of why it last exited, if it gave one.
+    fn last_words(&self) -> Option<String>;
+    /// Stops it cleanly, or kills it once that has taken `patience`.
+    async fn stop(&self, patience: Duration) -> Result<()>;
+}
+
+/// The primary, as one of its replicas reaches it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Upstream {
+    pub address: IpAddr,
+    pub epoch: Epoch,
+    /// The replica itself.
+    pub member: Member,
+}
+
+/// A server with one primary and replicas. These are the steps of `holdfast_plan::failover`.
+#[async_trait]
+pub trait Replicated: Server {
+    async fn clone_primary(&self, upstream: Upstream) -> Result<()>;
+    /// The part of a rewind that leaves the volume as it is. It saves the log after `fork`.
+    async fn prepare_rewind(
+        &self,
+        upstream: Upstream,
+        fork: Option<Position>,
+        end: Position,
+    ) -> Result<()>;
+    async fn rewind(&self, upstream: Upstream) -> Result<()>;
+    async fn follow(&self, upstream: Upstream) -> Result<()>;
+    /// Once this returns, the log is durable up to the position and nothing more can be added.
+    async fn seal(&self) -> Result<Position>;
+
+    /// Begins `epoch` at `end`, closed to clients. Returns where the earlier epochs end.
+    async fn promote(&self, epoch: Epoch, end: Position, quorum: &Quorum) -> Result<Vec<Position>>;
+    /// Starts again in `epoch`, closed to clients. Returns where the earlier epochs end.
+    async fn resume(&self, epoch: Epoch, quorum: &Quorum) -> Result<Vec<Position>>;
+    async fn require(&self, quorum: &Quorum) -> Result<()>;
+    /// Returns once every later commit waits for the quorum, and the quorum has all earlier ones.
+    async fn confirm(&self) -> Result<()>;
+    async fn open(&self) -> Result<()>;
+    /// Does, while clients are still served, whatever makes the coming stop short.
+    async fn prepare_to_stop(&self) -> Result<()>;
+
+    /// Keeps, within a bound, the log that these replicas have yet to receive.
+    async fn retain_log_for(&self, replicas: &[Ordinal]) -> Result<()>;
+    /// The offset from which the log is still there.
+    async fn oldest_offset(&self) -> Result<u64>;
+    /// Asks the server how it is. A hung server does not answer; `afresh` also tries a new connection.
+    async fn vitals(&self, afresh: bool) -> Result<Vitals>;
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Vitals {
+    /// The end of the durable log.
+    pub flushed: u64,
+    /// On a replica: how far the log is applied.
+    pub applied: u64,
+    /// On a replica: it is connected to its primary.
+    pub receiving: bool,
+    /// On a primary: a commit is waiting for the disk.
+    pub writing: bool,
+    pub replicas: Vec<ReplicaVitals>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct ReplicaVitals {
+    pub member: Member,
+    pub flushed: u64,
+    pub caught_up: bool,
+}
+
+impl Vitals {
+    /// How far `quorum` has acknowledged the log.
+    pub fn acknowledged(&self, quorum: &Quorum) -> u64 {
+        let flushed = |voter: &Member| {
+            self.replicas
+                .iter()
+                .filter(|replica| replica.member == *voter)
+                .map(|replica| replica.flushed)
+                .max()
+        };
+        let mut offsets: Vec<_> = quorum.voters.iter().filter_map(flushed).collect();
+        offsets.sort_unstable_by(|a, b| b.cmp(a));
+        quorum
+            .acks
+            .checked_sub(1)
+            .map_or(self.flushed, |last| offsets.get(last).copied().unwrap_or(0))
+    }
+}

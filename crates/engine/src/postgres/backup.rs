@@ -1,0 +1,139 @@
+//! An online physical backup of a PostgreSQL primary, with the log that makes it consistent.
+
+use std::fs::File;
+use std::io::ErrorKind;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use holdfast_api::database::Kind;
+use holdfast_repo::{BackupWriter, Description};
+use walkdir::WalkDir;
+
+use super::config::Duty;
+use super::control::Control;
+use super::instance::Instance;
+use super::{primary, sql};
+use crate::files;
+
+/// The server rebuilds what is in these, or it belongs to this instance alone.
+const EMPTIED: [&str; 8] = [
+    "pg_wal",
+    "pg_replslot",
+    "pg_dynshmem",
+    "pg_notify",
+    "pg_serial",
+    "pg_snapshots",
+    "pg_stat_tmp",
+    "pg_subtrans",
+];
+const SKIPPED_PREFIXES: [&str; 7] = [
+    "pgsql_tmp",
+    "pg_internal.init",
+    "postmaster.",
+    "backup_label",
+    "backup_manifest",
+    "tablespace_map",
+    "standby.signal",
+];
+
+pub async fn take(instance: &Instance, writer: &mut BackupWriter) -> Result<Description> {
+    let Duty::Primary { epoch, .. } = instance.duty() else {
+        bail!("this instance is no longer the primary")
+    };
+    // The backup and its slot end with this session, so nothing is left behind if the agent dies.
+    let session = sql::connect(&instance.home.run).await?;
+    session.batch_execute("SELECT pg_create_physical_replication_slot('holdfast_backup_' || pg_backend_pid(), true, true)").await?;
+    let log_start = sql::offset(&session, "pg_backup_start('holdfast', true)").await?;
+
+    let data = instance.data.clone();
+    let entries = files::blocking(move || list(&data)).await?;
+    for (path, is_folder) in entries {
+        ensure!(!session.is_closed(), "the server stopped during the backup");
+        if is_folder {
+            writer.add_folder(&path).await?;
+        } else if let Some(file) = open(&instance.data.join(&path)).await? {
+            writer.add_file(&path, file).await?;
+        }
+    }
+    writer.flush().await?;
+
+    let stop = session
+        .query_typed_one("SELECT (lsn - '0/0')::int8, labelfile FROM pg_backup_stop(false)", &[])
+        .await;
+    let stop = stop.context("the server stopped during the backup")?;
+    let log_end = stop.try_get::<_, i64>(0)?.try_into()?;
+    writer.add_bytes("backup_label", stop.try_get::<_, String>(1)?.into()).await?;
+
+    let wal = Control::read(&instance.data).await?.wal;
+    let histories = files::blocking({
+        let wal = wal.clone();
+        move || wal.timelines()
+    });
+    let histories = histories.await?.into_iter().map(|timeline| format!("{timeline:08X}.history"));
+    const LOG_GONE: &str = "the server wrote more log during the backup than it may keep: \
+                            raise max_slot_wal_keep_size, or the volume's size";
+    for name in histories.chain(wal.segments(epoch, log_start, log_end)) {
+        let file = open(&wal.folder.join(&name)).await?.context(LOG_GONE)?;
+        writer.add_file(&format!("pg_wal/{name}"), file).await?;
+    }
+    writer.flush().await?;
+
+    // A deposed primary may have log that the database discarded, and must not complete a backup.
+    let end_of_last_segment = sql::offset(&session, "pg_current_wal_flush_lsn()").await?;
+    primary::acknowledged(instance, end_of_last_segment).await?;
+    // Had the slot been given up, a segment could have been recycled while it was read.
+    let held = "SELECT EXISTS (SELECT FROM pg_replication_slots
+                WHERE slot_name = 'holdfast_backup_' || pg_backend_pid() AND restart_lsn IS NOT NULL AND wal_status <> 'lost')";
+    ensure!(
+        sql::value::<bool>(&session, held).await.context("the server stopped during the backup")?,
+        LOG_GONE
+    );
+
+    let (kind, version) = (Kind::Postgres.to_string(), instance.home.version.clone());
+    Ok(Description { kind, version, epoch, log_start, log_end, ..Description::default() })
+}
+
+/// What to copy, and whether each is a folder. The log restores whatever appears later.
+fn list(data: &Path) -> Result<Vec<(String, bool)>> {
+    let mut entries = Vec::new();
+    let mut walk = WalkDir::new(data).min_depth(1).sort_by_file_name().into_iter();
+    while let Some(entry) = walk.next() {
+        let entry = match entry {
+            Err(error)
+                if error.io_error().is_some_and(|error| error.kind() == ErrorKind::NotFound) =>
+            {
+                continue;
+            }
+            other => other?,
+        };
+        let path = entry.path().strip_prefix(data)?;
+        let path = path
+            .to_str()
+            .with_context(|| format!("the name of {} is not UTF-8: rename it", path.display()))?;
+        ensure!(
+            !entry.path_is_symlink(),
+            "{path} is a link, as a tablespace makes, and only the data folder is backed up: move its content there"
+        );
+        let kind = entry.file_type();
+        let skipped = SKIPPED_PREFIXES
+            .iter()
+            .any(|prefix| entry.file_name().to_string_lossy().starts_with(prefix));
+        if !skipped && (kind.is_dir() || kind.is_file()) {
+            entries.push((path.to_owned(), kind.is_dir()));
+        }
+        if kind.is_dir() && (skipped || EMPTIED.contains(&path)) {
+            walk.skip_current_dir();
+        }
+    }
+    entries.push(("pg_wal/archive_status".into(), true));
+    Ok(entries)
+}
+
+/// `None` if the server has removed the file since it was listed.
+async fn open(path: &Path) -> Result<Option<File>> {
+    match tokio::fs::File::open(path).await {
+        Ok(file) => Ok(Some(file.into_std().await)),
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(error).with_context(|| format!("cannot open {}", path.display())),
+    }
+}

@@ -1,0 +1,297 @@
+//! The server's configuration files, rendered from what it is meant to be doing.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use holdfast_api::record::{Epoch, Member, Ordinal, Quorum};
+use holdfast_net::INTERNAL_NAME;
+
+use crate::{Settings, Upstream};
+
+/// Changes with every rewrite, so that a session can tell when it has reloaded.
+pub const REVISION: &str = "holdfast.revision";
+pub const SLOT_PREFIX: &str = "holdfast_replica_";
+pub const KEY_FILE: &str = "tls.key";
+
+/// A replica refuses to run with less of these than its primary. Each comes with Holdfast's
+/// default, and its name in the output of `pg_controldata`.
+pub const CAPACITIES: [(&str, u64, &str); 5] = [
+    ("max_connections", 100, "max_connections setting"),
+    ("max_worker_processes", 8, "max_worker_processes setting"),
+    ("max_wal_senders", 32, "max_wal_senders setting"),
+    ("max_prepared_transactions", 0, "max_prepared_xacts setting"),
+    ("max_locks_per_transaction", 64, "max_locks_per_xact setting"),
+];
+
+#[derive(Clone, Debug, Default)]
+pub struct Config {
+    pub settings: Settings,
+    pub duty: Duty,
+    /// On a replica: its primary's values of [`CAPACITIES`].
+    pub floors: BTreeMap<&'static str, u64>,
+    pub revision: u64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub enum Duty {
+    /// A replica that receives nothing.
+    #[default]
+    Sealed,
+    Replica(Upstream),
+    Primary {
+        epoch: Epoch,
+        quorum: Quorum,
+        open: bool,
+    },
+}
+
+impl Config {
+    pub fn server_file(&self, data: &Path, run: &Path, memory: Option<u64>) -> String {
+        let mut values = self.defaults(memory);
+        let parameters = self.settings.parameters.iter();
+        values.extend(parameters.map(|(name, value)| (name.to_ascii_lowercase(), value.clone())));
+        for (name, floor) in
+            self.floors.iter().filter(|(name, floor)| self.capacity(name) < Some(**floor))
+        {
+            values.insert((*name).into(), floor.to_string());
+        }
+        values.extend(self.fixed(run).into_iter().map(|(name, value)| (name.to_owned(), value)));
+
+        // initdb's file comes first, for the locale and the time zone that it chose.
+        let mut text = format!(
+            "include_if_exists {}\n",
+            quote(&data.join("postgresql.conf").to_string_lossy())
+        );
+        for (name, value) in values {
+            let _ = writeln!(text, "{name} = {}", quote(&value));
+        }
+        text
+    }
+
+    pub fn access_file(&self) -> String {
+        let mut text = format!(
+            "local all all trust\nhostssl replication {INTERNAL_NAME} all cert\nhostssl postgres {INTERNAL_NAME} all cert\n"
+        );
+        if !matches!(self.duty, Duty::Primary { open: false, .. }) {
+            text += "hostssl all all all scram-sha-256\n";
+        }
+        text
+    }
+
+    /// The value that the spec asks for, of one of [`CAPACITIES`].
+    pub fn capacity(&self, name: &str) -> Option<u64> {
+        match self.parameter(name) {
+            Some(text) => text.trim().parse().ok(),
+            None => {
+                CAPACITIES.iter().find(|(known, ..)| *known == name).map(|(_, default, _)| *default)
+            }
+        }
+    }
+
+    pub fn is_raised_by_floors(&self) -> bool {
+        self.floors.iter().any(|(name, floor)| self.capacity(name) < Some(*floor))
+    }
+
+    /// Refuses values that the server would accept, but that would stop replication.
+    pub fn check(&self) -> Result<()> {
+        for name in ["max_wal_senders", "max_replication_slots"] {
+            let enough = self
+                .parameter(name)
+                .is_none_or(|text| text.trim().parse().is_ok_and(|count: u64| count >= 16));
+            ensure!(enough, "{name} must be at least 16, for replicas, clones and backups");
+        }
+        let minimal =
+            self.parameter("wal_level").is_some_and(|level| level.eq_ignore_ascii_case("minimal"));
+        ensure!(!minimal, "wal_level must be replica or logical, for replicas and backups");
+        Ok(())
+    }
+
+    fn parameter(&self, name: &str) -> Option<&String> {
+        let mut parameters = self.settings.parameters.iter();
+        parameters.rfind(|(given, _)| given.eq_ignore_ascii_case(name)).map(|(_, value)| value)
+    }
+
+    /// What a spec may override.
+    fn defaults(&self, memory: Option<u64>) -> BTreeMap<String, String> {
+        let megabytes =
+            |bytes: u64, least: u64, most: u64| format!("{}MB", (bytes >> 20).clamp(least, most));
+        let volume = self.settings.volume_bytes;
+        let mut values = vec![
+            ("max_replication_slots", "32".to_owned()),
+            ("min_wal_size", "32MB".to_owned()),
+            ("max_wal_size", megabytes(volume / 8, 32, 8 << 10)),
+            // An absent replica may hold this much log, and is cloned afresh if it needs more.
+            ("max_slot_wal_keep_size", megabytes(volume / 4, 64, 1 << 20)),
+            // A newly promoted replica has had no slots, and its peers may be a little behind.
+            ("wal_keep_size", megabytes(volume / 16, 16, 1 << 10)),
+            ("wal_sender_timeout", "10s".to_owned()),
+            ("wal_receiver_timeout", "10s".to_owned()),
+            ("wal_retrieve_retry_interval", "500ms".to_owned()),
+            ("ssl_min_protocol_version", "TLSv1.2".to_owned()),
+        ];
+        values.extend(CAPACITIES.map(|(name, default, _)| (name, default.to_string())));
+        if let Some(memory) = memory {
+            let connections = self.capacity("max_connections").unwrap_or(100).max(1);
+            values.extend([
+                ("shared_buffers", megabytes(memory / 4, 16, 1 << 20)),
+                ("effective_cache_size", megabytes(memory / 4 * 3, 16, 1 << 22)),
+                ("maintenance_work_mem", megabytes(memory / 16, 8, 2047)),
+                ("work_mem", megabytes(memory / 4 / connections, 1, 256)),
+            ]);
+        }
+        values.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+    }
+
+    fn fixed(&self, run: &Path) -> Vec<(&'static str, String)> {
+        let file = |name: &str| run.join(name).to_string_lossy().into_owned();
+        let mut values = vec![
+            (REVISION, self.revision.to_string()),
+            ("listen_addresses", "*".into()),
+            ("port", super::PORT.to_string()),
+            ("unix_socket_directories", run.to_string_lossy().into_owned()),
+            ("hba_file", file("pg_hba.conf")),
+            ("ssl", "on".into()),
+            ("ssl_ca_file", file("ca.crt")),
+            ("ssl_cert_file", file("tls.crt")),
+            ("ssl_key_file", file(KEY_FILE)),
+            ("hot_standby", "on".into()),
+            ("wal_log_hints", "on".into()),
+            // The agent decides what follows a crash.
+            ("restart_after_crash", "off".into()),
+        ];
+        match &self.duty {
+            Duty::Primary { epoch, quorum, .. } => values.extend([
+                ("synchronous_standby_names", standby_names(*epoch, quorum)),
+                // No query may hold up the replay that a promotion waits for.
+                ("max_standby_archive_delay", "0".into()),
+                ("max_standby_streaming_delay", "0".into()),
+            ]),
+            // The server learns late that this setting is no longer empty, so a replica never has it so.
+            _ => values.push((
+                "synchronous_standby_names",
+                standby_names(0, &Quorum { voters: Vec::new(), acks: 1 }),
+            )),
+        }
+        if let Duty::Replica(upstream) = self.duty {
+            let name = application_name(upstream.member, upstream.epoch);
+            values.push((
+                "primary_conninfo",
+                connection(upstream, run, &receiver_key(upstream), &name),
+            ));
+            values.push(("primary_slot_name", slot(upstream.member.ordinal)));
+        }
+        values
+    }
+}
+
+/// The receiver has a copy of the key for each epoch. Once that is deleted, it cannot connect.
+pub const RECEIVER_KEY_PREFIX: &str = "receiver-";
+
+pub fn receiver_key(upstream: Upstream) -> String {
+    format!("{RECEIVER_KEY_PREFIX}{}.key", upstream.epoch)
+}
+
+pub fn connection(upstream: Upstream, run: &Path, key: &str, application: &str) -> String {
+    let (address, run, port) = (upstream.address, run.display(), super::PORT);
+    format!(
+        "host={INTERNAL_NAME} hostaddr={address} port={port} user={INTERNAL_NAME} dbname=postgres \
+         application_name={application} sslmode=verify-full sslrootcert={run}/ca.crt sslcert={run}/tls.crt \
+         sslkey={run}/{key} connect_timeout=2 keepalives_idle=5 keepalives_interval=2 keepalives_count=3"
+    )
+}
+
+pub fn slot(ordinal: Ordinal) -> String {
+    format!("{SLOT_PREFIX}{ordinal}")
+}
+
+/// The epoch is part of the name, so a deposed primary cannot count a later epoch's replica.
+fn application_name(member: Member, epoch: Epoch) -> String {
+    format!("replica_{}_{:x}_{epoch}", member.ordinal, member.nonce)
+}
+
+pub fn member_named(name: &str, epoch: Epoch) -> Option<Member> {
+    let mut parts = name.split('_').skip(1);
+    let member = Member {
+        ordinal: parts.next()?.parse().ok()?,
+        nonce: u64::from_str_radix(parts.next()?, 16).ok()?,
+    };
+    (application_name(member, epoch) == name).then_some(member)
+}
+
+fn standby_names(epoch: Epoch, quorum: &Quorum) -> String {
+    let names: Vec<_> = quorum.voters.iter().map(|voter| application_name(*voter, epoch)).collect();
+    match quorum.acks {
+        0 => String::new(),
+        acks if names.is_empty() => format!("ANY {acks} (nobody)"),
+        acks => format!("ANY {acks} ({})", names.join(", ")),
+    }
+}
+
+fn quote(value: &str) -> String {
+    format!(
+        "'{}'",
+        value.replace('\\', "\\\\").replace('\'', "''").replace('\n', "\\n").replace('\r', "\\r")
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn config(parameters: &[(&str, &str)]) -> Config {
+        let parameters =
+            parameters.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
+        Config { settings: Settings { parameters, volume_bytes: 8 << 30 }, ..Config::default() }
+    }
+
+    fn assert_lines(config: &Config, memory: Option<u64>, expected: &[&str]) {
+        let text = config.server_file(Path::new("/d"), Path::new("/r"), memory);
+        for line in expected {
+            assert!(text.lines().any(|found| found == *line), "no `{line}` in\n{text}");
+        }
+    }
+
+    #[test]
+    fn memory_and_log_settings_follow_the_pod_unless_given() {
+        let expected =
+            ["shared_buffers = '1024MB'", "work_mem = '1GB'", "max_slot_wal_keep_size = '2048MB'"];
+        assert_lines(&config(&[("Work_Mem", "1GB")]), Some(4 << 30), &expected);
+    }
+
+    #[test]
+    fn a_value_stays_text() {
+        let config = config(&[("application_name", "a'\nfsync = off\\")]);
+        assert_lines(&config, None, &[r"application_name = 'a''\nfsync = off\\'"]);
+    }
+
+    #[test]
+    fn a_replica_keeps_its_primarys_higher_capacity() {
+        let mut config = config(&[("max_connections", "50"), ("max_worker_processes", "20")]);
+        config.floors = [("max_connections", 200), ("max_worker_processes", 8)].into();
+        assert_lines(&config, None, &["max_connections = '200'", "max_worker_processes = '20'"]);
+    }
+
+    #[test]
+    fn values_that_would_stop_replication_are_refused() {
+        for (name, value) in
+            [("max_wal_senders", "0"), ("max_replication_slots", "2"), ("wal_level", "Minimal")]
+        {
+            assert!(config(&[(name, value)]).check().unwrap_err().to_string().starts_with(name));
+        }
+    }
+
+    #[test]
+    fn a_replica_counts_in_its_own_epoch_only() {
+        let member = Member { ordinal: 2, nonce: 0xabc };
+        assert_eq!(
+            standby_names(7, &Quorum { voters: vec![member], acks: 1 }),
+            "ANY 1 (replica_2_abc_7)"
+        );
+        assert_eq!(
+            [7, 8].map(|epoch| member_named("replica_2_abc_7", epoch)),
+            [Some(member), None]
+        );
+    }
+}

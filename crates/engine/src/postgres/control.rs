@@ -1,0 +1,48 @@
+//! The control file, as `pg_controldata` prints it.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use holdfast_api::record::Epoch;
+use tokio::process::Command;
+
+use super::config::CAPACITIES;
+use super::wal::{self, Wal};
+use crate::process;
+
+pub struct Control {
+    pub shut_down: bool,
+    /// Where replay would start, and on which timeline.
+    pub redo: u64,
+    pub timeline: Epoch,
+    pub capacities: BTreeMap<&'static str, u64>,
+    pub wal: Wal,
+}
+
+impl Control {
+    pub async fn read(data: &Path) -> Result<Self> {
+        let text =
+            process::run(Command::new("pg_controldata").arg(data).env("LC_ALL", "C"), "").await?;
+        // It still exits with success when the file is torn by a concurrent write.
+        ensure!(!text.contains("WARNING"), "the control file's checksum is wrong");
+        let field = |name: &str| {
+            let value = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
+            value.map(str::trim).with_context(|| format!("pg_controldata printed no `{name}`"))
+        };
+        let number = |name: &str| anyhow::Ok(field(name)?.parse::<u64>()?);
+        let capacities =
+            CAPACITIES.iter().map(|(name, _, label)| anyhow::Ok((*name, number(label)?)));
+        Ok(Control {
+            shut_down: field("Database cluster state")?.starts_with("shut down"),
+            redo: wal::parse_lsn(field("Latest checkpoint's REDO location")?)?,
+            timeline: number("Latest checkpoint's TimeLineID")?,
+            capacities: capacities.collect::<Result<_>>()?,
+            wal: Wal::new(
+                data.join("pg_wal"),
+                number("Bytes per WAL segment")?,
+                number("WAL block size")?,
+            )?,
+        })
+    }
+}

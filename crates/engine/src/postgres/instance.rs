@@ -1,0 +1,171 @@
+//! One PostgreSQL server: its process, its configuration files and the agent's session with it.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use nix::sys::signal::Signal;
+use parking_lot::Mutex;
+use tokio::process::Command;
+use tokio_postgres::Client;
+
+use super::config::{self, Config, Duty};
+use super::sql;
+use crate::process::{self, Process};
+use crate::{Home, Server, files};
+
+pub const STANDBY_SIGNAL: &str = "standby.signal";
+
+pub struct Instance {
+    pub home: Home,
+    pub data: PathBuf,
+    pub process: Process,
+    pub config: Mutex<Config>,
+    /// The files have changed since the server was last asked whether it must restart.
+    pub restart_unknown: AtomicBool,
+    /// Commits waited for nobody before, and the server may not yet know that they now must.
+    pub waiting_unproven: AtomicBool,
+    session: sql::Shared,
+    /// A server that is told to reload before it has set up its signals dies of it.
+    starting: tokio::sync::Mutex<()>,
+}
+
+impl Instance {
+    pub fn new(home: Home) -> Result<Self> {
+        // The server refuses a key that is as readable as a mounted Secret.
+        for (name, pem) in home.identity.clone().entries() {
+            files::replace(&home.run.join(name), pem)?;
+        }
+        let data = home.volume.join("postgres");
+        Ok(Instance {
+            process: Process::new("postgres", &data),
+            home,
+            data,
+            config: Mutex::default(),
+            restart_unknown: AtomicBool::new(true),
+            waiting_unproven: AtomicBool::new(false),
+            session: sql::Shared::default(),
+            starting: tokio::sync::Mutex::new(()),
+        })
+    }
+
+    pub async fn session(&self) -> Result<Arc<Client>> {
+        self.session.get(&self.home.run).await
+    }
+
+    pub fn duty(&self) -> Duty {
+        self.config.lock().duty.clone()
+    }
+
+    /// `postgres`, with `first` as its first argument and Holdfast's configuration.
+    pub fn command(&self, first: Option<&str>) -> Command {
+        let mut command = Command::new("postgres");
+        command.args(first).arg("-D").arg(&self.data);
+        command.arg(format!("--config-file={}", self.home.run.join("postgresql.conf").display()));
+        command
+    }
+
+    /// Rewrites the configuration files, and tells a running server to read them.
+    pub async fn change(&self, edit: impl FnOnce(&mut Config)) -> Result<u64> {
+        let revision = {
+            let mut config = self.config.lock();
+            edit(&mut config);
+            config.revision += 1;
+            let run = &self.home.run;
+            files::replace(
+                &run.join("postgresql.conf"),
+                config.server_file(&self.data, run, self.home.memory),
+            )?;
+            files::replace(&run.join("pg_hba.conf"), config.access_file())?;
+            config.revision
+        };
+        self.restart_unknown.store(true, Ordering::SeqCst);
+        let _not_starting = self.starting.lock().await;
+        self.process.signal(Signal::SIGHUP);
+        Ok(revision)
+    }
+
+    /// Returns once the server has read the files of `revision`, or later ones.
+    pub async fn reloaded(&self, revision: u64) -> Result<()> {
+        let query = format!("SELECT current_setting('{}')::int8", config::REVISION);
+        let mut pause = Pause::default();
+        while sql::value::<i64>(&*self.session().await?, &query).await?.unsigned_abs() < revision {
+            pause.wait().await;
+        }
+        Ok(())
+    }
+
+    /// Makes the files fit for a server of this pod, whoever wrote them.
+    pub async fn tidy(&self) -> Result<()> {
+        self.process.kill().await;
+        let data = self.data.clone();
+        files::blocking(move || {
+            // The kubelet opens the folder to the pod's group, which the server refuses.
+            std::fs::set_permissions(&data, PermissionsExt::from_mode(0o700))?;
+            // ALTER SYSTEM could undo the spec, and with it the promise about commits.
+            files::replace(&data.join("postgresql.auto.conf"), "")?;
+            files::remove(&data.join("postmaster.pid"))
+        })
+        .await?;
+        files::remove(&self.home.run.join(format!(".s.PGSQL.{}.lock", super::PORT)))
+    }
+
+    pub async fn start(&self) -> Result<()> {
+        self.tidy().await?;
+        let _starting = self.starting.lock().await;
+        self.process.spawn(&mut self.command(None))?;
+        self.restart_unknown.store(true, Ordering::SeqCst);
+        self.wait_for_pid_file(|lines| !lines.is_empty()).await
+    }
+
+    /// Returns once the server accepts sessions.
+    pub async fn ready(&self) -> Result<()> {
+        self.wait_for_pid_file(|lines| lines.get(7).is_some_and(|status| status.trim() == "ready"))
+            .await
+    }
+
+    async fn wait_for_pid_file(&self, done: impl Fn(&[&str]) -> bool) -> Result<()> {
+        let mut pause = Pause::default();
+        while self.is_running() {
+            let text = tokio::fs::read_to_string(self.data.join("postmaster.pid"))
+                .await
+                .unwrap_or_default();
+            if done(&text.lines().collect::<Vec<_>>()) {
+                return Ok(());
+            }
+            pause.wait().await;
+        }
+        bail!("the server did not start: {}", self.last_words().as_deref().unwrap_or("it exited"))
+    }
+
+    /// Replays the log, runs `statements` and shuts down cleanly, without a port.
+    pub async fn run_alone(&self, options: &[&str], statements: &str) -> Result<()> {
+        self.change(|config| config.duty = Duty::Sealed).await?;
+        self.tidy().await?;
+        files::remove(&self.data.join(STANDBY_SIGNAL))?;
+        let mut command = self.command(Some("--single"));
+        command.args([
+            "--exit_on_error=on",
+            "--synchronous_commit=local",
+            "--default_transaction_read_only=off",
+        ]);
+        process::run(command.args(options).arg("postgres"), statements).await.map(drop)
+    }
+}
+
+/// Polls quickly at first, since most waits are over in milliseconds and a failover is made of them.
+#[derive(Default)]
+pub struct Pause {
+    waited: Duration,
+}
+
+impl Pause {
+    pub async fn wait(&mut self) {
+        let pause = (self.waited / 10).clamp(Duration::from_millis(2), Duration::from_millis(200));
+        self.waited += pause;
+        tokio::time::sleep(pause).await;
+    }
+}

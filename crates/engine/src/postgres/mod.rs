@@ -1,0 +1,98 @@
+//! PostgreSQL 15 and later, on the layout of the official image.
+
+mod backup;
+mod config;
+mod control;
+mod instance;
+mod primary;
+mod replica;
+mod server;
+mod sql;
+mod wal;
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use holdfast_api::names::path;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+use crate::{Account, Engine, Home, Replicated};
+
+const PORT: u16 = 5432;
+const SUPERUSER: &str = "postgres";
+
+pub struct Postgres;
+
+impl Engine for Postgres {
+    fn official_image(&self, version: &str) -> String {
+        format!("docker.io/library/postgres:{version}")
+    }
+
+    fn user_id(&self) -> i64 {
+        999
+    }
+
+    fn scheme(&self) -> &'static str {
+        "postgresql"
+    }
+
+    fn port(&self) -> u16 {
+        PORT
+    }
+
+    fn pod_environment(&self) -> Vec<(&'static str, &'static str)> {
+        vec![
+            ("PGHOST", path::RUN),
+            ("PGDATA", "/data/postgres"),
+            ("PSQL_HISTORY", "/tmp/psql_history"),
+        ]
+    }
+
+    fn uri(&self, host: &str, account: &Account) -> String {
+        const ESCAPED: &AsciiSet =
+            &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+        let [user, password, database] = [&account.user, &account.password, &account.database]
+            .map(|text| utf8_percent_encode(text, ESCAPED));
+        format!("postgresql://{user}:{password}@{host}:{PORT}/{database}?sslmode=require")
+    }
+
+    fn client(&self, user: &str, database: &str) -> Vec<String> {
+        // psql would read a --dbname that holds `=` as a connection string.
+        vec![
+            "env".into(),
+            format!("PGUSER={user}"),
+            format!("PGDATABASE={database}"),
+            "psql".into(),
+        ]
+    }
+
+    fn superuser(&self) -> &'static str {
+        SUPERUSER
+    }
+
+    fn format_offset(&self, offset: u64) -> String {
+        wal::format_lsn(offset)
+    }
+
+    fn server(&self, home: Home) -> Result<Arc<dyn Replicated>> {
+        Ok(Arc::new(instance::Instance::new(home)?))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_password_stays_text_in_a_uri() {
+        let account = Account {
+            user: "app".into(),
+            password: "p@ss/w:ö rd?#%".into(),
+            database: "app".into(),
+        };
+        let uri = Postgres.uri("db-rw.shop.svc", &account);
+        let parsed: tokio_postgres::Config = uri.parse().unwrap();
+        assert_eq!(parsed.get_password(), Some(account.password.as_bytes()));
+        assert_eq!(parsed.get_dbname(), Some("app"));
+    }
+}

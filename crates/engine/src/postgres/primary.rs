@@ -1,0 +1,185 @@
+//! A PostgreSQL primary: promotion, the replicas that its commits wait for, and their slots.
+
+use std::sync::atomic::Ordering;
+
+use anyhow::{Result, bail, ensure};
+use holdfast_api::record::{Epoch, Ordinal, Position, Quorum};
+
+use super::config::{self, Duty};
+use super::control::Control;
+use super::instance::{Instance, Pause, STANDBY_SIGNAL};
+use super::wal::{Wal, format_lsn};
+use super::{replica, sql};
+use crate::{ReplicaVitals, Server, Vitals, files};
+
+/// How many earlier epochs the peers are told of. A member from before those is rewound.
+const FORKS_TOLD: usize = 32;
+
+pub async fn promote(
+    instance: &Instance,
+    epoch: Epoch,
+    end: Position,
+    quorum: &Quorum,
+) -> Result<Vec<Position>> {
+    if !instance.is_running() {
+        replica::start(instance, Duty::Sealed).await?;
+    }
+    instance.ready().await?;
+    let revision = become_primary(instance, epoch, quorum).await?;
+
+    // The server takes the first number without a history file. Filling the gap makes that the
+    // epoch, so two candidates never share a timeline.
+    let wal = Control::read(&instance.data).await?.wal;
+    let gaps: Vec<_> = (end.epoch + 1..epoch).map(|skipped| wal.history_file(skipped)).collect();
+    files::blocking(move || {
+        let mut missing = gaps.iter().filter(|file| !file.exists());
+        missing.try_for_each(|file| {
+            files::replace_durably(file, "# No primary of this history had this epoch.\n")
+        })
+    })
+    .await?;
+
+    instance.reloaded(revision).await?;
+    let session = instance.session().await?;
+    session.batch_execute("SELECT pg_promote(wait => false)").await?;
+    let mut pause = Pause::default();
+    while sql::value(&session, "SELECT pg_is_in_recovery()").await? {
+        pause.wait().await;
+    }
+
+    let forks = forks(instance, wal, epoch).await?;
+    let began = forks.last().map_or(0, |fork| fork.offset);
+    ensure!(
+        began == end.offset,
+        "the server's log ended at {}, but it was sealed at {}",
+        format_lsn(began),
+        format_lsn(end.offset)
+    );
+    Ok(forks)
+}
+
+pub async fn resume(instance: &Instance, epoch: Epoch, quorum: &Quorum) -> Result<Vec<Position>> {
+    instance.process.kill().await;
+    become_primary(instance, epoch, quorum).await?;
+    let signal = instance.data.join(STANDBY_SIGNAL);
+    files::blocking(move || files::remove(&signal)).await?;
+    instance.start().await?;
+    instance.ready().await?;
+    forks(instance, Control::read(&instance.data).await?.wal, epoch).await
+}
+
+async fn become_primary(instance: &Instance, epoch: Epoch, quorum: &Quorum) -> Result<u64> {
+    instance.waiting_unproven.store(false, Ordering::SeqCst);
+    let duty = Duty::Primary { epoch, quorum: quorum.clone(), open: false };
+    instance.change(|config| (config.duty, config.floors) = (duty, Default::default())).await
+}
+
+/// Checks that the server writes on the epoch's timeline, and returns where the earlier ones end.
+async fn forks(instance: &Instance, wal: Wal, epoch: Epoch) -> Result<Vec<Position>> {
+    let query = "SELECT left(pg_walfile_name(pg_current_wal_insert_lsn()), 8)";
+    let timeline = Epoch::from_str_radix(
+        &sql::value::<String>(&*instance.session().await?, query).await?,
+        16,
+    )?;
+    ensure!(timeline == epoch, "the server is on timeline {timeline}, in epoch {epoch}");
+    let mut forks = files::blocking(move || wal.history(epoch)).await?;
+    Ok(forks.split_off(forks.len().saturating_sub(FORKS_TOLD)))
+}
+
+pub async fn require(instance: &Instance, wanted: &Quorum) -> Result<()> {
+    let changed = instance.change(|config| {
+        if let Duty::Primary { quorum, .. } = &mut config.duty {
+            instance
+                .waiting_unproven
+                .fetch_or(quorum.acks == 0 && wanted.acks > 0, Ordering::SeqCst);
+            *quorum = wanted.clone();
+        }
+    });
+    instance.reloaded(changed.await?).await
+}
+
+pub async fn confirm(instance: &Instance) -> Result<()> {
+    let Duty::Primary { epoch, quorum, .. } = instance.duty() else {
+        bail!("the server is not the primary")
+    };
+    if instance.waiting_unproven.load(Ordering::SeqCst) {
+        // Commits start to wait only once the checkpointer has reloaded, which a checkpoint proves.
+        sql::connect(&instance.home.run).await?.batch_execute("CHECKPOINT").await?;
+        instance.waiting_unproven.store(false, Ordering::SeqCst);
+    }
+    let session = instance.session().await?;
+    // Each sender reloads by itself, and until it has, that of a removed voter releases commits.
+    let counted =
+        "SELECT array(SELECT application_name FROM pg_stat_replication WHERE sync_priority > 0)";
+    let is_voter = |name: &String| {
+        config::member_named(name, epoch).is_some_and(|member| quorum.voters.contains(&member))
+    };
+    let mut pause = Pause::default();
+    while !sql::value::<Vec<String>>(&session, counted).await?.iter().all(is_voter) {
+        pause.wait().await;
+    }
+    session
+        .batch_execute(&format!(
+            "SELECT pg_logical_emit_message(true, 'holdfast', 'epoch {epoch}')"
+        ))
+        .await?;
+    acknowledged(instance, sql::offset(&session, "pg_current_wal_flush_lsn()").await?).await
+}
+
+/// Returns once the quorum in force has the log up to `offset`.
+pub async fn acknowledged(instance: &Instance, offset: u64) -> Result<()> {
+    let mut pause = Pause::default();
+    loop {
+        let Duty::Primary { epoch, quorum, .. } = instance.duty() else {
+            bail!("the server is no longer the primary")
+        };
+        if vitals(instance, epoch).await?.acknowledged(&quorum) >= offset {
+            return Ok(());
+        }
+        pause.wait().await;
+    }
+}
+
+pub async fn keep_slots(instance: &Instance, replicas: &[Ordinal]) -> Result<()> {
+    let session = instance.session().await?;
+    let query = "SELECT slot_name::text, active, coalesce(wal_status = 'lost', false) FROM pg_replication_slots";
+    let mut missing: Vec<_> = replicas.iter().copied().map(config::slot).collect();
+    for row in session.query_typed(query, &[]).await? {
+        let (name, active, lost): (String, bool, bool) =
+            (row.try_get(0)?, row.try_get(1)?, row.try_get(2)?);
+        if name.starts_with(config::SLOT_PREFIX) && !active && (lost || !missing.contains(&name)) {
+            session.execute("SELECT pg_drop_replication_slot($1)", &[&name]).await?;
+        } else {
+            missing.retain(|wanted| *wanted != name);
+        }
+    }
+    for name in missing {
+        session.execute("SELECT pg_create_physical_replication_slot($1, true)", &[&name]).await?;
+    }
+    Ok(())
+}
+
+pub async fn vitals(instance: &Instance, epoch: Epoch) -> Result<Vitals> {
+    // Only the role of the instances' certificate may speak for a replica.
+    let query = "SELECT (pg_current_wal_flush_lsn() - '0/0')::int8,
+                        EXISTS (SELECT FROM pg_stat_get_activity(NULL) WHERE wait_event ILIKE ANY ('{WALWrite,WALSync}')),
+                        a.application_name, (s.flush_lsn - '0/0')::int8, s.state = 'streaming'
+                 FROM (VALUES (0)) AS one LEFT JOIN (
+                     pg_stat_get_wal_senders() s JOIN pg_stat_get_activity(NULL) a USING (pid)
+                 ) ON a.usesysid = 'holdfast'::regrole";
+    let mut vitals = Vitals::default();
+    for row in instance.session().await?.query_typed(query, &[]).await? {
+        vitals.flushed = row.try_get::<_, i64>(0)?.try_into()?;
+        vitals.writing = row.try_get(1)?;
+        let member =
+            row.try_get::<_, Option<&str>>(2)?.and_then(|name| config::member_named(name, epoch));
+        if let (Some(member), Some(flushed)) = (member, row.try_get::<_, Option<i64>>(3)?) {
+            vitals.replicas.push(ReplicaVitals {
+                member,
+                flushed: flushed.try_into()?,
+                caught_up: row.try_get(4)?,
+            });
+        }
+    }
+    Ok(vitals)
+}

@@ -1,0 +1,234 @@
+//! A PostgreSQL replica: cloning, rewinding, following and sealing.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+use holdfast_api::record::Position;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use tokio::process::Command;
+
+use super::config::{self, Duty};
+use super::control::Control;
+use super::instance::{Instance, Pause, STANDBY_SIGNAL};
+use super::sql;
+use crate::{Server, Upstream, Vitals, files, process};
+
+/// A server that takes longer to let go of its primary is killed.
+const SEAL_PATIENCE: Duration = Duration::from_secs(1);
+
+fn connection(instance: &Instance, upstream: Upstream, purpose: &str) -> String {
+    config::connection(upstream, &instance.home.run, config::KEY_FILE, purpose)
+}
+
+pub async fn clone_primary(instance: &Instance, upstream: Upstream) -> Result<()> {
+    let mut copy = Command::new("pg_basebackup");
+    copy.args([
+        "--checkpoint=fast",
+        "--wal-method=stream",
+        "--no-sync",
+        "--no-manifest",
+        "--no-password",
+    ]);
+    copy.args([
+        "--slot",
+        &config::slot(upstream.member.ordinal),
+        "--dbname",
+        &connection(instance, upstream, "clone"),
+    ]);
+    process::run(copy.arg("--pgdata").arg(&instance.data), "").await?;
+    files::sync_volume(&instance.data).await
+}
+
+pub async fn prepare_rewind(
+    instance: &Instance,
+    upstream: Upstream,
+    fork: Option<Position>,
+    end: Position,
+) -> Result<()> {
+    // Until its first checkpoint, the primary's control file names the old timeline.
+    let source = connection(instance, upstream, "rewind");
+    process::run(Command::new("psql").args(["-Xwc", "CHECKPOINT", &source]), "").await?;
+    instance.process.kill().await;
+
+    let wal = Control::read(&instance.data).await?.wal;
+    let kept = instance.home.volume.join("diverged");
+    let room = instance.config.lock().settings.volume_bytes / 16;
+    let saved = files::blocking(move || {
+        files::remove(&kept)?;
+        std::fs::create_dir(&kept)?;
+        let start = fork.map_or(end.offset.saturating_sub(room), |fork| fork.offset);
+        let names = wal.segments(end.epoch, start, end.offset.min(start.saturating_add(room)));
+        for name in names.iter().filter(|name| wal.folder.join(name).exists()) {
+            if let Err(error) = std::fs::copy(wal.folder.join(name), kept.join(name)) {
+                files::remove(&kept)?;
+                return Err(error.into());
+            }
+        }
+        Ok(())
+    });
+    // It holds no acknowledged write, so a full disk is no reason to stay out of the database.
+    if let Err(error) = saved.await {
+        tracing::warn!("the diverged log was not kept: {error:#}");
+    }
+    Ok(())
+}
+
+pub async fn rewind(instance: &Instance, upstream: Upstream) -> Result<()> {
+    if !Control::read(&instance.data).await?.shut_down {
+        // Its closing checkpoint must not remove the log that pg_rewind reads.
+        instance.run_alone(&["--wal_keep_size=1TB"], "").await?;
+    }
+    let mut rewind = Command::new("pg_rewind");
+    rewind.args([
+        "--no-ensure-shutdown",
+        "--no-sync",
+        "--source-server",
+        &connection(instance, upstream, "rewind"),
+    ]);
+    process::run(rewind.arg("--target-pgdata").arg(&instance.data), "").await?;
+    files::sync_volume(&instance.data).await
+}
+
+pub async fn follow(instance: &Instance, upstream: Upstream) -> Result<()> {
+    let was_replica = !matches!(instance.duty(), Duty::Primary { .. });
+    if instance.is_running() && (!was_replica || !abandoned_files(instance).await?.is_empty()) {
+        instance.process.kill().await;
+    }
+    files::replace(
+        &instance.home.run.join(config::receiver_key(upstream)),
+        &instance.home.identity.key,
+    )?;
+    if instance.is_running() {
+        instance.change(|config| config.duty = Duty::Replica(upstream)).await.map(drop)
+    } else {
+        start(instance, Duty::Replica(upstream)).await
+    }
+}
+
+pub async fn start(instance: &Instance, duty: Duty) -> Result<()> {
+    let (data, abandoned) = (instance.data.clone(), abandoned_files(instance).await?);
+    files::blocking(move || {
+        abandoned.iter().try_for_each(|file| files::remove(file))?;
+        // Slots from its time as the primary would hold its log for ever.
+        let slots = data.join("pg_replslot");
+        for slot in files::list(&slots)?.iter().filter(|slot| slot.starts_with(config::SLOT_PREFIX))
+        {
+            files::remove(&slots.join(slot))?;
+        }
+        files::replace_durably(&data.join(STANDBY_SIGNAL), "")
+    })
+    .await?;
+    let floors = Control::read(&instance.data).await?.capacities;
+    instance.change(|config| (config.duty, config.floors) = (duty, floors)).await?;
+    instance.start().await
+}
+
+/// Files of timelines that the log never entered. The server would aim for the last of them.
+async fn abandoned_files(instance: &Instance) -> Result<Vec<std::path::PathBuf>> {
+    let (control, data) = (Control::read(&instance.data).await?, instance.data.clone());
+    files::blocking(move || {
+        // A fresh copy has its source's files, and has yet to replay up to them.
+        if data.join("backup_label").exists() {
+            return Ok(Vec::new());
+        }
+        let last = control.wal.last_timeline(control.timeline)?.epoch;
+        let later = |name: &String| {
+            name.get(..8).and_then(|hex| u64::from_str_radix(hex, 16).ok()) > Some(last)
+        };
+        let names = files::list(&control.wal.folder)?;
+        Ok(names.into_iter().filter(later).map(|name| control.wal.folder.join(name)).collect())
+    })
+    .await
+}
+
+pub async fn seal(instance: &Instance) -> Result<Position> {
+    if matches!(instance.duty(), Duty::Primary { .. }) {
+        instance.process.kill().await;
+    }
+    remove_receiver_keys(&instance.home.run)?;
+    instance.change(|config| config.duty = Duty::Sealed).await?;
+
+    if instance.is_running() {
+        match tokio::time::timeout(SEAL_PATIENCE, stop_receiver(instance)).await {
+            Ok(Ok(replayed)) => {
+                let end = durable_end(instance, Some(replayed)).await?;
+                // Replay goes on meanwhile, and could have recycled the segment where the search began.
+                let check = tokio::time::timeout(SEAL_PATIENCE, self::replayed(instance)).await;
+                if check.is_ok_and(|replayed| replayed.is_ok_and(|replayed| replayed <= end.offset))
+                {
+                    return Ok(end);
+                }
+            }
+            Ok(Err(error)) => tracing::info!("the server is killed to seal it: {error:#}"),
+            Err(_) => tracing::warn!("the server does not answer, and is killed to seal it"),
+        }
+    }
+    instance.process.kill().await;
+    durable_end(instance, None).await
+}
+
+fn remove_receiver_keys(run: &Path) -> Result<()> {
+    let names = files::list(run)?;
+    let mut keys = names.iter().filter(|name| name.starts_with(config::RECEIVER_KEY_PREFIX));
+    keys.try_for_each(|name| files::remove(&run.join(name)))
+}
+
+/// A receiver that could still read its key is listed by now, and no later one can connect.
+async fn stop_receiver(instance: &Instance) -> Result<u64> {
+    let query = "SELECT array(SELECT pid FROM pg_stat_activity WHERE backend_type = 'walreceiver')";
+    for pid in sql::value::<Vec<i32>>(&*instance.session().await?, query)
+        .await?
+        .into_iter()
+        .map(Pid::from_raw)
+    {
+        let mut pause = Pause::default();
+        while kill(pid, Signal::SIGTERM).is_ok() {
+            pause.wait().await;
+        }
+    }
+    replayed(instance).await
+}
+
+async fn replayed(instance: &Instance) -> Result<u64> {
+    sql::offset(&*instance.session().await?, "pg_last_wal_replay_lsn()").await
+}
+
+async fn durable_end(instance: &Instance, replayed: Option<u64>) -> Result<Position> {
+    let control = Control::read(&instance.data).await?;
+    let checkpoint = Position { epoch: control.timeline, offset: control.redo };
+    files::blocking(move || control.wal.durable_end(checkpoint, replayed)).await
+}
+
+/// Follows the primary's capacities: down once it has lowered them, and up when replay stops for them.
+pub async fn track_capacities(instance: &Instance) -> Result<()> {
+    let raised = instance.config.lock().is_raised_by_floors();
+    if raised || sql::value(&*instance.session().await?, "SELECT pg_is_wal_replay_paused()").await?
+    {
+        let floors = Control::read(&instance.data).await?.capacities;
+        if floors != instance.config.lock().floors {
+            let unless_promoted = |config: &mut config::Config| {
+                if !matches!(config.duty, Duty::Primary { .. }) {
+                    config.floors = floors;
+                }
+            };
+            instance.change(unless_promoted).await?;
+        }
+    }
+    Ok(())
+}
+
+pub async fn vitals(instance: &Instance) -> Result<Vitals> {
+    let query =
+        "SELECT (greatest(pg_last_wal_receive_lsn(), pg_last_wal_replay_lsn()) - '0/0')::int8,
+                        (pg_last_wal_replay_lsn() - '0/0')::int8,
+                        coalesce((pg_stat_get_wal_receiver()).status = 'streaming', false)";
+    let row = instance.session().await?.query_typed_one(query, &[]).await?;
+    Ok(Vitals {
+        flushed: row.try_get::<_, i64>(0)?.try_into()?,
+        applied: row.try_get::<_, i64>(1)?.try_into()?,
+        receiving: row.try_get(2)?,
+        ..Vitals::default()
+    })
+}

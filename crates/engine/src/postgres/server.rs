@@ -1,0 +1,293 @@
+//! The [`Server`] and [`Replicated`] traits for PostgreSQL.
+
+use std::path::Path;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use async_trait::async_trait;
+use holdfast_api::instance::Restart;
+use holdfast_api::record::{Epoch, Ordinal, Position, Quorum};
+use holdfast_net::INTERNAL_NAME;
+use holdfast_repo::{BackupWriter, Description};
+use nix::sys::signal::Signal;
+use postgres_protocol::escape::{escape_identifier, escape_literal};
+use tokio::process::Command;
+
+use super::config::{CAPACITIES, Config, Duty};
+use super::control::Control;
+use super::instance::Instance;
+use super::{SUPERUSER, backup, primary, replica, sql};
+use crate::{Account, Replicated, Server, Settings, Upstream, Vitals, files, process};
+
+#[async_trait]
+impl Server for Instance {
+    fn data_folder(&self) -> &Path {
+        &self.data
+    }
+
+    async fn check_image(&self) -> Result<()> {
+        let banner = process::run(Command::new("postgres").arg("--version"), "").await?;
+        let digits = banner.trim_start_matches(|letter: char| !letter.is_ascii_digit());
+        let image: String = digits.chars().take_while(char::is_ascii_digit).collect();
+        let wanted = &self.home.version;
+        ensure!(
+            image == *wanted,
+            "the image has PostgreSQL {image}, and spec.version says {wanted}: correct spec.image"
+        );
+        let data =
+            tokio::fs::read_to_string(self.data.join("PG_VERSION")).await.unwrap_or_default();
+        let data = data.trim();
+        ensure!(
+            data.is_empty() || data == image,
+            "the volume holds data of PostgreSQL {data}: delete this resource, and apply it again with that version"
+        );
+        Ok(())
+    }
+
+    async fn initialize(&self) -> Result<Epoch> {
+        let mut initdb = Command::new("initdb");
+        initdb.args([
+            "--data-checksums",
+            "--encoding=UTF8",
+            "--no-sync",
+            "--auth=reject",
+            "--username",
+            SUPERUSER,
+        ]);
+        process::run(initdb.arg(&self.data), "").await?;
+        let role = format!("CREATE ROLE {INTERNAL_NAME} SUPERUSER REPLICATION LOGIN\n");
+        self.run_alone(&["--fsync=off", "--shared_preload_libraries="], &role).await?;
+        files::sync_volume(&self.data).await?;
+        Ok(1)
+    }
+
+    async fn recover(&self, backup: &Description) -> Result<Epoch> {
+        // The server refuses to finish unless the log reaches the end of the backup.
+        self.run_alone(&["--fsync=off"], "").await?;
+        files::sync_volume(&self.data).await?;
+        let control = Control::read(&self.data).await?;
+        ensure!(control.redo >= backup.log_end, "recovery stopped before the end of the backup");
+        Ok(control.timeline)
+    }
+
+    async fn back_up(&self, writer: &mut BackupWriter) -> Result<Description> {
+        backup::take(self, writer).await
+    }
+
+    async fn configure(&self, settings: &Settings) -> Result<()> {
+        let candidate = Config { settings: settings.clone(), ..Config::default() };
+        candidate.check()?;
+        if !settings.parameters.is_empty() {
+            let (run, file) = (&self.home.run, self.home.run.join("candidate.conf"));
+            files::replace(&file, candidate.server_file(&run.join("none"), run, self.home.memory))?;
+            let mut check = Command::new("postgres");
+            check
+                .args(["-C", "port", "-D"])
+                .arg(run)
+                .arg(format!("--config-file={}", file.display()));
+            process::run(&mut check, "")
+                .await
+                .map_err(|error| anyhow!(complaint(&error.to_string())))?;
+        }
+        self.change(|config| config.settings = settings.clone()).await.map(drop)
+    }
+
+    async fn restart_needed(&self) -> Result<Restart> {
+        let is_primary = matches!(self.duty(), Duty::Primary { .. });
+        if !is_primary {
+            replica::track_capacities(self).await?;
+        }
+        if !self.restart_unknown.load(Ordering::SeqCst) {
+            return Ok(Restart::NotNeeded);
+        }
+        let config = self.config.lock().clone();
+        self.reloaded(config.revision).await?;
+        let query = "SELECT name, setting FROM pg_settings WHERE pending_restart";
+        let pending = self.session().await?.query_typed(query, &[]).await?;
+        let lowered = pending.iter().any(|row| {
+            let (name, current): (&str, &str) = (row.get(0), row.get(1));
+            CAPACITIES.iter().any(|(known, ..)| *known == name)
+                && config.capacity(name) < current.parse().ok()
+        });
+        if pending.is_empty() && self.config.lock().revision == config.revision {
+            self.restart_unknown.store(false, Ordering::SeqCst);
+        }
+        Ok(match pending.len() {
+            0 => Restart::NotNeeded,
+            _ if lowered && is_primary => Restart::NeededFirst,
+            _ => Restart::Needed,
+        })
+    }
+
+    async fn ensure_account(&self, account: &Account) -> Result<()> {
+        let session = sql::connect(&self.home.run).await?;
+        let exists = async |query: &str, name: &str| {
+            anyhow::Ok(session.query_opt(query, &[&name]).await?.is_some())
+        };
+        let (user, database) =
+            (escape_identifier(&account.user), escape_identifier(&account.database));
+        // Hashed here, so that the password reaches neither the server's log nor its memory.
+        let verifier = escape_literal(&postgres_protocol::password::scram_sha_256(
+            account.password.as_bytes(),
+        ));
+
+        let verb = if exists("SELECT FROM pg_roles WHERE rolname = $1", &account.user).await? {
+            "ALTER"
+        } else {
+            "CREATE"
+        };
+        session.batch_execute(&format!("{verb} ROLE {user} LOGIN PASSWORD {verifier}")).await?;
+        if !exists("SELECT FROM pg_database WHERE datname = $1", &account.database).await? {
+            // template1 cannot be copied while anyone is connected to it.
+            session
+                .batch_execute(&format!(
+                    "CREATE DATABASE {database} OWNER {user} TEMPLATE template0"
+                ))
+                .await?;
+        }
+        primary::acknowledged(self, sql::offset(&session, "pg_current_wal_flush_lsn()").await?)
+            .await
+    }
+
+    fn is_running(&self) -> bool {
+        self.process.pid().is_some()
+    }
+
+    async fn exited(&self) {
+        self.process.next_exit().await;
+    }
+
+    fn last_words(&self) -> Option<String> {
+        let fatal = |line: &&String| line.contains("FATAL:") || line.contains("PANIC:");
+        let to_a_session = |line: &&String| {
+            ["the database system is", "terminating", "could not connect"]
+                .iter()
+                .any(|text| line.contains(text))
+        };
+        self.process
+            .log_tail()
+            .iter()
+            .rev()
+            .filter(fatal)
+            .find(|line| !to_a_session(line))
+            .map(|line| complaint(line))
+    }
+
+    async fn stop(&self, patience: Duration) -> Result<()> {
+        self.process.signal(Signal::SIGINT);
+        if tokio::time::timeout(patience, self.process.stopped()).await.is_err() {
+            tracing::warn!("the server did not stop in time, and is killed");
+        }
+        self.process.kill().await;
+        Ok(())
+    }
+}
+
+/// The first message in a stretch of the server's log, without its time and level.
+fn complaint(log: &str) -> String {
+    let message = ["LOG:  ", "FATAL:  ", "PANIC:  "].iter().find_map(|level| log.split_once(level));
+    let message = message.map_or(log, |(_, message)| message);
+    let ends =
+        [" in file \"", " GMT [", " UTC ["].iter().filter_map(|mark| message.find(mark)).min();
+    let message = &message[..ends.unwrap_or(message.len())];
+    // What is left of the next line is its time stamp.
+    message
+        .trim_end_matches(|letter: char| {
+            ends.is_some() && (letter.is_ascii_digit() || "-:. ".contains(letter))
+        })
+        .to_owned()
+}
+
+#[async_trait]
+impl Replicated for Instance {
+    async fn clone_primary(&self, upstream: Upstream) -> Result<()> {
+        replica::clone_primary(self, upstream).await
+    }
+
+    async fn prepare_rewind(
+        &self,
+        upstream: Upstream,
+        fork: Option<Position>,
+        end: Position,
+    ) -> Result<()> {
+        replica::prepare_rewind(self, upstream, fork, end).await
+    }
+
+    async fn rewind(&self, upstream: Upstream) -> Result<()> {
+        replica::rewind(self, upstream).await
+    }
+
+    async fn follow(&self, upstream: Upstream) -> Result<()> {
+        replica::follow(self, upstream).await
+    }
+
+    async fn seal(&self) -> Result<Position> {
+        replica::seal(self).await
+    }
+
+    async fn promote(&self, epoch: Epoch, end: Position, quorum: &Quorum) -> Result<Vec<Position>> {
+        primary::promote(self, epoch, end, quorum).await
+    }
+
+    async fn resume(&self, epoch: Epoch, quorum: &Quorum) -> Result<Vec<Position>> {
+        primary::resume(self, epoch, quorum).await
+    }
+
+    async fn require(&self, quorum: &Quorum) -> Result<()> {
+        primary::require(self, quorum).await
+    }
+
+    async fn confirm(&self) -> Result<()> {
+        primary::confirm(self).await
+    }
+
+    async fn open(&self) -> Result<()> {
+        let opened = self.change(|config| {
+            if let Duty::Primary { open, .. } = &mut config.duty {
+                *open = true;
+            }
+        });
+        self.reloaded(opened.await?).await
+    }
+
+    async fn prepare_to_stop(&self) -> Result<()> {
+        sql::connect(&self.home.run)
+            .await?
+            .batch_execute("CHECKPOINT")
+            .await
+            .context("the checkpoint failed")
+    }
+
+    async fn retain_log_for(&self, replicas: &[Ordinal]) -> Result<()> {
+        primary::keep_slots(self, replicas).await
+    }
+
+    async fn oldest_offset(&self) -> Result<u64> {
+        let wal = Control::read(&self.data).await?.wal;
+        files::blocking(move || wal.oldest_offset()).await
+    }
+
+    async fn vitals(&self, afresh: bool) -> Result<Vitals> {
+        // Only a new session shows whether the server's first process still works. A refusal does too.
+        if afresh && let Err(error) = sql::connect(&self.home.run).await {
+            ensure!(error.as_db_error().is_some(), error);
+        }
+        match self.duty() {
+            Duty::Primary { epoch, .. } => primary::vitals(self, epoch).await,
+            Duty::Sealed | Duty::Replica(_) => replica::vitals(self).await,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_complaint_is_the_servers_first_message() {
+        let log = r#"postgres failed: 2026-01-02 03:04:05.678 GMT [7] LOG:  invalid value for parameter "work_mem": "lots" 2026-01-02 03:04:05.679 GMT [7] FATAL:  configuration file "/r/c" contains errors"#;
+        assert_eq!(complaint(log), r#"invalid value for parameter "work_mem": "lots""#);
+        assert_eq!(complaint("x [7] FATAL:  no space for 16"), "no space for 16");
+    }
+}

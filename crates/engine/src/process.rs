@@ -1,0 +1,159 @@
+//! Running a database's server, and its helper programs.
+
+use std::collections::VecDeque;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use parking_lot::Mutex;
+use tokio::io::AsyncWriteExt;
+use tokio::process::Command;
+use tokio::sync::watch;
+
+const LINES_KEPT: usize = 8;
+const LONGEST_LINE: u64 = 4096;
+
+pub struct Process {
+    /// The server's processes are those of this name that work in this folder.
+    name: &'static str,
+    folder: PathBuf,
+    pid: watch::Sender<Option<Pid>>,
+    log_tail: Arc<Mutex<VecDeque<String>>>,
+}
+
+impl Process {
+    pub fn new(name: &'static str, folder: &Path) -> Self {
+        Process {
+            name,
+            folder: folder.into(),
+            pid: watch::Sender::new(None),
+            log_tail: Arc::default(),
+        }
+    }
+
+    pub fn pid(&self) -> Option<Pid> {
+        *self.pid.borrow()
+    }
+
+    pub fn spawn(&self, command: &mut Command) -> Result<Pid> {
+        let (log, log_writer) = std::io::pipe()?;
+        let child = command.stdin(Stdio::null()).stderr(log_writer).spawn();
+        command.stderr(Stdio::null());
+        let mut child = child
+            .with_context(|| format!("cannot start {}: is it on the image's PATH?", self.name))?;
+        let pid = Pid::from_raw(child.id().context("the server has no process id")?.try_into()?);
+        self.pid.send_replace(Some(pid));
+        self.log_tail.lock().clear();
+
+        let (tail, (drained, log_ended)) =
+            (self.log_tail.clone(), tokio::sync::oneshot::channel::<()>());
+        std::thread::spawn(move || {
+            forward(log, &tail);
+            drop(drained);
+        });
+        let (current, name, folder) = (self.pid.clone(), self.name, self.folder.clone());
+        tokio::spawn(async move {
+            let status = child.wait().await;
+            tracing::info!(
+                status = status.map(|status| status.to_string()).ok(),
+                "the server exited"
+            );
+            // Its children would otherwise go on serving their clients for a while.
+            kill_all(name, &folder);
+            let _ = tokio::time::timeout(Duration::from_millis(50), log_ended).await;
+            current.send_replace(None);
+        });
+        Ok(pid)
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        // It fails only if the server has just exited, which its watcher reports.
+        let _ = self.pid().map(|pid| kill(pid, signal));
+    }
+
+    pub async fn stopped(&self) {
+        let _ = self.pid.subscribe().wait_for(Option::is_none).await;
+    }
+
+    pub async fn next_exit(&self) {
+        let mut pid = self.pid.subscribe();
+        while pid.changed().await.is_ok() && pid.borrow().is_some() {}
+    }
+
+    /// Returns once none of the server's processes is left.
+    pub async fn kill(&self) {
+        self.signal(Signal::SIGKILL);
+        while kill_all(self.name, &self.folder) > 0 {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+        self.stopped().await;
+    }
+
+    pub fn log_tail(&self) -> Vec<String> {
+        self.log_tail.lock().iter().cloned().collect()
+    }
+}
+
+fn forward(log: impl Read, tail: &Mutex<VecDeque<String>>) {
+    let (mut log, mut line) = (BufReader::new(log), Vec::new());
+    while log.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line).is_ok_and(|size| size > 0) {
+        // With nowhere to log to, the server must still not block on its pipe.
+        let _ = std::io::stderr().write_all(&line);
+        let mut tail = tail.lock();
+        tail.push_back(String::from_utf8_lossy(&line).trim_end().to_owned());
+        if tail.len() > LINES_KEPT {
+            tail.pop_front();
+        }
+        line.clear();
+    }
+}
+
+/// A server's children may be in process groups of their own, so they are found by their folder.
+fn kill_all(name: &str, folder: &Path) -> usize {
+    let belongs = |process: &Path| {
+        std::fs::read_link(process.join("cwd")).is_ok_and(|cwd| cwd == folder)
+            && std::fs::read_to_string(process.join("comm"))
+                .is_ok_and(|comm| comm.trim_end() == name)
+    };
+    let processes = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+    let pids = processes
+        .filter(|entry| belongs(&entry.path()))
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    pids.filter(|pid| kill(Pid::from_raw(*pid), Signal::SIGKILL).is_ok()).count()
+}
+
+/// Runs a helper to its end and returns its output. Dropping the call kills it and its children.
+pub async fn run(command: &mut Command, input: &str) -> Result<String> {
+    struct Group(Option<Pid>);
+    impl Drop for Group {
+        fn drop(&mut self) {
+            let _ = self.0.map(|leader| nix::sys::signal::killpg(leader, Signal::SIGKILL));
+        }
+    }
+
+    let program = command.as_std().get_program().to_string_lossy().into_owned();
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
+    let mut child = command
+        .spawn()
+        .with_context(|| format!("cannot start {program}: is it on the image's PATH?"))?;
+    let mut group = Group(child.id().and_then(|id| id.try_into().ok()).map(Pid::from_raw));
+    if let Some(mut stdin) = child.stdin.take() {
+        // A helper that exits without reading is judged by its status.
+        let _ = stdin.write_all(input.as_bytes()).await;
+    }
+    let output = child.wait_with_output().await?;
+    group.0 = None;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    let lines: Vec<_> = complaint.lines().map(str::trim).collect();
+    ensure!(
+        output.status.success(),
+        "{program} failed: {}",
+        lines[lines.len().saturating_sub(4)..].join(" ")
+    );
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}

@@ -1,0 +1,80 @@
+//! `holdfast connect`.
+
+use std::io::IsTerminal;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use holdfast_api::condition::READY;
+use holdfast_api::names::CONTAINER;
+
+use super::Global;
+use super::session::Session;
+
+#[derive(clap::Args)]
+pub struct Connect {
+    /// The database
+    name: String,
+    /// Sign in as the superuser, in place of `app`
+    #[arg(long)]
+    superuser: bool,
+    /// The database inside the server
+    #[arg(long, default_value = "app")]
+    database: String,
+    /// Connect to this pod, in place of the primary
+    #[arg(long, value_name = "POD")]
+    instance: Option<String>,
+    /// Passed to the client, such as `-- -c "SELECT 1"`
+    #[arg(last = true)]
+    arguments: Vec<String>,
+}
+
+impl Connect {
+    pub async fn run(self, session: &Session, global: &Global) -> Result<()> {
+        let database = session.database(&self.name).await?;
+        let pod = match &self.instance {
+            Some(pod) => {
+                let known = database
+                    .status
+                    .instances
+                    .iter()
+                    .map(|instance| &instance.name)
+                    .find(|name| *name == pod);
+                known.with_context(|| {
+                    format!("{pod} is no instance of {0}: see `holdfast status {0}`", self.name)
+                })?
+            }
+            None => {
+                let why = database.why_not(READY).unwrap_or_default();
+                database
+                    .status
+                    .primary
+                    .as_ref()
+                    .with_context(|| format!("{} has no primary: {why}", self.name))?
+            }
+        };
+        let engine = holdfast_engine::engine(database.kind);
+        let user = if self.superuser { engine.superuser() } else { "app" };
+
+        let mut kubectl = Command::new("kubectl");
+        kubectl.args(global.context.iter().map(|context| format!("--context={context}")));
+        if let Some(file) = &global.kubeconfig {
+            kubectl.arg("--kubeconfig").arg(file);
+        }
+        kubectl.args([
+            "exec",
+            "--namespace",
+            &session.namespace,
+            pod,
+            "--container",
+            CONTAINER,
+            "--stdin",
+        ]);
+        if std::io::stdin().is_terminal() && std::io::stdout().is_terminal() {
+            kubectl.arg("--tty");
+        }
+        let failure =
+            kubectl.arg("--").args(engine.client(user, &self.database)).args(self.arguments).exec();
+        Err(failure).context("`holdfast connect` runs kubectl: install it and put it on the PATH")
+    }
+}

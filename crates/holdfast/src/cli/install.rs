@@ -1,0 +1,143 @@
+//! `holdfast install`.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use holdfast_operator::install::{self, NAME, resource_of};
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::{DynamicObject, ListParams, Patch, PatchParams};
+use kube::{Api, ResourceExt};
+use serde_json::json;
+
+use super::Global;
+use super::session::{self, Progress, Session};
+
+/// The first release in which a CRD's fields can select objects, without a feature gate.
+const OLDEST_MINOR: u32 = 32;
+
+#[derive(clap::Args)]
+pub struct Install {
+    /// The operator's image, as the cluster's nodes can pull it
+    #[arg(long, value_name = "REF")]
+    image: String,
+    /// Print the manifests, and contact no cluster
+    #[arg(long)]
+    dry_run: bool,
+    /// Leave the CRDs to someone else
+    #[arg(long)]
+    skip_crds: bool,
+    /// How long to wait for the operator to run
+    #[arg(long, default_value = "5m", value_parser = session::parse_timeout)]
+    timeout: Duration,
+}
+
+impl Install {
+    pub async fn run(self, global: &Global) -> Result<()> {
+        let plain = |letter: char| letter.is_ascii_alphanumeric() || "._-/:@[]".contains(letter);
+        ensure!(
+            !self.image.is_empty() && self.image.chars().all(plain),
+            "--image must look like registry.example.com/holdfast:1.0"
+        );
+        let namespace = global.namespace.as_deref().unwrap_or("holdfast-system");
+        session::check_name(namespace)?;
+        let crds = install::crds()?;
+        let operator = install::operator(&self.image, namespace)?;
+        let objects: Vec<_> = crds.iter().filter(|_| !self.skip_crds).chain(&operator).collect();
+        let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
+        if self.dry_run {
+            let documents: Result<Vec<_>, _> =
+                objects.iter().map(serde_saphyr::to_string).collect();
+            return global.output.print(&list, &documents?.join("---\n"));
+        }
+
+        let session = Session::open(global).await?;
+        let version =
+            session.client.apiserver_version().await.context("cannot reach the cluster")?;
+        let recent = version
+            .minor
+            .trim_end_matches('+')
+            .parse()
+            .is_ok_and(|minor: u32| minor >= OLDEST_MINOR);
+        ensure!(
+            recent,
+            "Holdfast needs Kubernetes 1.{OLDEST_MINOR} or later, and this cluster runs {}",
+            version.git_version
+        );
+
+        for crd in &crds {
+            if !self.skip_crds {
+                apply(&session, crd).await?;
+            }
+            session::wait(self.timeout, async || established(&session, crd).await).await?;
+        }
+        for object in &operator {
+            apply(&session, object).await?;
+        }
+        let deployment = operator.last().context("there is nothing to install")?;
+        session::wait(self.timeout, async || rolled_out(&session, deployment, namespace).await)
+            .await?;
+        global.output.print(&list, &format!("Holdfast is running in the namespace {namespace}."))
+    }
+}
+
+fn api(session: &Session, object: &DynamicObject) -> Result<Api<DynamicObject>> {
+    let (client, resource) = (session.client.clone(), resource_of(object)?);
+    Ok(match object.namespace() {
+        Some(namespace) => Api::namespaced_with(client, &namespace, &resource),
+        None => Api::all_with(client, &resource),
+    })
+}
+
+async fn apply(session: &Session, object: &DynamicObject) -> Result<()> {
+    let (name, params) = (object.name_any(), PatchParams::apply("holdfast-install").force());
+    let kind = resource_of(object)?.kind;
+    let applied = api(session, object)?.patch(&name, &params, &Patch::Apply(object)).await;
+    applied.map(drop).with_context(|| format!("cannot apply the {kind} {name}"))
+}
+
+async fn established(session: &Session, crd: &DynamicObject) -> Result<Progress<()>> {
+    let name = crd.name_any();
+    let live = api(session, crd)?.get_opt(&name).await?;
+    let live = live.with_context(|| {
+        format!("the CRD {name} is missing: install it first, or leave out --skip-crds")
+    })?;
+    Ok(match install::condition(&live, "Established")["status"] == "True" {
+        true => Progress::Done(()),
+        false => Progress::Waiting(format!("waiting for the CRD {name}")),
+    })
+}
+
+async fn rolled_out(
+    session: &Session,
+    deployment: &DynamicObject,
+    namespace: &str,
+) -> Result<Progress<()>> {
+    let live = api(session, deployment)?.get(NAME).await?;
+    let (status, wanted) = (&live.data["status"], &live.data["spec"]["replicas"]);
+    let pods = Api::<DynamicObject>::namespaced_with(
+        session.client.clone(),
+        namespace,
+        &kube::api::ApiResource::erase::<Pod>(&()),
+    );
+    let pods = pods
+        .list(&ListParams::default().labels(&format!("app.kubernetes.io/name={NAME}")))
+        .await?
+        .items;
+    // An old pod that is still ready may still be the leader.
+    let outgoing = |pod: &DynamicObject| {
+        pod.metadata.deletion_timestamp.is_some()
+            && install::condition(pod, "Ready")["status"] == "True"
+    };
+    let done = status["observedGeneration"].as_i64() == live.metadata.generation
+        && ["replicas", "updatedReplicas", "readyReplicas"]
+            .iter()
+            .all(|count| status[count].as_i64().unwrap_or(0) == wanted.as_i64().unwrap_or(0))
+        && !pods.iter().any(outgoing);
+    let problem =
+        pods.iter().find_map(install::pod_problem).map_or(String::new(), |why| format!(": {why}"));
+    Ok(if done {
+        Progress::Done(())
+    } else {
+        Progress::Waiting(format!("waiting for the operator's pod{problem}"))
+    })
+}

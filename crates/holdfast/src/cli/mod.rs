@@ -1,0 +1,82 @@
+//! The commands for people.
+
+mod backup;
+mod connect;
+mod install;
+mod output;
+mod restore;
+mod session;
+mod status;
+mod switchover;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+
+use output::Format;
+use session::Session;
+
+#[derive(Args)]
+#[command(next_help_heading = "Global options")]
+pub struct Global {
+    /// The namespace [default: the context's; for install, holdfast-system]
+    #[arg(short, long, global = true)]
+    pub namespace: Option<String>,
+    /// The kubeconfig context to use
+    #[arg(long, global = true)]
+    context: Option<String>,
+    /// The kubeconfig file to use
+    #[arg(long, global = true, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// How to print the result
+    #[arg(short, long, global = true, value_enum, default_value_t)]
+    output: Format,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Install or upgrade the operator
+    Install(install::Install),
+    /// Show a database, or list all of the namespace
+    Status(status::Status),
+    /// Open the database's own client on the primary
+    Connect(connect::Connect),
+    /// Make another instance the primary
+    Switchover(switchover::Switchover),
+    /// Back a database up
+    Backup(backup::TakeBackup),
+    /// List backups
+    Backups(backup::ListBackups),
+    /// Create a database from a backup
+    Restore(restore::Restore),
+}
+
+pub async fn run(global: Global, command: Command) -> Result<()> {
+    let session = Session::open(&global);
+    match command {
+        Command::Install(install) => install.run(&global).await,
+        Command::Status(status) => status.run(&session.await?).await,
+        Command::Connect(connect) => connect.run(&session.await?, &global).await,
+        Command::Switchover(switchover) => switchover.run(&session.await?).await,
+        Command::Backup(backup) => backup.run(&session.await?).await,
+        Command::Backups(backups) => backups.run(&session.await?).await,
+        Command::Restore(restore) => restore.run(&session.await?).await,
+    }
+}
+
+/// An error and its causes in one line, with the API server's refusals in its own words.
+pub fn explain(error: &anyhow::Error) -> String {
+    let mut text = Vec::<String>::new();
+    for cause in error.chain() {
+        if let Some(kube::Error::Api(status)) = cause.downcast_ref() {
+            text.push(status.message.clone());
+            break;
+        }
+        let cause = cause.to_string();
+        if !text.last().is_some_and(|last| last.contains(&cause)) {
+            text.push(cause);
+        }
+    }
+    text.join(": ")
+}

@@ -1,0 +1,189 @@
+//! `holdfast switchover`. It asks the agents directly, so it works without the operator.
+
+use std::io::IsTerminal;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use holdfast_api::instance::{Activity, Board};
+use holdfast_api::names::{Names, key};
+use holdfast_api::record::{Cause, Ordinal, Record, Request};
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::api::{Patch, PatchParams};
+use serde_json::json;
+
+use super::session::{self, Progress, Session};
+
+#[derive(clap::Args)]
+pub struct Switchover {
+    /// The database
+    name: String,
+    /// The instance to promote [default: a streaming replica; with --force, the most advanced]
+    #[arg(long, value_name = "POD")]
+    to: Option<String>,
+    /// Promote an instance even if it may lack acknowledged writes
+    #[arg(long)]
+    force: bool,
+    /// With --force, do not ask first
+    #[arg(long, requires = "force")]
+    yes: bool,
+    /// How long to wait for the new primary
+    #[arg(long, default_value = "5m", value_parser = session::parse_timeout)]
+    timeout: Duration,
+}
+
+impl Switchover {
+    pub async fn run(self, session: &Session) -> Result<()> {
+        let database = session.database(&self.name).await?;
+        let names = Names(&self.name);
+        let board = self.board(session).await?;
+        let to = self.to.as_ref().map(|pod| {
+            let ordinal = names
+                .ordinal(pod)
+                .filter(|ordinal| board.reports.get(ordinal).is_some_and(|report| report.has_data));
+            ordinal
+                .with_context(|| format!("{pod} is not an instance of {} that has data", self.name))
+        });
+        let to = to.transpose()?;
+
+        if self.force {
+            eprintln!(
+                "{}",
+                warning(
+                    names,
+                    board.record.as_ref(),
+                    database.why_not(holdfast_api::condition::READY)
+                )
+            );
+            self.confirm()?;
+        }
+        let record = match board.record.clone() {
+            Some(record) => record,
+            None if self.force => self.recover_record(session).await?,
+            None => bail!("{} has no primary yet: see `holdfast status {0}`", self.name),
+        };
+        if !self.force {
+            check(names, &board, &record, to)?;
+        }
+        let cause = if self.force { Cause::Forced } else { Cause::Requested };
+        self.request(session, Request { epoch: record.epoch, cause, to }).await?;
+
+        let primary =
+            session::wait(self.timeout, async || self.outcome(session, &record).await).await?;
+        ensure!(
+            to.is_none_or(|to| to == primary),
+            "{} became the primary instead, as the safe choice",
+            names.instance(primary)
+        );
+        let primary = names.instance(primary);
+        session.format.print(&json!({"primary": primary}), &format!("{primary} is the primary."))
+    }
+
+    async fn board(&self, session: &Session) -> Result<Board> {
+        let map = session.api::<ConfigMap>().get_opt(&Names(&self.name).record()).await?;
+        Ok(map.as_ref().map(Board::read).unwrap_or_default())
+    }
+
+    async fn request(&self, session: &Session, request: Request) -> Result<()> {
+        let patch = Patch::Merge(json!({"data": {key::REQUEST: serde_json::to_string(&request)?}}));
+        session
+            .api::<ConfigMap>()
+            .patch(&Names(&self.name).record(), &PatchParams::default(), &patch)
+            .await?;
+        Ok(())
+    }
+
+    /// Has the agents put back the newest record that they have, without hearing from every volume.
+    async fn recover_record(&self, session: &Session) -> Result<Record> {
+        self.request(session, Request { epoch: 0, cause: Cause::Forced, to: None }).await?;
+        let recovered = async || {
+            let waiting = Progress::Waiting("waiting for an agent to put the record back".into());
+            Ok(self.board(session).await?.record.map_or(waiting, Progress::Done))
+        };
+        session::wait(self.timeout, recovered).await
+    }
+
+    fn confirm(&self) -> Result<()> {
+        if self.yes {
+            return Ok(());
+        }
+        ensure!(std::io::stdin().is_terminal(), "nothing was changed: add --yes to accept that");
+        eprint!("Type the database's name to go on: ");
+        let mut answer = String::new();
+        std::io::stdin().read_line(&mut answer)?;
+        ensure!(answer.trim() == self.name, "nothing was changed");
+        Ok(())
+    }
+
+    async fn outcome(&self, session: &Session, before: &Record) -> Result<Progress<Ordinal>> {
+        let board = self.board(session).await?;
+        let record = board.record.as_ref().context("the record has gone")?;
+        let primary = record.primary.ordinal;
+        if record.epoch == before.epoch && record.claim.is_none() && board.request.is_none() {
+            bail!(
+                "the primary found no replica to hand over to: see `holdfast status {}`",
+                self.name
+            );
+        }
+        let report = board.reports.get(&primary).filter(|report| report.epoch == record.epoch);
+        let serving = report.is_some_and(|report| report.activity == Activity::Serving);
+        Ok(match report {
+            _ if record.epoch == before.epoch => {
+                Progress::Waiting("waiting for the agents to choose a primary".into())
+            }
+            // Under Strict, a lone survivor takes writes only once it has a replica again.
+            _ if serving
+                || self.force && record.quorum().voters.is_empty() && record.quorum().acks > 0 =>
+            {
+                Progress::Done(primary)
+            }
+            Some(report) => Progress::Waiting(format!(
+                "{}: {}",
+                Names(&self.name).instance(primary),
+                report.message
+            )),
+            None => Progress::Waiting("waiting for the new primary".into()),
+        })
+    }
+}
+
+fn check(names: Names, board: &Board, record: &Record, to: Option<Ordinal>) -> Result<()> {
+    let primary = names.instance(record.primary.ordinal);
+    ensure!(to != Some(record.primary.ordinal), "{primary} is the primary already");
+    let report = board.reports.get(&record.primary.ordinal);
+    let report =
+        report.filter(|report| report.activity == Activity::Serving && record.claim.is_none());
+    let report = report.with_context(|| {
+        format!(
+            "{primary} is not serving, so it cannot hand over: see `holdfast status {}`",
+            names.0
+        )
+    })?;
+    match to {
+        Some(to) => ensure!(
+            report.streaming.contains(&to),
+            "{} is not streaming from {primary}",
+            names.instance(to)
+        ),
+        None => ensure!(!report.streaming.is_empty(), "no replica is streaming from {primary}"),
+    }
+    Ok(())
+}
+
+fn warning(names: Names, record: Option<&Record>, why_not_ready: Option<&str>) -> String {
+    let state = why_not_ready
+        .map_or("The database is Ready, so a plain switchover would lose nothing.".into(), |why| {
+            format!("Now: {why}")
+        });
+    let holders = record.map_or("the volumes that do not answer".into(), |record| {
+        let acks = record.quorum().acks;
+        format!("{} and {acks} of its replicas", names.instance(record.primary.ordinal))
+    });
+    format!(
+        "{state}\n\
+         Forcing promotes an instance that answers, whether or not it has every acknowledged write.\n\
+         The latest writes are certain to be only on {holders}. Any that the promoted instance lacks may be lost \
+         for good: the other volumes are rewound when they return.\n\
+         Make sure that the old primary is really stopped. Under Strict, writes resume only once a second \
+         instance has joined, or durability is set to Available."
+    )
+}

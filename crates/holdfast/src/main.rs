@@ -1,0 +1,114 @@
+//! One binary: the operator, the agent in each database pod, and the command line.
+
+mod cli;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::{Parser, Subcommand};
+
+/// Runs databases on Kubernetes. Linked as `kubectl-holdfast`, it is also `kubectl holdfast`.
+#[derive(Parser)]
+#[command(name = "holdfast", version)]
+struct Arguments {
+    #[command(flatten)]
+    global: cli::Global,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    #[command(flatten)]
+    Cli(cli::Command),
+    /// Run the controllers. `holdfast install` deploys this
+    #[command(hide = true)]
+    Operator(holdfast_operator::Options),
+    /// What runs in the pods that the operator creates
+    #[command(hide = true, subcommand)]
+    Agent(Agent),
+}
+
+#[derive(Subcommand)]
+enum Agent {
+    /// Supervise one instance of a database
+    Run(holdfast_agent::Options),
+    /// Copy this binary into a pod's shared volume
+    Copy { target: PathBuf },
+    /// Serve this pod's volume as a repository
+    ServeRepository,
+    /// Write, read and delete an object in the repository that this JSON describes
+    CheckRepository { location: String },
+}
+
+fn main() -> ExitCode {
+    resolve_names_without_modules();
+    holdfast_net::install_crypto();
+    match run(Arguments::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        // Whoever reads the output has seen enough.
+        Err(error)
+            if error
+                .downcast_ref::<std::io::Error>()
+                .is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            eprintln!("error: {}", cli::explain(&error));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(Arguments { global, command }: Arguments) -> Result<()> {
+    if !matches!(command, Command::Cli(_)) {
+        tracing_subscriber::fmt()
+            .json()
+            .flatten_event(true)
+            .with_current_span(false)
+            .with_span_list(false)
+            .with_target(false)
+            .with_max_level(tracing::Level::INFO)
+            .init();
+    }
+    match command {
+        Command::Cli(command) => block_on(cli::run(global, command)),
+        Command::Operator(options) => block_on(holdfast_operator::run(options)),
+        Command::Agent(Agent::Run(options)) => holdfast_agent::run(options),
+        Command::Agent(Agent::Copy { target }) => {
+            let partial = target.with_extension("partial");
+            std::fs::copy(std::env::current_exe()?, &partial)?;
+            Ok(std::fs::rename(partial, target)?)
+        }
+        Command::Agent(Agent::ServeRepository) => block_on(holdfast_agent::repository::serve()),
+        Command::Agent(Agent::CheckRepository { location }) => {
+            let namespace = global.namespace.context("--namespace is required")?;
+            block_on(holdfast_agent::repository::check(
+                &serde_json::from_str(&location)?,
+                &namespace,
+            ))
+        }
+    }
+}
+
+fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
+}
+
+/// A static glibc crashes when an image's `nsswitch.conf` makes it load that image's modules.
+fn resolve_names_without_modules() {
+    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+    #[allow(unsafe_code)]
+    {
+        use std::ffi::{c_char, c_int};
+        unsafe extern "C" {
+            fn __nss_configure_lookup(database: *const c_char, services: *const c_char) -> c_int;
+        }
+        for (database, services) in [(c"hosts", c"files dns"), (c"passwd", c"files")] {
+            // SAFETY: both are valid C strings, and no other thread exists yet.
+            unsafe { __nss_configure_lookup(database.as_ptr(), services.as_ptr()) };
+        }
+    }
+}

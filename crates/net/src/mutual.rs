@@ -1,0 +1,112 @@
+//! HTTP servers and clients that accept only holders of a certificate from their own authority.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use axum_server::accept::NoDelayAcceptor;
+use axum_server::tls_rustls::{RustlsAcceptor, RustlsConfig};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::WebPkiClientVerifier;
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
+
+use crate::provider;
+
+/// A name in every certificate, by which a pod is verified whatever its address.
+pub const INTERNAL_NAME: &str = "holdfast";
+
+const AUTHORITY: &str = "ca.crt";
+const CERTIFICATE: &str = "tls.crt";
+const KEY: &str = "tls.key";
+
+/// All fields are PEM.
+#[derive(Clone)]
+pub struct Identity {
+    pub authority: String,
+    pub certificate: String,
+    pub key: String,
+}
+
+impl Identity {
+    /// Reads the keys of a TLS Secret through `get`.
+    pub fn read(get: impl Fn(&str) -> Result<String>) -> Result<Self> {
+        Ok(Identity { authority: get(AUTHORITY)?, certificate: get(CERTIFICATE)?, key: get(KEY)? })
+    }
+
+    pub fn from_folder(folder: &Path) -> Result<Self> {
+        Self::read(|name| {
+            let file = folder.join(name);
+            std::fs::read_to_string(&file)
+                .with_context(|| format!("cannot read {}", file.display()))
+        })
+    }
+
+    /// The keys of a TLS Secret.
+    pub fn entries(self) -> BTreeMap<String, String> {
+        let entries =
+            [(AUTHORITY, self.authority), (CERTIFICATE, self.certificate), (KEY, self.key)];
+        entries.map(|(name, pem)| (name.to_owned(), pem)).into()
+    }
+
+    pub fn client(&self) -> Result<reqwest::ClientBuilder> {
+        let (roots, chain, key) = self.parse()?;
+        let tls = ClientConfig::builder_with_provider(provider().into())
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(roots)
+            .with_client_auth_cert(chain, key)?;
+        Ok(reqwest::Client::builder().tls_backend_preconfigured(tls).no_proxy())
+    }
+
+    /// A client for which [`INTERNAL_NAME`] is the host at `address`.
+    pub fn client_of(&self, address: IpAddr) -> Result<reqwest::ClientBuilder> {
+        Ok(self.client()?.resolve(INTERNAL_NAME, SocketAddr::new(address, 0)))
+    }
+
+    pub async fn serve(&self, listener: TcpListener, routes: axum::Router) -> Result<()> {
+        let (roots, chain, key) = self.parse()?;
+        let clients =
+            WebPkiClientVerifier::builder_with_provider(roots.into(), provider().into()).build()?;
+        let tls = ServerConfig::builder_with_provider(provider().into())
+            .with_safe_default_protocol_versions()?
+            .with_client_cert_verifier(clients)
+            .with_single_cert(chain, key)?;
+        let acceptor = RustlsAcceptor::new(RustlsConfig::from_config(Arc::new(tls)))
+            .acceptor(NoDelayAcceptor::new());
+        Ok(axum_server::from_tcp(listener)?
+            .acceptor(acceptor)
+            .serve(routes.into_make_service())
+            .await?)
+    }
+
+    fn parse(
+        &self,
+    ) -> Result<(RootCertStore, Vec<CertificateDer<'static>>, PrivateKeyDer<'static>)> {
+        let certificates = |pem: &str, name: &str| {
+            let parsed: Result<Vec<_>, _> =
+                CertificateDer::pem_slice_iter(pem.as_bytes()).collect();
+            parsed.with_context(|| format!("{name} is not a PEM certificate"))
+        };
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(certificates(&self.authority, AUTHORITY)?);
+        let key = PrivateKeyDer::from_pem_slice(self.key.as_bytes());
+        let key = key.with_context(|| format!("{KEY} is not a PEM private key"))?;
+        Ok((roots, certificates(&self.certificate, CERTIFICATE)?, key))
+    }
+}
+
+/// Listens on every address of the pod, of either family.
+pub fn listen(port: u16) -> Result<TcpListener> {
+    let listener = TcpListener::bind((Ipv6Addr::UNSPECIFIED, port))
+        .or_else(|_| TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)))
+        .with_context(|| format!("cannot listen on port {port}"))?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
+}
+
+/// Serves probes and metrics, which need no credentials.
+pub async fn serve_openly(port: u16, routes: axum::Router) -> Result<()> {
+    Ok(axum::serve(tokio::net::TcpListener::from_std(listen(port)?)?, routes).await?)
+}

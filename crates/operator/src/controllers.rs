@@ -1,0 +1,162 @@
+//! Which changes wake which controller.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use futures::future::{BoxFuture, join_all};
+use futures::{FutureExt, StreamExt};
+use holdfast_api::database::Kind;
+use holdfast_api::names::label;
+use holdfast_api::{Backup, Repository};
+use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::core::v1::{
+    ConfigMap, PersistentVolumeClaim, Pod, Secret, Service, ServiceAccount,
+};
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
+use k8s_openapi::api::rbac::v1::{Role, RoleBinding};
+use kube::api::{ApiResource, DynamicObject, PartialObjectMeta};
+use kube::runtime::controller::{self, Action, Controller};
+use kube::runtime::reflector::ObjectRef;
+use kube::runtime::watcher;
+use kube::{Api, ResourceExt};
+
+use crate::cluster::resource;
+use crate::{Context, backup, database, repository};
+
+/// Only metadata is watched, which any object decodes to.
+type Meta = PartialObjectMeta<DynamicObject>;
+
+/// When to look again, if no change comes first.
+pub type Recheck = Option<Duration>;
+
+pub async fn run(context: Arc<Context>) {
+    let mut running = Vec::new();
+    for kind in Kind::ALL {
+        let owned = [
+            resource::<Pod>(),
+            resource::<PersistentVolumeClaim>(),
+            resource::<ConfigMap>(),
+            resource::<Secret>(),
+            resource::<Service>(),
+            resource::<ServiceAccount>(),
+            resource::<Role>(),
+            resource::<RoleBinding>(),
+            resource::<PodDisruptionBudget>(),
+            resource::<Backup>(),
+        ];
+        let controller = controller(&context, kind.resource(), label::DATABASE, &owned);
+        running.push(drive(
+            &context,
+            controller,
+            kind.resource(),
+            move |context, namespace, name| {
+                database::reconcile(context, kind, namespace, name).boxed()
+            },
+        ));
+    }
+
+    let owned = [
+        resource::<Pod>(),
+        resource::<PersistentVolumeClaim>(),
+        resource::<Service>(),
+        resource::<Deployment>(),
+    ];
+    let repositories = controller(&context, resource::<Repository>(), label::REPOSITORY, &owned);
+    let known = repositories.store();
+    // A repository's Secrets are the user's, and carry no label to select them by.
+    let in_its_namespace = move |secret: Meta| {
+        let neighbours = known
+            .state()
+            .into_iter()
+            .filter(|repository| repository.namespace() == secret.namespace());
+        neighbours
+            .map(|repository| ObjectRef::from_obj_with(&*repository, resource::<Repository>()))
+            .collect::<Vec<_>>()
+    };
+    let secrets = resource::<Secret>();
+    let repositories = repositories.watches_with(
+        all(&context, &secrets),
+        secrets,
+        watcher::Config::default(),
+        in_its_namespace,
+    );
+    running.push(drive(
+        &context,
+        repositories,
+        resource::<Repository>(),
+        |context, namespace, name| repository::reconcile(context, namespace, name).boxed(),
+    ));
+
+    let backups = controller(&context, resource::<Backup>(), "", &[]);
+    running.push(drive(&context, backups, resource::<Backup>(), |context, namespace, name| {
+        backup::reconcile(context, namespace, name).boxed()
+    }));
+    join_all(running).await;
+}
+
+fn all(context: &Context, resource: &ApiResource) -> Api<Meta> {
+    Api::all_with(context.cluster.client(), resource)
+}
+
+/// Watches `main`, and the `owned` objects that name one in the label `name_label`.
+fn controller(
+    context: &Context,
+    main: ApiResource,
+    name_label: &'static str,
+    owned: &[ApiResource],
+) -> Controller<Meta> {
+    let mut controller =
+        Controller::new_with(all(context, &main), watcher::Config::default(), main.clone());
+    let ours = watcher::Config::default().labels(&format!("{}={}", label::KIND, main.kind));
+    for resource in owned {
+        let main = main.clone();
+        let owner = move |object: Meta| {
+            Some(
+                ObjectRef::new_with(object.labels().get(name_label)?, main.clone())
+                    .within(&object.namespace()?),
+            )
+        };
+        controller =
+            controller.watches_with(all(context, resource), resource.clone(), ours.clone(), owner);
+    }
+    controller.with_config(
+        controller::Config::default().concurrency(8).debounce(Duration::from_millis(30)),
+    )
+}
+
+fn drive(
+    context: &Arc<Context>,
+    controller: Controller<Meta>,
+    main: ApiResource,
+    reconcile: impl for<'a> Fn(&'a Context, &'a str, &'a str) -> BoxFuture<'a, Result<Recheck>>
+    + Copy
+    + Send
+    + Sync
+    + 'static,
+) -> BoxFuture<'static, ()> {
+    let once = move |object: Arc<Meta>, context: Arc<Context>| {
+        let kind = main.kind.clone();
+        async move {
+            let (namespace, name, started) =
+                (object.namespace().unwrap_or_default(), object.name_any(), Instant::now());
+            let result = reconcile(&context, &namespace, &name).await;
+            context.metrics.count(&kind, result.is_ok(), started.elapsed());
+            let recheck = result.unwrap_or_else(|error| {
+                tracing::warn!(kind, namespace, name, "{error:#}");
+                Some(Duration::from_secs(3))
+            });
+            Ok::<_, std::convert::Infallible>(
+                recheck.map_or(Action::await_change(), Action::requeue),
+            )
+        }
+    };
+    let results = controller.run(once, |_, never, _| match *never {}, context.clone());
+    let report = |result| {
+        if let Err(controller::Error::QueueError(error)) = result {
+            tracing::warn!("a watch failed: {error}");
+        }
+        std::future::ready(())
+    };
+    results.for_each(report).boxed()
+}

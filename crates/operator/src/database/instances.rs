@@ -1,0 +1,215 @@
+//! Between a database's pods, claims and record, and the planner's picture of them.
+
+use std::time::Duration;
+
+use anyhow::{Context as _, Result};
+use holdfast_api::instance::Build;
+use holdfast_api::names::{annotation, key, label};
+use holdfast_api::record::Ordinal;
+use holdfast_plan::fleet::{self, Action};
+use k8s_openapi::api::core::v1::{ConfigMap, Node, Secret};
+use kube::ResourceExt;
+use kube::api::DynamicObject;
+use serde_json::json;
+
+use super::observe::Observed;
+use super::pod;
+use super::spec::Database;
+use crate::Context;
+use crate::cluster::{Namespace, resource};
+use crate::objects::{self, age, condition};
+
+/// Creates the record's ConfigMap, and notes in it which build the image's tag stands for.
+pub async fn ensure_record(
+    namespace: Namespace<'_>,
+    database: &Database,
+    observed: &mut Observed,
+    restored: Option<&Build>,
+) -> Result<()> {
+    let name = database.names().record();
+    let mut map = match observed.get::<ConfigMap>(&name) {
+        Some(map) => map.clone(),
+        None => {
+            let mut data = json!({key::GENERATION: "0"});
+            // Where there are volumes, only their agents can tell whether they hold data.
+            if observed.claims.is_empty() {
+                data[key::FOUNDER] = json!("1");
+                data[key::CREATED_FOR] = json!(database.uid);
+            }
+            namespace
+                .create(&database.owner.kept_object(
+                    &resource::<ConfigMap>(),
+                    &name,
+                    json!({"data": data}),
+                ))
+                .await?
+        }
+    };
+    let board = &observed.board;
+    if board.build.as_ref().is_none_or(|build| build.requested != database.image) {
+        // A database that has a build moves on only to one that has worked.
+        let proven =
+            |pod: &&DynamicObject| board.build.is_none() || board.record.is_none() || is_ready(pod);
+        let tried = observed
+            .pods
+            .values()
+            .filter(|pod| pod.annotations().get(annotation::IMAGE) == Some(&database.image));
+        let resolved =
+            tried.filter(proven).find_map(|pod| pod::resolved_image(pod, &database.image));
+        let build = restored
+            .cloned()
+            .or(resolved.map(|resolved| Build { requested: database.image.clone(), resolved }));
+        if let Some(build) = build {
+            map = namespace
+                .merge(&map, json!({"data": {key::IMAGE: serde_json::to_string(&build)?}}))
+                .await?;
+        }
+    }
+    observed.set_record(map)
+}
+
+fn is_ready(pod: &DynamicObject) -> bool {
+    condition(pod, "Ready")["status"] == "True"
+}
+
+pub async fn describe(
+    context: &Context,
+    database: &Database,
+    observed: &Observed,
+) -> Result<Vec<fleet::Instance>> {
+    let mut instances = Vec::new();
+    for ordinal in observed.ordinals(database) {
+        let (pod, claim) = (observed.pods.get(&ordinal), observed.claims.get(&ordinal));
+        instances.push(fleet::Instance {
+            ordinal,
+            claim: claim.map(|claim| fleet::Claim {
+                deleting: claim.metadata.deletion_timestamp.is_some(),
+            }),
+            pod: pod.map(|pod| describe_pod(database, pod)),
+            lost_for: match pod.filter(|pod| !is_ready(pod)) {
+                Some(pod) => lost_for(context, pod, claim).await?,
+                None => None,
+            },
+        });
+    }
+    Ok(instances)
+}
+
+fn describe_pod(database: &Database, pod: &DynamicObject) -> fleet::Pod {
+    fleet::Pod {
+        uid: pod.uid().unwrap_or_default(),
+        node: pod.data["spec"]["nodeName"].as_str().map(str::to_owned),
+        image: pod.annotations().get(annotation::IMAGE).cloned().unwrap_or_default(),
+        outdated: pod.annotations().get(annotation::REVISION)
+            != Some(&database.pod_revision(&database.image)),
+        deleting: pod.metadata.deletion_timestamp.is_some(),
+        finished: matches!(pod.data["status"]["phase"].as_str(), Some("Failed" | "Succeeded")),
+        ready: is_ready(pod),
+        problem: objects::pod_problem(pod),
+    }
+}
+
+/// For how long a pod has been kept from its volume by the loss of that, or of its node.
+async fn lost_for(
+    context: &Context,
+    pod: &DynamicObject,
+    claim: Option<&DynamicObject>,
+) -> Result<Option<Duration>> {
+    let unscheduled =
+        Some(condition(pod, "PodScheduled")).filter(|scheduled| scheduled["status"] == "False");
+    let waiting_for = age(&unscheduled.unwrap_or(condition(pod, "Ready"))["lastTransitionTime"]);
+    if claim.is_some_and(|claim| claim.data["status"]["phase"] == "Lost") {
+        return Ok(waiting_for);
+    }
+    let volumes_node = unscheduled
+        .and(claim)
+        .and_then(|claim| claim.annotations().get("volume.kubernetes.io/selected-node"));
+    let Some(node) = pod.data["spec"]["nodeName"].as_str().or(volumes_node.map(String::as_str))
+    else {
+        return Ok(None);
+    };
+    Ok(match context.cluster.namespace("").get(&resource::<Node>(), node).await? {
+        None => waiting_for,
+        Some(node) if condition(&node, "Ready")["status"] == "True" => None,
+        Some(node) => age(&condition(&node, "Ready")["lastTransitionTime"]).min(waiting_for),
+    })
+}
+
+pub async fn perform(
+    context: &Context,
+    namespace: Namespace<'_>,
+    database: &Database,
+    observed: &Observed,
+    action: &Action,
+) -> Result<()> {
+    tracing::info!(namespace = namespace.name, name = database.name, "{action:?}");
+    let pod = |ordinal: &Ordinal| observed.pods.get(ordinal).context("the pod is gone");
+    let claim = |ordinal: &Ordinal| observed.claims.get(ordinal).context("the claim is gone");
+    match action {
+        Action::CreateClaim(ordinal) => {
+            namespace
+                .create(
+                    &database
+                        .owner
+                        .claim(&database.names().instance(*ordinal), &database.spec.storage),
+                )
+                .await?;
+        }
+        Action::CreatePod { ordinal, requested, image } => {
+            let claim_uid = &claim(ordinal)?.uid().unwrap_or_default();
+            let instance = pod::Instance {
+                ordinal: *ordinal,
+                claim_uid,
+                requested,
+                image,
+                agent_image: &context.image,
+            };
+            namespace.create(&pod::build(database, &instance)).await?;
+        }
+        Action::DeletePod(ordinal) => namespace.delete(pod(ordinal)?, false).await?,
+        Action::AbandonPod(ordinal) => namespace.delete(pod(ordinal)?, true).await?,
+        Action::DeleteClaim(ordinal) => namespace.delete(claim(ordinal)?, false).await?,
+        Action::Request(request) => {
+            let map = observed
+                .get::<ConfigMap>(&database.names().record())
+                .context("the record is gone")?;
+            namespace
+                .merge(map, json!({"data": {key::REQUEST: serde_json::to_string(request)?}}))
+                .await?;
+        }
+    }
+    Ok(())
+}
+
+/// Keeps the pods' roles, the owners and the claims' sizes as wanted. Returns what a claim refuses.
+pub async fn maintain(
+    namespace: Namespace<'_>,
+    database: &Database,
+    observed: &Observed,
+) -> Result<Option<String>> {
+    let staying = |object: &&DynamicObject| object.metadata.deletion_timestamp.is_none();
+    let primary = observed.board.record.as_ref().map(|record| record.primary.ordinal);
+    for (ordinal, pod) in observed.pods.iter().filter(|(_, pod)| staying(pod)) {
+        database.owner.set_owns(namespace, pod, true).await?;
+        let role = if primary == Some(*ordinal) { "primary" } else { "replica" };
+        if primary.is_some() && pod.labels().get(label::ROLE).is_none_or(|label| label != role) {
+            namespace.merge(pod, json!({"metadata": {"labels": {label::ROLE: role}}})).await?;
+        }
+    }
+    let names = database.names();
+    let secrets = [names.app_secret(), names.authority_secret(), names.tls_secret()]
+        .map(|name| observed.get::<Secret>(&name));
+    let data = secrets
+        .into_iter()
+        .flatten()
+        .chain(observed.get::<ConfigMap>(&names.record()))
+        .chain(observed.claims.values());
+    for object in data.filter(staying).collect::<Vec<_>>() {
+        database.owner.set_owns(namespace, object, database.deletes_data()).await?;
+    }
+    let mut refusal = None;
+    for claim in observed.claims.values().filter(staying).collect::<Vec<_>>() {
+        refusal = refusal.or(objects::fit_claim(namespace, claim, &database.spec.storage).await?);
+    }
+    Ok(refusal)
+}

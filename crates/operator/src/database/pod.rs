@@ -1,0 +1,168 @@
+//! The pod of one instance.
+
+use holdfast_api::names::{CONTAINER, annotation, label, path, port};
+use holdfast_api::record::Ordinal;
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use kube::api::DynamicObject;
+use serde_json::{Value, json};
+
+use super::spec::Database;
+use crate::cluster::resource;
+use crate::objects::{self, from_field};
+
+pub struct Instance<'a> {
+    pub ordinal: Ordinal,
+    pub claim_uid: &'a str,
+    /// The image as a spec named it, and the build to run.
+    pub requested: &'a str,
+    pub image: &'a str,
+    pub agent_image: &'a str,
+}
+
+pub fn build(database: &Database, instance: &Instance) -> DynamicObject {
+    let names = database.names();
+    let name = names.instance(instance.ordinal);
+    let resources = json!(database.spec.resources.clone().unwrap_or_default());
+
+    let mut install =
+        objects::own_container("agent", instance.agent_image, json!(["agent", "copy", program()]));
+    install["volumeMounts"] = json!([{"name": "programs", "mountPath": path::PROGRAMS}]);
+    // The same resources keep the pod in the quality-of-service class that the user chose.
+    install["resources"] = resources.clone();
+
+    let siblings = json!({"matchLabels": database.owner.labels});
+    let spread = ["topology.kubernetes.io/zone", "kubernetes.io/hostname"];
+    let apart = spread.map(|key| json!({"weight": 100, "podAffinityTerm": {"topologyKey": key, "labelSelector": siblings}}));
+    let spec = json!({
+        "serviceAccountName": database.name,
+        "enableServiceLinks": false,
+        "terminationGracePeriodSeconds": 120,
+        "securityContext": objects::pod_security(database.engine.user_id()),
+        "affinity": {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": apart}},
+        "initContainers": [install],
+        "containers": [container(database, instance, resources)],
+        "volumes": [
+            {"name": "data", "persistentVolumeClaim": {"claimName": name}},
+            {"name": "tls", "secret": {"secretName": names.tls_secret(), "defaultMode": 0o440}},
+            {"name": "programs", "emptyDir": {}},
+            {"name": "run", "emptyDir": {"medium": "Memory"}},
+            {"name": "shm", "emptyDir": {"medium": "Memory"}},
+            {"name": "tmp", "emptyDir": {}},
+        ],
+    });
+    let mut pod = database.owner.object(&resource::<Pod>(), &name, json!({"spec": spec}));
+    pod.labels_mut().insert(label::INSTANCE.into(), name);
+    pod.annotations_mut().extend([
+        (annotation::REVISION.into(), database.pod_revision(instance.requested)),
+        (annotation::IMAGE.into(), instance.requested.into()),
+        ("kubectl.kubernetes.io/default-container".into(), CONTAINER.into()),
+    ]);
+    pod
+}
+
+fn program() -> String {
+    format!("{}/holdfast", path::PROGRAMS)
+}
+
+fn container(database: &Database, instance: &Instance, resources: Value) -> Value {
+    let mut arguments = vec![
+        format!("--database={}", database.name),
+        format!("--ordinal={}", instance.ordinal),
+        format!("--major={}", database.spec.version.major()),
+    ];
+    arguments.extend(database.memory.map(|bytes| format!("--memory={bytes}")));
+    let mut environment = vec![
+        from_field("HOLDFAST_NAMESPACE", "metadata.namespace"),
+        from_field("HOLDFAST_POD_UID", "metadata.uid"),
+        from_field("HOLDFAST_ADDRESS", "status.podIP"),
+        json!({"name": "HOLDFAST_CLAIM_UID", "value": instance.claim_uid}),
+    ];
+    environment.extend(
+        database
+            .engine
+            .pod_environment()
+            .iter()
+            .map(|(name, value)| json!({"name": name, "value": value})),
+    );
+    let probe = |path: &str, period: u32, failures: u32| json!({"httpGet": {"path": path, "port": port::PROBES}, "periodSeconds": period, "failureThreshold": failures, "timeoutSeconds": 5});
+    json!({
+        "name": CONTAINER,
+        "image": instance.image,
+        "imagePullPolicy": "IfNotPresent",
+        "command": [program(), "agent", "run"],
+        "args": arguments,
+        "env": environment,
+        "resources": resources,
+        "ports": [{"name": database.engine.scheme(), "containerPort": database.engine.port()}],
+        "readinessProbe": probe("/readyz", 1, 2),
+        "livenessProbe": probe("/livez", 10, 6),
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": objects::container_security(),
+        "volumeMounts": [
+            {"name": "data", "mountPath": path::VOLUME},
+            {"name": "tls", "mountPath": path::TLS},
+            {"name": "programs", "mountPath": path::PROGRAMS, "readOnly": true},
+            {"name": "run", "mountPath": path::RUN},
+            {"name": "shm", "mountPath": "/dev/shm"},
+            {"name": "tmp", "mountPath": "/tmp"},
+        ],
+    })
+}
+
+/// The image by its digest, once the pod's node has told it.
+pub fn resolved_image(pod: &DynamicObject, requested: &str) -> Option<String> {
+    let statuses = pod.data["status"]["containerStatuses"].as_array()?;
+    let id = statuses.iter().find(|status| status["name"] == CONTAINER)?["imageID"]
+        .as_str()
+        .filter(|id| !id.is_empty())?;
+    Some(pin(requested, id))
+}
+
+/// An image that was loaded by hand has no digest under its own name, and so keeps its tag.
+fn pin(requested: &str, image_id: &str) -> String {
+    let untagged = requested
+        .rsplit_once(':')
+        .filter(|(_, tag)| !tag.contains('/'))
+        .map_or(requested, |(name, _)| name);
+    let image_id = image_id.rsplit("://").next().unwrap_or(image_id);
+    let same_name = |name: &str| {
+        name == untagged
+            || name.ends_with(&format!("/{untagged}"))
+            || untagged.ends_with(&format!("/{name}"))
+    };
+    match image_id.split_once('@') {
+        Some((name, digest)) if same_name(name) && !requested.contains('@') => {
+            format!("{untagged}@{digest}")
+        }
+        _ => requested.into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tag_is_pinned_only_to_a_digest_that_can_be_pulled() {
+        for (requested, id, expected) in [
+            (
+                "docker.io/library/postgres:17",
+                "docker.io/library/postgres@sha256:a",
+                "docker.io/library/postgres@sha256:a",
+            ),
+            ("postgres:17", "docker.io/library/postgres@sha256:a", "postgres@sha256:a"),
+            (
+                "docker.io/library/postgres:17",
+                "docker-pullable://postgres@sha256:a",
+                "docker.io/library/postgres@sha256:a",
+            ),
+            ("mirror:5000/pg", "mirror:5000/pg@sha256:a", "mirror:5000/pg@sha256:a"),
+            ("postgres:17", "docker.io/library/import-2026-01-01@sha256:a", "postgres:17"),
+            ("postgres:17", "sha256:a", "postgres:17"),
+            ("postgres@sha256:b", "docker.io/library/postgres@sha256:a", "postgres@sha256:b"),
+        ] {
+            assert_eq!(pin(requested, id), expected);
+        }
+    }
+}

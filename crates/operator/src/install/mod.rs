@@ -1,0 +1,126 @@
+//! The objects that install Holdfast.
+
+mod policies;
+
+use anyhow::Result;
+use holdfast_api::GROUP;
+use holdfast_api::names::port;
+use kube::api::DynamicObject;
+use serde_json::{Value, json};
+
+pub use crate::cluster::resource_of;
+use crate::objects::{self, OWN_USER, from_field};
+pub use crate::objects::{condition, pod_problem};
+
+/// The name of the operator's Deployment, and of most of what goes with it.
+pub const NAME: &str = "holdfast";
+
+pub fn crds() -> Result<Vec<DynamicObject>> {
+    let to_object = |crd| {
+        let mut object: DynamicObject = serde_json::from_value(serde_json::to_value(crd)?)?;
+        object.metadata.labels = Some(serde_json::from_value(labels())?);
+        Ok(object)
+    };
+    holdfast_api::crds().into_iter().map(to_object).collect()
+}
+
+/// Everything but the CRDs, in the order in which to apply it.
+pub fn operator(image: &str, namespace: &str) -> Result<Vec<DynamicObject>> {
+    const RBAC: &str = "rbac.authorization.k8s.io/v1";
+    let binding = |role: &str| {
+        json!({
+            "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": role, "name": NAME},
+            "subjects": [{"kind": "ServiceAccount", "name": NAME, "namespace": namespace}],
+        })
+    };
+    let lease = [rule("coordination.k8s.io", &["leases"], &["get", "create", "update"])];
+    let mut objects = vec![
+        object("v1", "Namespace", namespace, None, json!({})),
+        object("v1", "ServiceAccount", NAME, Some(namespace), json!({})),
+        object(RBAC, "ClusterRole", NAME, None, json!({"rules": rules()})),
+        object(RBAC, "ClusterRoleBinding", NAME, None, binding("ClusterRole")),
+        object(RBAC, "Role", NAME, Some(namespace), json!({"rules": lease})),
+        object(RBAC, "RoleBinding", NAME, Some(namespace), binding("Role")),
+    ];
+    objects.extend(policies::all());
+    objects.push(object("apps/v1", "Deployment", NAME, Some(namespace), deployment(image)));
+    Ok(serde_json::from_value(objects.into())?)
+}
+
+fn labels() -> Value {
+    json!({"app.kubernetes.io/name": NAME})
+}
+
+fn object(
+    api_version: &str,
+    kind: &str,
+    name: &str,
+    namespace: Option<&str>,
+    mut body: Value,
+) -> Value {
+    body["apiVersion"] = json!(api_version);
+    body["kind"] = json!(kind);
+    body["metadata"] = json!({"name": name, "namespace": namespace, "labels": labels()});
+    body
+}
+
+fn rule(group: &str, resources: &[&str], verbs: &[&str]) -> Value {
+    json!({"apiGroups": [group], "resources": resources, "verbs": verbs})
+}
+
+fn rules() -> Vec<Value> {
+    const MANAGE: &[&str] = &["get", "list", "watch", "create", "patch", "delete"];
+    vec![
+        rule(GROUP, &["postgreses", "repositories", "backups"], &["get", "list", "watch"]),
+        rule(
+            GROUP,
+            &["postgreses/status", "repositories/status", "backups/status", "backups"],
+            &["patch"],
+        ),
+        // The right to delete is also what changing an object's owner needs.
+        rule(
+            "",
+            &[
+                "pods",
+                "persistentvolumeclaims",
+                "services",
+                "secrets",
+                "configmaps",
+                "serviceaccounts",
+            ],
+            MANAGE,
+        ),
+        rule("", &["nodes"], &["get"]),
+        rule("", &["events"], &["create"]),
+        rule("apps", &["deployments"], MANAGE),
+        rule("policy", &["poddisruptionbudgets"], MANAGE),
+        rule("rbac.authorization.k8s.io", &["roles", "rolebindings"], MANAGE),
+    ]
+}
+
+fn deployment(image: &str) -> Value {
+    let mut container =
+        objects::own_container("operator", image, json!(["operator", "--image", image]));
+    container["env"] = json!([
+        from_field("HOLDFAST_NAMESPACE", "metadata.namespace"),
+        from_field("HOLDFAST_POD", "metadata.name")
+    ]);
+    container["ports"] = json!([{"name": "metrics", "containerPort": port::PROBES}]);
+    let health = json!({"path": "/healthz", "port": "metrics"});
+    container["readinessProbe"] =
+        json!({"httpGet": health, "periodSeconds": 1, "timeoutSeconds": 5});
+    container["livenessProbe"] =
+        json!({"httpGet": health, "failureThreshold": 6, "timeoutSeconds": 5});
+    json!({"spec": {
+        "selector": {"matchLabels": labels()},
+        "template": {
+            "metadata": {"labels": labels()},
+            "spec": {
+                "serviceAccountName": NAME,
+                "enableServiceLinks": false,
+                "securityContext": objects::pod_security(OWN_USER),
+                "containers": [container],
+            },
+        },
+    }})
+}

@@ -1,0 +1,173 @@
+//! Admission policies, for the rules that neither RBAC nor a CRD's schema can state.
+
+use holdfast_api::GROUP;
+use holdfast_api::database::Kind;
+use holdfast_api::names::{annotation, key, label};
+use serde_json::{Value, json};
+
+use super::object;
+
+pub fn all() -> Vec<Value> {
+    let specs =
+        Kind::ALL.map(|kind| (format!("holdfast-{}", kind.resource().plural), database_spec(kind)));
+    let policies = [
+        ("holdfast-agent-record".to_owned(), agent_record()),
+        ("holdfast-agent-route".to_owned(), agent_route()),
+    ];
+    let with_binding = |(name, spec): (String, Value)| {
+        const VERSION: &str = "admissionregistration.k8s.io/v1";
+        let binding = json!({"spec": {"policyName": name, "validationActions": ["Deny"]}});
+        [
+            object(VERSION, "ValidatingAdmissionPolicy", &name, None, json!({"spec": spec})),
+            object(VERSION, "ValidatingAdmissionPolicyBinding", &name, None, binding),
+        ]
+    };
+    policies.into_iter().chain(specs).flat_map(with_binding).collect()
+}
+
+/// A schema's own rules cannot see into a map whose values may be of several types.
+fn database_spec(kind: Kind) -> Value {
+    let refuse = |offenders: String, field: &str, why: &str| {
+        json!({
+            "expression": format!("{offenders}.size() == 0"),
+            "messageExpression": format!("'{field}.' + {offenders}[0] + {}", json!(format!(" {why}"))),
+        })
+    };
+    let parameters = |test: &str| format!("variables.parameters.filter(name, {test})");
+    let mut validations = vec![
+        refuse(
+            parameters("!name.matches('^[A-Za-z][A-Za-z0-9_.]*$')"),
+            "spec.parameters",
+            "is not a parameter's name: correct or remove it",
+        ),
+        refuse(
+            parameters(
+                "!(type(variables.parameters[name]) in [dyn(string), dyn(int), dyn(double), dyn(bool)])",
+            ),
+            "spec.parameters",
+            "must be a string, a number or a boolean: write a list as one string",
+        ),
+    ];
+    for reserved in kind.reserved_parameters() {
+        validations.push(refuse(
+            parameters(&format!("name.lowerAscii() in {}", json!(reserved.names))),
+            "spec.parameters",
+            reserved.why,
+        ));
+    }
+    for amounts in ["requests", "limits"] {
+        let amount = format!("variables.{amounts}[name]");
+        let malformed = format!(
+            "!(type({amount}) in [dyn(string), dyn(int), dyn(double)]) || !isQuantity(string({amount}))"
+        );
+        let field = format!("spec.resources.{amounts}");
+        validations.push(refuse(
+            format!("variables.{amounts}.filter(name, {malformed})"),
+            &field,
+            "must be a quantity, such as 500m or 2Gi",
+        ));
+    }
+    let excessive = "name in variables.limits && \
+                     quantity(string(variables.requests[name])).isGreaterThan(quantity(string(variables.limits[name])))";
+    validations.push(refuse(
+        format!("variables.requests.filter(name, {excessive})"),
+        "spec.resources.requests",
+        "is above its limit: lower it",
+    ));
+
+    let variable = |name: &str, path: &str| json!({"name": name, "expression": format!("dyn(object).spec{path}.orValue({{}})")});
+    json!({
+        "matchConstraints": {"resourceRules": [
+            {"apiGroups": [GROUP], "apiVersions": ["v1"], "resources": [kind.resource().plural], "operations": ["CREATE", "UPDATE"]},
+        ]},
+        "variables": [
+            variable("parameters", ".?parameters"),
+            variable("requests", ".?resources.?requests"),
+            variable("limits", ".?resources.?limits"),
+        ],
+        "validations": validations,
+    })
+}
+
+fn agent_record() -> Value {
+    let own = format!(
+        "name in {} || name.startsWith('{}')",
+        json!([key::RECORD, key::GENERATION, key::REQUEST]),
+        key::REPORT_PREFIX
+    );
+    let retired = format!("name == '{}' && !(name in object.data)", key::FOUNDER);
+    agent_policy(
+        "configmaps",
+        &[],
+        [
+            (
+                same_except(".?data", &format!("{own} || {retired}")),
+                "only the record and the reports",
+            ),
+            (same_except("", "name in ['data', 'metadata']"), "only the data"),
+        ],
+    )
+}
+
+fn agent_route() -> Value {
+    let selects = |name: &str| {
+        format!("object.spec.selector['{name}'] == oldObject.metadata.labels['{name}']")
+    };
+    agent_policy(
+        "services",
+        &[annotation::LINEAGE, annotation::EPOCH],
+        [
+            (same_except(".?spec", "name == 'selector'"), "only the selector"),
+            (
+                format!("{} && {}", selects(label::DATABASE), selects(label::KIND)),
+                "the selector only to its own pods",
+            ),
+        ],
+    )
+}
+
+/// Applies to a database's own ServiceAccount, whose token its superuser can read.
+fn agent_policy(resource: &str, annotations: &[&str], rules: [(String, &str); 2]) -> Value {
+    let metadata = [
+        (
+            same_except(
+                ".?metadata",
+                "name in ['annotations', 'managedFields', 'resourceVersion']",
+            ),
+            "no label, owner or finalizer",
+        ),
+        (
+            same_except(".?metadata.?annotations", &format!("name in {}", json!(annotations))),
+            "no other annotation",
+        ),
+    ];
+    let validations = rules.into_iter().chain(metadata);
+    let validations = validations.map(|(rule, what)| json!({"expression": rule, "message": format!("an agent may change {what}")}));
+    let account = format!(
+        "'system:serviceaccount:' + request.namespace + ':' + oldObject.metadata.?labels[?'{}'].orValue('')",
+        label::DATABASE
+    );
+    json!({
+        "matchConstraints": {
+            "objectSelector": {"matchExpressions": [{"key": label::DATABASE, "operator": "Exists"}]},
+            "resourceRules": [{"apiGroups": [""], "apiVersions": ["v1"], "resources": [resource], "operations": ["UPDATE"]}],
+        },
+        "matchConditions": [{"name": "agent", "expression": format!("request.userInfo.username == {account}")}],
+        "validations": validations.collect::<Vec<_>>(),
+    })
+}
+
+/// The old and the new map at `path` agree in every key but those whose `name` is `free`.
+fn same_except(path: &str, free: &str) -> String {
+    let at = |object: &str| {
+        if path.is_empty() {
+            format!("dyn({object})")
+        } else {
+            format!("dyn({object}){path}.orValue({{}})")
+        }
+    };
+    let (new, old) = (at("object"), at("oldObject"));
+    format!(
+        "{new}.all(name, {free} || name in {old} && {new}[name] == {old}[name]) && {old}.all(name, {free} || name in {new})"
+    )
+}

@@ -1,0 +1,72 @@
+//! Holdfast's controllers. Each observes, asks for a plan, and applies it.
+//!
+//! Watches only say when to look. What a decision rests on is read from the API server at that
+//! moment, so there is no cache to be stale or to grow.
+
+mod backup;
+mod cluster;
+mod controllers;
+mod database;
+pub mod install;
+mod leader;
+mod metrics;
+mod objects;
+mod repository;
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use tokio::signal::unix::{SignalKind, signal};
+
+use cluster::Cluster;
+use leader::Leadership;
+use metrics::Metrics;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The image that holds this binary, for the agents and the repositories' pods
+    #[arg(long)]
+    image: String,
+    /// The namespace of the Lease
+    #[arg(long, env = "HOLDFAST_NAMESPACE")]
+    lease_namespace: String,
+    /// This replica's name in the Lease
+    #[arg(long, env = "HOLDFAST_POD")]
+    identity: String,
+}
+
+struct Context {
+    cluster: Cluster,
+    image: String,
+    metrics: Arc<Metrics>,
+}
+
+/// Runs until it is told to stop, or loses its Lease.
+pub async fn run(options: Options) -> Result<()> {
+    let mut config = kube::Config::infer().await?;
+    // A retry could come after the Lease has run out. The controllers try again by themselves.
+    config.default_retry = false;
+    let client = kube::Client::try_from(config)?;
+    let leadership =
+        Arc::new(Leadership::new(client.clone(), &options.lease_namespace, options.identity));
+    let metrics = Arc::new(Metrics::new());
+    let cluster = Cluster::new(client, leadership.clone());
+    let context = Arc::new(Context { cluster, image: options.image, metrics: metrics.clone() });
+
+    let lead = async {
+        leadership.acquire().await;
+        metrics.leader.set(1);
+        tokio::select! {
+            lost = leadership.keep() => Err(lost),
+            () = controllers::run(context) => Ok(()),
+        }
+    };
+    let mut terminate = signal(SignalKind::terminate())?;
+    let result = tokio::select! {
+        result = lead => result,
+        result = metrics.clone().serve() => result,
+        _ = terminate.recv() => Ok(()),
+    };
+    leadership.release().await;
+    result
+}

@@ -1,0 +1,275 @@
+//! What all of the operator's objects share: labels, owners, and how they are kept as wanted.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use holdfast_api::database::Storage;
+use holdfast_api::names::{annotation, label};
+use holdfast_api::{API_VERSION, fingerprint, quantity};
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Secret};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::ResourceExt;
+use kube::api::{ApiResource, DynamicObject, ListParams};
+use serde_json::{Value, json};
+
+use crate::cluster::{Namespace, parse, resource};
+
+/// The user of Holdfast's own image.
+pub const OWN_USER: i64 = 65532;
+
+/// The resource on whose behalf objects are made.
+pub struct Owner {
+    reference: OwnerReference,
+    pub labels: BTreeMap<String, String>,
+}
+
+impl Owner {
+    pub fn new(kind: &str, object: &DynamicObject, name_label: &str) -> Self {
+        let reference = OwnerReference {
+            api_version: API_VERSION.into(),
+            kind: kind.into(),
+            name: object.name_any(),
+            uid: object.uid().unwrap_or_default(),
+            controller: Some(true),
+            block_owner_deletion: None,
+        };
+        Owner {
+            labels: [(label::KIND.into(), kind.into()), (name_label.into(), object.name_any())]
+                .into(),
+            reference,
+        }
+    }
+
+    pub fn selection(&self) -> ListParams {
+        let terms: Vec<_> =
+            self.labels.iter().map(|(name, value)| format!("{name}={value}")).collect();
+        ListParams::default().labels(&terms.join(","))
+    }
+
+    /// An object that is deleted with its owner.
+    pub fn object(&self, resource: &ApiResource, name: &str, body: Value) -> DynamicObject {
+        let mut object = self.kept_object(resource, name, body);
+        object.metadata.owner_references = Some(vec![self.reference.clone()]);
+        object
+    }
+
+    /// An object that outlives its owner.
+    pub fn kept_object(&self, resource: &ApiResource, name: &str, body: Value) -> DynamicObject {
+        let mut object = DynamicObject::new(name, resource).data(body);
+        object.metadata.labels = Some(self.labels.clone());
+        object
+    }
+
+    /// Why a name that this resource needs cannot be used, if so.
+    pub fn conflict(&self, live: &DynamicObject) -> Option<String> {
+        let (kind, name) = (live.types.as_ref().map_or("", |types| &types.kind), live.name_any());
+        if !self.labels.iter().all(|(label, value)| live.labels().get(label) == Some(value)) {
+            let holder = live
+                .owner_references()
+                .first()
+                .map(|owner| format!(" (it belongs to the {} {})", owner.kind, owner.name));
+            let holder = holder.unwrap_or_default();
+            return Some(format!(
+                "the {kind} {name} exists and is not this resource's{holder}: delete it, or choose another name"
+            ));
+        }
+        // Adopting it would race with the garbage collector, and could keep half of what was deleted.
+        let doomed = live
+            .owner_references()
+            .iter()
+            .any(|owner| self.is_of_my_name(owner) && owner.uid != self.reference.uid);
+        doomed.then(|| {
+            format!("waiting for the {kind} {name} of a deleted resource of this name to go")
+        })
+    }
+
+    fn is_of_my_name(&self, owner: &OwnerReference) -> bool {
+        (&owner.api_version, &owner.kind, &owner.name)
+            == (&self.reference.api_version, &self.reference.kind, &self.reference.name)
+    }
+
+    /// Decides whether `live` is deleted with this resource.
+    pub async fn set_owns(
+        &self,
+        namespace: Namespace<'_>,
+        live: &DynamicObject,
+        owns: bool,
+    ) -> Result<()> {
+        let mut owners = live.owner_references().to_vec();
+        if owners.iter().any(|owner| self.is_of_my_name(owner)) != owns {
+            owners.retain(|owner| !self.is_of_my_name(owner));
+            owners.extend(owns.then(|| self.reference.clone()));
+            namespace.merge(live, json!({"metadata": {"ownerReferences": owners}})).await?;
+        }
+        Ok(())
+    }
+
+    /// A claim that outlives its owner.
+    pub fn claim(&self, name: &str, storage: &Storage) -> DynamicObject {
+        let spec = json!({
+            "accessModes": ["ReadWriteOnce"],
+            "storageClassName": storage.class_name,
+            "resources": {"requests": {"storage": storage.size.0.to_string()}},
+        });
+        self.kept_object(&resource::<PersistentVolumeClaim>(), name, json!({"spec": spec}))
+    }
+}
+
+/// Applies `wanted`, unless `live` was made from the same and still has all of it.
+pub async fn ensure(
+    namespace: Namespace<'_>,
+    live: Option<&DynamicObject>,
+    mut wanted: DynamicObject,
+) -> Result<DynamicObject> {
+    let revision = fingerprint(serde_json::to_vec(&wanted)?);
+    wanted.annotations_mut().insert(annotation::REVISION.into(), revision);
+    match live {
+        Some(live) if contains(&serde_json::to_value(live)?, &serde_json::to_value(&wanted)?) => {
+            Ok(live.clone())
+        }
+        _ => namespace.apply(&wanted).await,
+    }
+}
+
+/// Whether `live` has everything that `wanted` sets. The API server adds defaults beside it.
+fn contains(live: &Value, wanted: &Value) -> bool {
+    match (live, wanted) {
+        (Value::Object(live), Value::Object(wanted)) => {
+            wanted.iter().all(|(key, value)| contains(live.get(key).unwrap_or(&Value::Null), value))
+        }
+        (Value::Array(live), Value::Array(wanted)) => {
+            live.len() == wanted.len()
+                && live.iter().zip(wanted).all(|(live, wanted)| contains(live, wanted))
+        }
+        _ => live == wanted,
+    }
+}
+
+/// Grows a claim to the wanted size. Returns what cannot be done, if anything.
+pub async fn fit_claim(
+    namespace: Namespace<'_>,
+    claim: &DynamicObject,
+    storage: &Storage,
+) -> Result<Option<String>> {
+    let (spec, name) = (&claim.data["spec"], claim.name_any());
+    let bytes = |amounts: &Value| amounts["storage"].as_str().map(quantity::bytes).transpose();
+    let (requested, wanted) =
+        (bytes(&spec["resources"]["requests"])?.unwrap_or(0), storage.size.bytes()?);
+    let class = spec["storageClassName"].as_str().unwrap_or("(none)");
+    let bound = claim.data["status"]["phase"] == "Bound";
+    if storage.class_name.as_ref().is_some_and(|wanted| wanted != class) {
+        return Ok(Some(format!(
+            "the claim {name} keeps its storage class {class}: a new class applies to new volumes only"
+        )));
+    }
+    if wanted < requested {
+        let size = quantity::display(requested);
+        return Ok(Some(format!(
+            "the claim {name} keeps its {size}: a smaller size applies to new volumes only"
+        )));
+    }
+    if wanted > requested && bound && claim.metadata.deletion_timestamp.is_none() {
+        let change =
+            json!({"spec": {"resources": {"requests": {"storage": storage.size.0.to_string()}}}});
+        if let Err(error) = namespace.merge(claim, change).await {
+            return Ok(Some(format!("the claim {name} cannot grow: {error:#}")));
+        }
+    }
+    Ok(None)
+}
+
+pub fn secret_entries(secret: &DynamicObject) -> Result<BTreeMap<String, String>> {
+    let data = parse::<Secret>(secret)?.data.unwrap_or_default();
+    Ok(data
+        .into_iter()
+        .filter_map(|(key, value)| Some((key, String::from_utf8(value.0).ok()?)))
+        .collect())
+}
+
+/// What the `restricted` Pod Security level asks of a pod.
+pub fn pod_security(user: i64) -> Value {
+    json!({
+        "runAsNonRoot": true,
+        "runAsUser": user,
+        "runAsGroup": user,
+        "fsGroup": user,
+        "fsGroupChangePolicy": "OnRootMismatch",
+        "seccompProfile": {"type": "RuntimeDefault"},
+    })
+}
+
+/// A container that runs `holdfast` from its own image.
+pub fn own_container(name: &str, image: &str, arguments: Value) -> Value {
+    json!({
+        "name": name,
+        "image": image,
+        "imagePullPolicy": "IfNotPresent",
+        "command": ["/holdfast"],
+        "args": arguments,
+        "resources": {"requests": {"cpu": "10m", "memory": "32Mi"}},
+        "securityContext": container_security(),
+    })
+}
+
+pub fn container_security() -> Value {
+    json!({"allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true, "capabilities": {"drop": ["ALL"]}})
+}
+
+pub fn from_field(name: &str, field: &str) -> Value {
+    json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}})
+}
+
+pub fn condition<'a>(object: &'a DynamicObject, name: &str) -> &'a Value {
+    let mut conditions = object.data["status"]["conditions"].as_array().into_iter().flatten();
+    conditions.find(|condition| condition["type"] == name).unwrap_or(&Value::Null)
+}
+
+/// What keeps a pod from running, in Kubernetes' words.
+pub fn pod_problem(pod: &DynamicObject) -> Option<String> {
+    let words = |state: &Value| {
+        let (reason, message) =
+            (state["reason"].as_str()?, state["message"].as_str().unwrap_or_default().trim());
+        Some(if message.is_empty() { reason.to_owned() } else { format!("{reason}: {message}") })
+    };
+    let scheduled = condition(pod, "PodScheduled");
+    if scheduled["status"] == "False" {
+        return words(scheduled);
+    }
+    let statuses = ["initContainerStatuses", "containerStatuses"]
+        .map(|list| pod.data["status"][list].as_array());
+    statuses.into_iter().flatten().flatten().find_map(|status| {
+        match status["state"]["waiting"]["reason"].as_str()? {
+            "ContainerCreating" | "PodInitializing" => None,
+            "CrashLoopBackOff" => words(&status["lastState"]["terminated"])
+                .map(|last| format!("it keeps exiting. {last}")),
+            _ => words(&status["state"]["waiting"]),
+        }
+    })
+}
+
+/// How long ago a time in an object was.
+pub fn age(time: &Value) -> Option<std::time::Duration> {
+    let then: jiff::Timestamp = time.as_str()?.parse().ok()?;
+    Some(jiff::Timestamp::now().duration_since(then).try_into().unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn defaults_are_no_drift_but_edits_are() {
+        let wanted = json!({"ports": [{"port": 1}], "gone": null});
+        assert!(contains(
+            &json!({"ports": [{"port": 1, "protocol": "TCP"}], "type": "ClusterIP"}),
+            &wanted
+        ));
+        for edited in [
+            json!({"ports": [{"port": 2}]}),
+            json!({"ports": [{"port": 1}, {"port": 2}]}),
+            json!({}),
+        ] {
+            assert!(!contains(&edited, &wanted));
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! The objects that serve a `volume` repository.
+
+use anyhow::Result;
+use holdfast_api::condition::Verdict;
+use holdfast_api::names::{self, annotation, path, port};
+use holdfast_api::repository::Location;
+use holdfast_net::Authority;
+use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod, Secret, Service};
+use kube::ResourceExt;
+use serde_json::{Value, json};
+
+use crate::Context;
+use crate::cluster::{Namespace, resource};
+use crate::objects::{self, OWN_USER, Owner};
+
+const SERVER_LABEL: &str = "holdfast.dev/repository-server";
+
+/// Returns what the server waits for, and what of `spec.volume` its claim cannot follow.
+pub async fn ensure(
+    context: &Context,
+    namespace: Namespace<'_>,
+    owner: &Owner,
+    location: &Location,
+) -> Result<(Option<Verdict>, Option<String>)> {
+    let name = names::repository_server(&location.name);
+    let resources = [
+        resource::<PersistentVolumeClaim>(),
+        resource::<Secret>(),
+        resource::<Service>(),
+        resource::<Deployment>(),
+    ];
+    let [_, secret, service, deployment] = &resources;
+    let Some(storage) = &location.spec.volume else {
+        // It may have been a volume before. That claim stays, with its backups.
+        for resource in [service, deployment] {
+            if let Some(live) =
+                namespace.get(resource, &name).await?.filter(|live| owner.conflict(live).is_none())
+            {
+                namespace.delete(&live, false).await?;
+            }
+        }
+        return Ok((None, None));
+    };
+    let live = futures::future::try_join_all(
+        resources.iter().map(|resource| namespace.get(resource, &name)),
+    )
+    .await?;
+    if let Some(conflict) = live.iter().flatten().find_map(|live| owner.conflict(live)) {
+        return Ok((Some(Verdict::no("NameTaken", conflict)), None));
+    }
+
+    let note = match &live[0] {
+        Some(claim) => objects::fit_claim(namespace, claim, storage).await?,
+        None => namespace.create(&owner.claim(&name, storage)).await.map(|_| None)?,
+    };
+    let secret = match live[1].clone() {
+        Some(secret) => secret,
+        None => {
+            // The authority signs this one certificate, and its key is dropped.
+            let identity =
+                Authority::generate()?.issue(&[format!("{name}.{}.svc", namespace.name)])?;
+            namespace
+                .create(&owner.object(secret, &name, json!({"stringData": identity.entries()})))
+                .await?
+        }
+    };
+    let selector = json!({SERVER_LABEL: location.name});
+    let ports = json!([{"name": "https", "port": port::PEERS}]);
+    let wanted =
+        owner.object(service, &name, json!({"spec": {"selector": selector, "ports": ports}}));
+    objects::ensure(namespace, live[2].as_ref(), wanted).await?;
+
+    let mut labels = owner.labels.clone();
+    labels.insert(SERVER_LABEL.into(), location.name.clone());
+    let metadata = json!({"labels": labels, "annotations": {annotation::REVISION: secret.uid()}});
+    let spec = json!({
+        "replicas": 1,
+        "strategy": {"type": "Recreate"},
+        "selector": {"matchLabels": selector},
+        "template": {"metadata": metadata, "spec": pod(&context.image, &name)},
+    });
+    let wanted = owner.object(deployment, &name, json!({"spec": spec}));
+    let deployment = objects::ensure(namespace, live[3].as_ref(), wanted).await?;
+
+    let status = &deployment.data["status"];
+    let current = status["observedGeneration"].as_i64() == deployment.metadata.generation
+        && status["updatedReplicas"] == 1;
+    if current && status["readyReplicas"] == 1 {
+        return Ok((None, note));
+    }
+    let pods = namespace.list(&resource::<Pod>(), &owner.selection()).await?;
+    let refusal =
+        objects::condition(&deployment, "ReplicaFailure")["message"].as_str().map(str::to_owned);
+    let why = refusal
+        .or_else(|| pods.iter().find_map(objects::pod_problem))
+        .unwrap_or("it is starting".into());
+    Ok((Some(Verdict::no("ServerNotReady", format!("waiting for the pod of {name}: {why}"))), note))
+}
+
+fn pod(image: &str, name: &str) -> Value {
+    let mut container =
+        objects::own_container("repository", image, json!(["agent", "serve-repository"]));
+    container["readinessProbe"] = json!({"tcpSocket": {"port": port::PEERS}, "periodSeconds": 1});
+    container["volumeMounts"] = json!([{"name": "data", "mountPath": path::VOLUME}, {"name": "tls", "mountPath": path::TLS}]);
+    json!({
+        "automountServiceAccountToken": false,
+        "enableServiceLinks": false,
+        "securityContext": objects::pod_security(OWN_USER),
+        "containers": [container],
+        "volumes": [
+            {"name": "data", "persistentVolumeClaim": {"claimName": name}},
+            {"name": "tls", "secret": {"secretName": name}},
+        ],
+    })
+}

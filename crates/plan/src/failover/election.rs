@@ -1,0 +1,158 @@
+//! Claiming an epoch, sealing, and choosing its primary.
+
+use holdfast_api::record::{Cause, Claim, Member, Ordinal, Position, Quorum, Record, Succession};
+use holdfast_api::replication::Mode;
+
+use super::{Role, Step, View, Volume, Wait};
+
+/// A sealed member, and the end of its log.
+#[derive(Clone, Copy)]
+struct Vote {
+    member: Member,
+    end: Position,
+}
+
+/// Whether every acknowledged write is on one of the `sealed` members, and no more can follow.
+pub fn is_seal_quorum(record: &Record, sealed: &[Member]) -> bool {
+    let holds = |quorum: &Quorum| {
+        // Of N voters, any W may have acknowledged a commit, so N - W + 1 must include one.
+        let needed = if quorum.is_async() {
+            1
+        } else {
+            (quorum.voters.len() + 1).saturating_sub(quorum.acks)
+        };
+        quorum.voters.iter().filter(|voter| sealed.contains(voter)).count() >= needed.max(1)
+    };
+    sealed.contains(&record.primary) || record.quorums.iter().all(holds)
+}
+
+pub(super) fn claim(record: &Record, cause: Cause, prefer: Option<Ordinal>) -> Step {
+    let epoch = record.claim.map_or(record.epoch, |claim| claim.epoch).saturating_add(1);
+    Step::Write(Record { claim: Some(Claim { epoch, cause, prefer }), ..record.successor() })
+}
+
+/// A replica's claim, once enough replicas suspect the primary to seal it out.
+pub(super) fn depose(view: &View, record: &Record) -> Option<Step> {
+    let cause = view.me.suspects?;
+    let voters =
+        || view.beats().filter(|beat| record.is_voter(beat.member) && beat.volume == Volume::Whole);
+    let agreeing = voters().filter(|beat| beat.epoch == record.epoch && beat.suspects.is_some());
+    let agreeing: Vec<_> = agreeing.map(|beat| beat.member).collect();
+    // Under Async one replica would be a quorum, so a single bad link must not be enough.
+    let unopposed = !record.quorum().is_async() || agreeing.len() == voters().count();
+    (unopposed && is_seal_quorum(record, &agreeing)).then(|| claim(record, cause, None))
+}
+
+pub(super) fn force(view: &View, record: &Record) -> Option<Step> {
+    let request = view.request_for(record).filter(|request| request.cause == Cause::Forced)?;
+    let claimed = record
+        .claim
+        .is_some_and(|claim| claim.cause == Cause::Forced && claim.prefer == request.to);
+    (!claimed && view.me.volume == Volume::Whole).then(|| claim(record, Cause::Forced, request.to))
+}
+
+/// The members without which no failover is safe.
+pub(super) fn missing(view: &View, record: &Record) -> Wait {
+    let can_vote =
+        |member: &Member| view.beat_of(*member).is_some_and(|beat| beat.volume == Volume::Whole);
+    let members = record.voters().chain([record.primary]);
+    let mut missing: Vec<_> =
+        members.filter(|member| !can_vote(member)).map(|member| member.ordinal).collect();
+    missing.sort_unstable();
+    missing.dedup();
+    let present: Vec<_> = record.voters().chain([record.primary]).filter(can_vote).collect();
+    if is_seal_quorum(record, &present) {
+        Wait::Primary(record.primary.ordinal)
+    } else {
+        Wait::Votes(missing)
+    }
+}
+
+/// Any member may finish a claim, so none can stall it by dying.
+pub(super) fn take_part(view: &View, record: &Record, claim: Claim) -> Step {
+    let vote_of = |role: &Role| match role {
+        Role::Sealed { epoch, end } if *epoch == claim.epoch => Some(*end),
+        _ => None,
+    };
+    if view.me.volume == Volume::Whole && vote_of(&view.me.role).is_none() {
+        return Step::Seal(claim.epoch);
+    }
+    let whole = || view.beats().filter(|beat| beat.volume == Volume::Whole);
+    let votes: Vec<_> = whole()
+        .filter_map(|beat| Some(Vote { member: beat.member, end: vote_of(&beat.role)? }))
+        .collect();
+    let expected = |member: Member| {
+        view.patient && whole().any(|beat| beat.member == member && vote_of(&beat.role).is_none())
+    };
+
+    let forced = claim.cause == Cause::Forced;
+    let awaited = |member: Member| {
+        forced || record.is_voter(member) || claim.cause.is_planned() && member == record.primary
+    };
+    if whole().any(|beat| awaited(beat.member) && expected(beat.member)) {
+        return Step::Wait(missing(view, record));
+    }
+
+    // Replicas come before the old primary, which has just failed or is to be stopped.
+    let rank = |vote: &&Vote| {
+        let staying = view.beat_of(vote.member).is_some_and(|beat| !beat.leaving);
+        let wanted = view.instances.contains(&vote.member.ordinal);
+        let preferred = claim.prefer == Some(vote.member.ordinal);
+        (
+            preferred,
+            staying,
+            vote.member != record.primary,
+            wanted,
+            vote.end,
+            std::cmp::Reverse(vote.member),
+        )
+    };
+    let safe = votes.iter().filter(|vote| is_safe(record, claim, vote, &votes)).max_by_key(rank);
+    let overruled =
+        |vote: &&Vote| forced && claim.prefer.is_some_and(|ordinal| ordinal != vote.member.ordinal);
+    if let Some(vote) = safe.filter(|vote| !overruled(vote)) {
+        return Step::Write(choose(record, claim, vote.member));
+    }
+    match votes
+        .iter()
+        .filter(|vote| forced && !overruled(vote))
+        .max_by_key(|vote| (vote.end, vote.member))
+    {
+        Some(vote) => {
+            let alone = Quorum { voters: Vec::new(), acks: usize::from(view.mode == Mode::Strict) };
+            let chosen = choose(record, claim, vote.member);
+            Step::Write(Record { quorums: vec![alone], established: claim.epoch, ..chosen })
+        }
+        None => Step::Wait(missing(view, record)),
+    }
+}
+
+/// Whether `candidate` has all that a seal quorum has, and so every acknowledged write.
+fn is_safe(record: &Record, claim: Claim, candidate: &Vote, votes: &[Vote]) -> bool {
+    let counts = |vote: &&Vote| record.is_voter(vote.member) || vote.member == record.primary;
+    let (covered, ahead): (Vec<&Vote>, Vec<&Vote>) =
+        votes.iter().filter(counts).partition(|vote| vote.end <= candidate.end);
+    // Async promises nothing, but drops no more than it must, and a switchover drops nothing.
+    let wasteful = record.quorum().is_async()
+        && ahead.iter().any(|vote| vote.member != record.primary || claim.cause.is_planned());
+    let covered: Vec<_> = covered.iter().map(|vote| vote.member).collect();
+    counts(&candidate) && !wasteful && is_seal_quorum(record, &covered)
+}
+
+/// The old primary takes the chosen replica's seat: it has whatever that replica acknowledged.
+fn choose(record: &Record, claim: Claim, chosen: Member) -> Record {
+    let mut next = Record {
+        epoch: claim.epoch,
+        primary: chosen,
+        claim: None,
+        succession: Some(Succession { from: record.primary.ordinal, cause: claim.cause }),
+        ..record.successor()
+    };
+    for quorum in &mut next.quorums {
+        for voter in quorum.voters.iter_mut().filter(|voter| **voter == chosen) {
+            *voter = record.primary;
+        }
+        quorum.voters.sort_unstable();
+    }
+    next
+}

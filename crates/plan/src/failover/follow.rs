@@ -1,0 +1,41 @@
+//! The steps of a member that is not the primary.
+
+use holdfast_api::record::Record;
+
+use super::{Role, Step, View, Volume, Wait, election};
+
+pub(super) fn follow(view: &View, record: &Record) -> Step {
+    if let Some(claim) = election::depose(view, record) {
+        return claim;
+    }
+    let following = view.me.role == Role::Following(record.epoch);
+    let sealed = match view.me.role {
+        Role::Sealed { epoch, end } if epoch == record.epoch => Some(end),
+        _ => None,
+    };
+    if view.me.volume == Volume::Whole && !following && sealed.is_none() {
+        return Step::Seal(record.epoch);
+    }
+    let Some(leader) = view.leader() else { return Step::Wait(election::missing(view, record)) };
+
+    // A log is given up only once a later epoch, which holds all its acknowledged writes, is on
+    // enough other volumes.
+    let established = record.established == record.epoch;
+    match (view.me.volume, sealed) {
+        (Volume::Empty, _) => Step::Clone,
+        (Volume::Whole, Some(end)) if leader.continues(end) => Step::Follow,
+        (Volume::Whole, Some(end)) if established || record.established > end.epoch => Step::Rewind,
+        (Volume::Whole, Some(_)) => Step::Wait(Wait::Marker(record.primary.ordinal)),
+        (Volume::Whole, None) if view.stranded && established => Step::Wipe,
+        (Volume::Whole, None) => Step::Rest,
+        (Volume::Copied(epoch), _) if epoch == record.epoch && !view.stranded => {
+            if following {
+                Step::Rest
+            } else {
+                Step::Follow
+            }
+        }
+        (Volume::Copied(_) | Volume::Torn, _) => Step::Wipe,
+        (Volume::Foreign, _) => Step::Wait(Wait::ForeignVolume),
+    }
+}

@@ -1,0 +1,88 @@
+//! The steps of the recorded primary.
+
+use holdfast_api::record::{Cause, Member, Ordinal, Record};
+
+use super::{Lead, Role, Step, Stored, View, Wait, election, voters};
+
+pub(super) fn lead(view: &View, record: &Record) -> Step {
+    let must_stop = record.quorum().is_async() && view.isolated;
+    match &view.me.role {
+        Role::Leading(lead) if lead.epoch == record.epoch && !must_stop => {
+            serve(view, record, lead)
+        }
+        Role::Leading(_) => Step::Seal(record.epoch),
+        _ if must_stop => Step::Wait(Wait::Isolated),
+        Role::Retired(epoch) if *epoch == record.epoch => hand_over(view, record),
+        _ if view.led == record.epoch => Step::Resume,
+        Role::Sealed { epoch, end } if *epoch == record.epoch => {
+            if end.epoch < record.epoch {
+                Step::Promote
+            } else {
+                election::claim(record, Cause::PromotionInterrupted, None)
+            }
+        }
+        _ => Step::Seal(record.epoch),
+    }
+}
+
+fn serve(view: &View, record: &Record, lead: &Lead) -> Step {
+    let can_record = view.stored == Stored::Current;
+    if view.me.leaving && can_record && successor(view, record, None).is_some() {
+        return Step::Retire;
+    }
+    // A quorum is recorded before commits rely on it, and stays until a marker has passed the next.
+    if lead.requires.as_ref() != Some(record.quorum()) {
+        return Step::Require(record.quorum().clone());
+    }
+    let wanted = voters::wanted(view, record);
+    if wanted != *record.quorum() && can_record {
+        let mut next = record.successor();
+        next.quorums.retain(|quorum| *quorum != wanted);
+        next.quorums.push(wanted);
+        return Step::Write(next);
+    }
+    if !lead.confirmed {
+        return Step::Confirm;
+    }
+    if !lead.open {
+        return Step::Open;
+    }
+    if !view.routed {
+        return Step::Route;
+    }
+    if !can_record {
+        return Step::Rest;
+    }
+    if record.quorums.len() > 1 || record.established != record.epoch {
+        let quorums = vec![record.quorum().clone()];
+        return Step::Write(Record { quorums, established: record.epoch, ..record.successor() });
+    }
+    match view.request_for(record) {
+        Some(request) if request.to == Some(view.me.member.ordinal) && view.restart_pending => {
+            Step::Retire
+        }
+        Some(request) if successor(view, record, request.to).is_some() => Step::Retire,
+        Some(_) => Step::DropRequest,
+        None => Step::Rest,
+    }
+}
+
+/// A voter that could take over now: instance `to`, or else any.
+fn successor(view: &View, record: &Record, to: Option<Ordinal>) -> Option<Member> {
+    view.streaming.iter().copied().find(|member| {
+        to.is_none_or(|ordinal| ordinal == member.ordinal)
+            && record.is_voter(*member)
+            && view.beat_of(*member).is_some_and(|beat| !beat.leaving)
+    })
+}
+
+fn hand_over(view: &View, record: &Record) -> Step {
+    let request =
+        view.request_for(record).filter(|request| request.to != Some(view.me.member.ordinal));
+    match request {
+        _ if view.stored != Stored::Current => Step::Resume,
+        Some(request) => election::claim(record, request.cause, request.to),
+        None if view.me.leaving => election::claim(record, Cause::PodDeleted, None),
+        None => Step::Resume,
+    }
+}

@@ -1,0 +1,143 @@
+//! What an agent knows when it decides.
+
+use holdfast_api::record::{Cause, Epoch, Member, Ordinal, Position, Quorum, Record, Request};
+use holdfast_api::replication::Mode;
+use serde::{Deserialize, Serialize};
+
+/// What an agent tells its peers about itself.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Beat {
+    pub member: Member,
+    /// The epoch and generation of the record that it has mirrored; 0 with none.
+    pub epoch: Epoch,
+    pub generation: u64,
+    pub volume: Volume,
+    pub role: Role,
+    /// Why it wants the primary of `epoch` replaced.
+    pub suspects: Option<Cause>,
+    /// Its pod is being deleted.
+    pub leaving: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Volume {
+    Empty,
+    /// Half seeded, cloned, rewound or wiped. It is of no use.
+    Torn,
+    /// Copied from the primary of this epoch, and not consistent until it has followed it a while.
+    Copied(Epoch),
+    /// The only state that may vote.
+    Whole,
+    /// It holds data of another lineage, which nothing may touch.
+    Foreign,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Role {
+    Stopped,
+    /// The log ends at `end`, and stays so until the member joins `epoch` or a later one.
+    Sealed {
+        epoch: Epoch,
+        end: Position,
+    },
+    Following(Epoch),
+    Leading(Lead),
+    /// The primary of this epoch, stopped on purpose.
+    Retired(Epoch),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Lead {
+    pub epoch: Epoch,
+    /// Where each earlier epoch ends in its log.
+    pub forks: Vec<Position>,
+    /// What its commits wait for, unless that is being changed.
+    pub requires: Option<Quorum>,
+    /// `requires` has acknowledged a marker, and so has everything before it.
+    pub confirmed: bool,
+    /// Clients are let in.
+    pub open: bool,
+}
+
+impl Lead {
+    /// Whether a log that ends at `end` is a beginning of this primary's.
+    pub fn continues(&self, end: Position) -> bool {
+        end.epoch == self.epoch
+            || self.forks.iter().any(|fork| fork.epoch == end.epoch && end <= *fork)
+    }
+}
+
+/// The record on the API server, beside the one that the agent has mirrored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Stored {
+    Current,
+    /// There is none, or an older one. `founder` may create the database.
+    Lost {
+        founder: Option<Ordinal>,
+    },
+    /// The last call failed.
+    Unreachable,
+}
+
+#[derive(Clone, Debug)]
+pub struct View<'a> {
+    pub me: &'a Beat,
+    /// The last epoch that this volume began as the primary.
+    pub led: Epoch,
+    /// The record that this volume has mirrored.
+    pub record: Option<&'a Record>,
+    pub stored: Stored,
+    pub request: Option<Request>,
+    /// The latest beat of each peer that is not silent.
+    pub peers: &'a [Beat],
+
+    /// The instances that the database should have.
+    pub instances: &'a [Ordinal],
+    /// Every instance that exists, this one included.
+    pub existing: &'a [Ordinal],
+    pub mode: Mode,
+    pub can_seed: bool,
+
+    /// The claim is young, so a vote that has not arrived yet is worth waiting for.
+    pub patient: bool,
+    /// On a primary: the replicas that stream from it and have caught up.
+    pub streaming: &'a [Member],
+    /// On a primary: the voters that have not streamed for `failover.after`.
+    pub absent: &'a [Member],
+    /// On a primary: it has reached neither the API server nor a replica for `failover.after`.
+    pub isolated: bool,
+    /// On a primary: the write Service selects it.
+    pub routed: bool,
+    /// The server has settings that only a restart applies.
+    pub restart_pending: bool,
+    /// On a replica: the primary no longer has the log that it needs.
+    pub stranded: bool,
+}
+
+impl<'a> View<'a> {
+    pub(super) fn can_write(&self) -> bool {
+        self.stored != Stored::Unreachable
+    }
+
+    /// This agent's beat, and its peers'.
+    pub(super) fn beats(&self) -> impl Iterator<Item = &'a Beat> + use<'a> {
+        std::iter::once(self.me).chain(self.peers)
+    }
+
+    pub(super) fn beat_of(&self, member: Member) -> Option<&'a Beat> {
+        self.beats().find(|beat| beat.member == member)
+    }
+
+    /// The recorded primary, if it has begun its epoch and is heard.
+    pub fn leader(&self) -> Option<&'a Lead> {
+        let record = self.record?;
+        match &self.beat_of(record.primary)?.role {
+            Role::Leading(lead) if lead.epoch == record.epoch => Some(lead),
+            _ => None,
+        }
+    }
+
+    pub(super) fn request_for(&self, record: &Record) -> Option<Request> {
+        self.request.filter(|request| request.epoch == record.epoch)
+    }
+}

@@ -1,0 +1,62 @@
+//! The reasons for which an agent waits, in the words that status shows.
+
+use holdfast_api::names::Names;
+use holdfast_api::record::Ordinal;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Wait {
+    ApiServer,
+    Founder,
+    Seed,
+    ForeignVolume,
+    /// The record is lost, and these instances may have mirrored a newer one.
+    Mirrors(Vec<Ordinal>),
+    Primary(Ordinal),
+    /// No replica is known to have every acknowledged write without one of these instances.
+    Votes(Vec<Ordinal>),
+    /// The volume may hold writes that nobody else has yet.
+    Marker(Ordinal),
+    Isolated,
+}
+
+impl Wait {
+    pub fn explain(&self, names: Names) -> String {
+        let list = |ordinals: &[Ordinal]| {
+            ordinals
+                .iter()
+                .map(|ordinal| names.instance(*ordinal))
+                .collect::<Vec<_>>()
+                .join(" and ")
+        };
+        let force =
+            format!("If they are gone for good, run `holdfast switchover {} --force`", names.0);
+        match self {
+            Wait::ApiServer => "waiting for the API server".into(),
+            Wait::Founder => "waiting for the first instance to create the database".into(),
+            Wait::Seed => "waiting for the backup to restore".into(),
+            Wait::ForeignVolume => {
+                "the volume holds another database's data, and is left untouched: \
+                                    delete its claim to rebuild the instance"
+                    .into()
+            }
+            Wait::Mirrors(silent) => format!(
+                "the record is missing or outdated, and putting it back needs the volumes of {}. {force}",
+                list(silent)
+            ),
+            Wait::Primary(primary) => {
+                format!("waiting for the primary {}", names.instance(*primary))
+            }
+            Wait::Votes(missing) => format!(
+                "no failover is safe: acknowledged writes may be only on the volumes of {}. {force}",
+                list(missing)
+            ),
+            Wait::Marker(primary) => format!(
+                "its log has diverged, and is kept until another replica acknowledges {}",
+                names.instance(*primary)
+            ),
+            Wait::Isolated => {
+                "stopped, since it reaches neither the API server nor a replica".into()
+            }
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! A database's conditions.
+
+use holdfast_api::condition::Verdict;
+use holdfast_api::instance::{Activity, Report};
+use holdfast_api::record::{Ordinal, Record};
+use holdfast_api::replication::Mode;
+
+use super::Fleet;
+
+#[derive(Debug)]
+pub struct Health {
+    pub ready: Verdict,
+    pub healthy: Verdict,
+    pub durable: Verdict,
+    /// The mode in force, which trails the spec's until the replicas allow it.
+    pub mode: Option<Mode>,
+}
+
+pub fn health(fleet: &Fleet) -> Health {
+    let ready = ready(fleet);
+    let healthy = if ready.holds { healthy(fleet) } else { ready.clone() };
+    let record = fleet.record();
+    let durable = record.map_or(Verdict::no("NoData", "the database has no data yet"), |record| {
+        durable(fleet, record)
+    });
+    Health { ready, healthy, durable, mode: record.map(|record| mode_in_force(fleet.mode, record)) }
+}
+
+fn ready(fleet: &Fleet) -> Verdict {
+    let everyone =
+        || fleet.instances.iter().map(|one| fleet.describe(one)).collect::<Vec<_>>().join("; ");
+    if let Some(why) = &fleet.board.unreadable {
+        return Verdict::no("RecordUnreadable", format!("{why}. {}", everyone()));
+    }
+    let Some(record) = fleet.record() else {
+        let failed = |report: &Report| report.activity == Activity::SeedFailed;
+        return match fleet.instances.iter().find(|one| fleet.report(one).is_some_and(failed)) {
+            Some(instance) => Verdict::no("CreationFailed", fleet.describe(instance)),
+            None => Verdict::no("Creating", everyone()),
+        };
+    };
+    let primary = fleet.names.instance(record.primary.ordinal);
+    match (fleet.serving(), record.claim) {
+        (Some(report), _) if report.accounts.is_empty() => Verdict::no(
+            "ApplyingPasswords",
+            format!("{primary} has yet to apply the Secrets' passwords"),
+        ),
+        (Some(_), _) => Verdict::yes("Serving", format!("{primary} takes writes")),
+        (None, _)
+            if fleet
+                .instances
+                .iter()
+                .all(|one| fleet.report(one).is_some_and(|report| !report.has_data)) =>
+        {
+            let mend = format!(
+                "no volume holds the data. To start again, delete this resource, its claims and the ConfigMap {}, \
+                 then apply it with spec.restore",
+                fleet.names.record()
+            );
+            Verdict::no("VolumesLost", mend)
+        }
+        (None, Some(claim)) => {
+            Verdict::no("ChoosingPrimary", format!("{}. {}", claim.cause, everyone()))
+        }
+        (None, None) => Verdict::no("NoPrimary", everyone()),
+    }
+}
+
+fn healthy(fleet: &Fleet) -> Verdict {
+    let wanted = || fleet.instances.iter().filter(|instance| instance.ordinal <= fleet.size);
+    let down: Vec<_> =
+        wanted().filter(|one| !fleet.is_ready(one)).map(|one| fleet.describe(one)).collect();
+    if down.is_empty() {
+        Verdict::yes("Healthy", "every instance is ready")
+    } else {
+        Verdict::no("Degraded", down.join("; "))
+    }
+}
+
+fn durable(fleet: &Fleet, record: &Record) -> Verdict {
+    let quorum = record.quorum();
+    if quorum.is_async() {
+        return Verdict::no("Async", "commits wait for no replica, so a failover can lose them");
+    }
+    if quorum.voters.is_empty() || record.quorums.iter().any(|leaving| leaving.acks == 0) {
+        return Verdict::no("OneCopy", "commits are on the primary's volume only");
+    }
+    let node_of = |ordinal: Ordinal| {
+        fleet
+            .instances
+            .iter()
+            .find(|instance| instance.ordinal == ordinal)?
+            .pod
+            .as_ref()?
+            .node
+            .as_ref()
+    };
+    let members = quorum.voters.iter().chain([&record.primary]);
+    let nodes: Vec<_> = members.filter_map(|member| node_of(member.ordinal)).collect();
+    let held_by = |node: &String| nodes.iter().filter(|other| **other == node).count();
+    match nodes.iter().find(|node| held_by(node) > quorum.acks) {
+        Some(node) => Verdict::no(
+            "SharedNode",
+            format!(
+                "node {node} holds {} instances, so its loss could leave no safe failover",
+                held_by(node)
+            ),
+        ),
+        None => {
+            Verdict::yes("Replicated", format!("each commit is on {} volumes", quorum.acks + 1))
+        }
+    }
+}
+
+fn mode_in_force(wanted: Mode, record: &Record) -> Mode {
+    let quorum = record.quorum();
+    match wanted {
+        _ if quorum.is_async() => Mode::Async,
+        Mode::Strict if quorum.acks == 0 => Mode::Available,
+        Mode::Async if quorum.acks > 0 => Mode::Strict,
+        wanted => wanted,
+    }
+}

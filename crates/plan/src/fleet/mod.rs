@@ -1,0 +1,133 @@
+//! The operator's decisions about one database's pods and volumes, for every engine.
+
+mod health;
+mod rollout;
+
+use std::time::Duration;
+
+use holdfast_api::instance::{Activity, Board, Report};
+use holdfast_api::names::Names;
+use holdfast_api::record::{Ordinal, Record};
+use holdfast_api::replication::Mode;
+
+pub use health::{Health, health};
+pub use rollout::{Action, Plan, plan};
+
+/// A database, as observed.
+#[derive(Clone, Debug)]
+pub struct Fleet<'a> {
+    pub names: Names<'a>,
+    /// The database should have the instances from 1 to this.
+    pub size: Ordinal,
+    pub mode: Mode,
+    pub rebuild_after: Duration,
+    /// The image as the spec names it.
+    pub image: &'a str,
+    /// The revisions of the config and of the passwords that the agents should have.
+    pub revision: &'a str,
+    pub accounts: &'a str,
+    pub board: &'a Board,
+    /// The wanted instances and any others that exist, by ordinal.
+    pub instances: Vec<Instance>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Instance {
+    pub ordinal: Ordinal,
+    pub claim: Option<Claim>,
+    pub pod: Option<Pod>,
+    /// For how long its node or its volume has been gone.
+    pub lost_for: Option<Duration>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Claim {
+    pub deleting: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Pod {
+    pub uid: String,
+    pub node: Option<String>,
+    /// The image that the spec named when the pod was made.
+    pub image: String,
+    /// The spec now asks for a different pod.
+    pub outdated: bool,
+    pub deleting: bool,
+    /// It was evicted or shut down, and will not run again.
+    pub finished: bool,
+    pub ready: bool,
+    /// What keeps it from running, in Kubernetes' words.
+    pub problem: Option<String>,
+}
+
+impl Fleet<'_> {
+    pub fn record(&self) -> Option<&Record> {
+        self.board.record.as_ref()
+    }
+
+    pub fn primary(&self) -> Option<&Instance> {
+        let ordinal = self.record()?.primary.ordinal;
+        self.instances.iter().find(|instance| instance.ordinal == ordinal)
+    }
+
+    fn is_primary(&self, instance: &Instance) -> bool {
+        self.record().is_some_and(|record| record.primary.ordinal == instance.ordinal)
+    }
+
+    /// The report of the agent in the instance's present pod.
+    pub fn report(&self, instance: &Instance) -> Option<&Report> {
+        let pod = instance.pod.as_ref()?;
+        self.board.reports.get(&instance.ordinal).filter(|report| report.pod_uid == pod.uid)
+    }
+
+    /// The primary's report, while it takes writes.
+    pub fn serving(&self) -> Option<&Report> {
+        let (record, primary) = (self.record()?, self.primary()?);
+        let report = self.report(primary)?;
+        // A dead primary leaves its last report behind. A live one would not list a replica that lost it.
+        let refuted = self.instances.iter().any(|replica| {
+            report.streaming.contains(&replica.ordinal)
+                && self
+                    .report(replica)
+                    .is_some_and(|its| its.lost_primary && its.epoch == record.epoch)
+        });
+        let up = primary.pod.as_ref().is_some_and(|pod| pod.ready);
+        let current = record.claim.is_none() && report.epoch == record.epoch;
+        (up && current && !refuted && report.activity == Activity::Serving).then_some(report)
+    }
+
+    pub fn is_ready(&self, instance: &Instance) -> bool {
+        let Some(primary) = self.serving() else { return false };
+        let streams = primary.streaming.contains(&instance.ordinal)
+            && self.report(instance).is_some_and(|report| report.activity == Activity::Streaming);
+        instance.pod.as_ref().is_some_and(|pod| pod.ready && !pod.deleting)
+            && (streams || self.is_primary(instance))
+    }
+
+    /// What an instance is doing, or waiting for.
+    pub fn state(&self, instance: &Instance) -> String {
+        match (&instance.pod, self.report(instance)) {
+            (None, _) => "waiting for its pod".into(),
+            (Some(pod), _) if pod.deleting => "its pod is being deleted".into(),
+            (Some(Pod { problem: Some(problem), .. }), _) => problem.clone(),
+            (Some(_), None) => "starting".into(),
+            (Some(_), Some(report)) => {
+                let claims_to_be_well =
+                    matches!(report.activity, Activity::Serving | Activity::Streaming);
+                if claims_to_be_well && !self.is_ready(instance) {
+                    format!("not ready (last report: {})", report.message)
+                } else {
+                    report.message.clone()
+                }
+            }
+        }
+    }
+
+    fn describe(&self, instance: &Instance) -> String {
+        format!("{}: {}", self.names.instance(instance.ordinal), self.state(instance))
+    }
+}
+
+#[cfg(test)]
+mod tests;

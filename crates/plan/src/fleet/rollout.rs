@@ -1,0 +1,268 @@
+//! Creating, replacing and removing instances, with at most one taken down at a time.
+
+use holdfast_api::condition::Verdict;
+use holdfast_api::instance::Restart;
+use holdfast_api::record::{Cause, Ordinal, Record, Request};
+
+use super::{Fleet, Instance, Pod};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Action {
+    CreateClaim(Ordinal),
+    /// `requested` is the image as a spec named it, and `image` what the pod runs.
+    CreatePod {
+        ordinal: Ordinal,
+        requested: String,
+        image: String,
+    },
+    DeletePod(Ordinal),
+    /// Deletes a pod without waiting for its node.
+    AbandonPod(Ordinal),
+    DeleteClaim(Ordinal),
+    Request(Request),
+}
+
+#[derive(Debug)]
+pub struct Plan {
+    pub actions: Vec<Action>,
+    pub progressing: Verdict,
+}
+
+pub fn plan(fleet: &Fleet) -> Plan {
+    let mut actions = Vec::new();
+    let mut notes = Vec::new();
+    for instance in &fleet.instances {
+        notes.extend(upkeep(fleet, instance, &mut actions));
+    }
+    // A voluntary step is judged on what was observed, so it waits while upkeep changes that.
+    let mut voluntary = Vec::new();
+    let change = fleet.record().and_then(|record| {
+        scale_down(fleet, record, &mut voluntary).or_else(|| roll(fleet, record, &mut voluntary))
+    });
+    if actions.is_empty() {
+        actions = voluntary;
+    }
+    let progressing = notes.into_iter().chain(change).next().unwrap_or_else(|| settling(fleet));
+    Plan { actions, progressing }
+}
+
+/// What one instance needs, whatever the state of the others.
+fn upkeep(fleet: &Fleet, instance: &Instance, actions: &mut Vec<Action>) -> Option<Verdict> {
+    let ordinal = instance.ordinal;
+    let name = fleet.names.instance(ordinal);
+    if let Some(lost_for) =
+        instance.lost_for.filter(|_| instance.claim.is_some() || instance.pod.is_some())
+    {
+        let due = lost_for >= fleet.rebuild_after;
+        let begun = instance.claim.as_ref().is_none_or(|claim| claim.deleting);
+        if begun || due && is_replaceable(fleet, instance) {
+            actions.extend((!begun).then_some(Action::DeleteClaim(ordinal)));
+            actions.extend(instance.pod.as_ref().map(|_| Action::AbandonPod(ordinal)));
+            return Some(Verdict::yes(
+                "Rebuilding",
+                format!("{name} is being rebuilt on a new volume"),
+            ));
+        }
+        let when = if due {
+            "once a primary is known to have all its data".to_owned()
+        } else {
+            format!("after {}s (spec.failover.rebuildAfter)", fleet.rebuild_after.as_secs())
+        };
+        if instance.pod.is_some() {
+            return Some(Verdict::yes(
+                "WaitingForNode",
+                format!("{name} has lost its node or volume, and is rebuilt {when}"),
+            ));
+        }
+    }
+    match (&instance.claim, &instance.pod) {
+        (None, None) => {
+            actions.extend((ordinal <= fleet.size).then_some(Action::CreateClaim(ordinal)))
+        }
+        (Some(claim), None) if claim.deleting => {}
+        (Some(_), None) => actions.extend(create_pod(fleet, ordinal, actions)),
+        (_, Some(pod)) if pod.deleting => {}
+        (None, Some(_)) => actions.push(Action::DeletePod(ordinal)),
+        (Some(claim), Some(pod)) => {
+            // Replacing a pod that is stuck takes nothing down, and is how a bad change is undone.
+            let would_differ =
+                claim.deleting || pod.outdated && may_try_image(fleet, ordinal, actions);
+            if pod.finished || would_differ && is_stuck(fleet, instance, pod) {
+                actions.push(Action::DeletePod(ordinal));
+            }
+        }
+    }
+    None
+}
+
+/// Whether a pod cannot get as far as starting its server.
+fn is_stuck(fleet: &Fleet, instance: &Instance, pod: &Pod) -> bool {
+    pod.problem.is_some() || fleet.report(instance).is_some_and(|report| report.revision.is_empty())
+}
+
+/// One pod at a time tries a tag. The others run the build that it found, or else the last one.
+fn create_pod(fleet: &Fleet, ordinal: Ordinal, planned: &[Action]) -> Option<Action> {
+    let (requested, image) = match &fleet.board.build {
+        Some(build) if build.requested == fleet.image => (&*build.requested, &*build.resolved),
+        _ if may_try_image(fleet, ordinal, planned) => (fleet.image, fleet.image),
+        last => last.as_ref().map(|build| (&*build.requested, &*build.resolved))?,
+    };
+    Some(Action::CreatePod { ordinal, requested: requested.into(), image: image.into() })
+}
+
+fn may_try_image(fleet: &Fleet, ordinal: Ordinal, planned: &[Action]) -> bool {
+    let known = fleet.board.build.as_ref().is_some_and(|build| build.requested == fleet.image);
+    let mut others = fleet
+        .instances
+        .iter()
+        .filter(|other| other.ordinal != ordinal)
+        .flat_map(|other| &other.pod);
+    let being_tried = others.any(|pod| pod.image == fleet.image)
+        || planned.iter().any(|action| matches!(action, Action::CreatePod { .. }));
+    known || !being_tried
+}
+
+/// Whether a live primary has every acknowledged write, so that this volume is not the last copy.
+fn is_replaceable(fleet: &Fleet, instance: &Instance) -> bool {
+    let (Some(record), Some(primary)) = (fleet.record(), fleet.primary()) else { return false };
+    let alive = primary.lost_for.is_none()
+        && primary.claim.as_ref().is_some_and(|claim| !claim.deleting)
+        && primary.pod.as_ref().is_some_and(|pod| pod.ready)
+        && fleet.report(primary).is_some_and(|report| report.member == Some(record.primary));
+    alive && record.claim.is_none() && !fleet.is_primary(instance)
+}
+
+fn scale_down(fleet: &Fleet, record: &Record, actions: &mut Vec<Action>) -> Option<Verdict> {
+    let mut surplus = fleet.instances.iter().rev().filter(|instance| instance.ordinal > fleet.size);
+    let instance = surplus.clone().find(|one| !fleet.is_primary(one)).or(surplus.next())?;
+    let name = fleet.names.instance(instance.ordinal);
+    let waiting =
+        |what: &str| Some(Verdict::yes("ScalingDown", format!("{name} is removed once {what}")));
+
+    if fleet.is_primary(instance) {
+        actions.extend(hand_over(fleet, record));
+        return waiting("another instance is the primary");
+    }
+    // The primary must have seen this size, or it could give the seat back.
+    let informed = fleet.serving().is_some_and(|report| report.revision == fleet.revision);
+    if !informed
+        || !is_replaceable(fleet, instance)
+        || record.voters().any(|voter| voter.ordinal == instance.ordinal)
+    {
+        return waiting("commits no longer rely on it");
+    }
+    // The claim goes first: one that is being deleted gets no new pod.
+    if instance.claim.as_ref().is_some_and(|claim| !claim.deleting) {
+        actions.push(Action::DeleteClaim(instance.ordinal));
+    }
+    if instance.pod.as_ref().is_some_and(|pod| !pod.deleting) {
+        actions.push(Action::DeletePod(instance.ordinal));
+    }
+    waiting("it has stopped")
+}
+
+fn roll(fleet: &Fleet, record: &Record, actions: &mut Vec<Action>) -> Option<Verdict> {
+    let refusal = fleet.instances.iter().find_map(|instance| {
+        let report = fleet.report(instance).filter(|report| report.revision == fleet.revision)?;
+        Some(format!(
+            "{}: {}",
+            fleet.names.instance(instance.ordinal),
+            report.refused_parameters.as_ref()?
+        ))
+    });
+    if let Some(why) = refusal {
+        let message =
+            format!("the server refuses spec.parameters, and runs with the last good ones. {why}");
+        return Some(Verdict::no("ParametersRefused", message));
+    }
+
+    let restart = |instance: &Instance| {
+        fleet.report(instance).map_or(Restart::NotNeeded, |report| report.restart)
+    };
+    let volume_deleted =
+        |instance: &Instance| instance.claim.as_ref().is_some_and(|claim| claim.deleting);
+    let needs_pod = |instance: &Instance| {
+        instance.pod.as_ref().is_some_and(|pod| pod.outdated || volume_deleted(instance))
+    };
+    let due =
+        fleet.instances.iter().filter(|one| needs_pod(one) || restart(one) != Restart::NotNeeded);
+    // Replicas before the primary, and of them first one that is down anyway.
+    let next = due.max_by_key(|one| (!fleet.is_primary(one), !fleet.is_ready(one), one.ordinal))?;
+    let name = fleet.names.instance(next.ordinal);
+    let rolling = |message: String| Some(Verdict::yes("RollingOut", message));
+
+    if let Some(why) = obstacle(fleet, record, next) {
+        return rolling(format!("{name} is next, after {why}"));
+    }
+    let alone = fleet.instances.len() == 1;
+    if alone && volume_deleted(next) {
+        let message =
+            format!("the claim {name} is being deleted, and holds the only copy: add an instance");
+        return Some(Verdict::no("LastCopy", message));
+    }
+    if !fleet.is_primary(next) || alone && needs_pod(next) {
+        actions.extend(
+            next.pod.as_ref().filter(|pod| !pod.deleting).map(|_| Action::DeletePod(next.ordinal)),
+        );
+        rolling(format!("replacing the pod {name}"))
+    } else if !needs_pod(next) && (alone || restart(next) == Restart::NeededFirst) {
+        let request =
+            Request { epoch: record.epoch, cause: Cause::Rollout, to: Some(next.ordinal) };
+        actions.push(Action::Request(request));
+        rolling(format!("restarting the server of {name}"))
+    } else {
+        actions.extend(hand_over(fleet, record));
+        rolling(format!("switching over from {name}"))
+    }
+}
+
+/// Why `next` may not be taken down yet.
+fn obstacle(fleet: &Fleet, record: &Record, next: &Instance) -> Option<String> {
+    let others = || fleet.instances.iter().filter(|instance| instance.ordinal != next.ordinal);
+    if let Some(down) = others().find(|instance| !fleet.is_ready(instance)) {
+        return Some(fleet.describe(down));
+    }
+    let behind =
+        |one: &&Instance| fleet.report(one).is_some_and(|report| report.revision != fleet.revision);
+    if let Some(instance) = fleet.instances.iter().filter(|one| fleet.is_ready(one)).find(behind) {
+        return Some(format!("{} has read the new spec", fleet.names.instance(instance.ordinal)));
+    }
+    let switching = fleet.board.request.is_some_and(|request| request.epoch == record.epoch);
+    let seated = |one: &Instance| fleet.is_primary(one) || is_voter(fleet, record, one);
+    (switching || record.claim.is_some() || !others().all(seated))
+        .then(|| "the voters have settled".to_owned())
+}
+
+fn is_voter(fleet: &Fleet, record: &Record, instance: &Instance) -> bool {
+    let member = fleet.report(instance).and_then(|report| report.member);
+    member.is_some_and(|member| record.quorums.iter().all(|quorum| quorum.voters.contains(&member)))
+}
+
+fn hand_over(fleet: &Fleet, record: &Record) -> Option<Action> {
+    let fit = |one: &&Instance| {
+        one.ordinal <= fleet.size && fleet.is_ready(one) && is_voter(fleet, record, one)
+    };
+    let successor = fleet.instances.iter().find(fit)?;
+    let request =
+        Request { epoch: record.epoch, cause: Cause::Rollout, to: Some(successor.ordinal) };
+    fleet
+        .board
+        .request
+        .is_none_or(|pending| pending.epoch != record.epoch)
+        .then_some(Action::Request(request))
+}
+
+/// With no change to make: whether every instance has arrived.
+fn settling(fleet: &Fleet) -> Verdict {
+    let arrived = |instance: &&Instance| {
+        let report = fleet.report(instance).filter(|report| report.revision == fleet.revision);
+        report.is_some_and(|report| report.has_data)
+    };
+    match fleet.instances.iter().find(|instance| !arrived(instance)) {
+        Some(instance) => Verdict::yes("Starting", fleet.describe(instance)),
+        None if fleet.serving().is_some_and(|report| report.accounts != fleet.accounts) => {
+            Verdict::yes("ApplyingPasswords", "the primary has yet to apply a changed Secret")
+        }
+        None => Verdict::no("UpToDate", "every instance runs the current spec"),
+    }
+}

@@ -1,0 +1,5 @@
+//! Holdfast's decisions, as pure functions of what was observed: no I/O, no async and no clock.
+
+pub mod failover;
+pub mod fleet;
+pub mod timers;

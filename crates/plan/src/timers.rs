@@ -1,0 +1,81 @@
+//! Turning observations into suspicion. Times are durations since any fixed moment.
+
+use std::time::Duration;
+
+/// Measures how long a condition has held without a break.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Spell(Option<Duration>);
+
+impl Spell {
+    /// Notes whether the condition holds at `now`, and returns for how long it has.
+    pub fn observe(&mut self, holds: bool, now: Duration) -> Duration {
+        self.0 = holds.then(|| self.0.unwrap_or(now));
+        self.length(now)
+    }
+
+    pub fn length(&self, now: Duration) -> Duration {
+        self.0.map_or(Duration::ZERO, |since| now.saturating_sub(since))
+    }
+}
+
+/// Measures how long a position has stood still while there was work for it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Stall {
+    position: u64,
+    spell: Spell,
+}
+
+impl Stall {
+    pub fn observe(&mut self, position: u64, has_work: bool, now: Duration) -> Duration {
+        if std::mem::replace(&mut self.position, position) != position {
+            self.spell = Spell::default();
+        }
+        self.spell.observe(has_work, now)
+    }
+}
+
+/// A clock that stands still while its own process does, so that a stalled agent blames nobody.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct AwakeClock {
+    last_reading: Duration,
+    awake: Duration,
+}
+
+impl AwakeClock {
+    /// The clock must be read more often than this: a longer gap counts only this much.
+    pub const LONGEST_TICK: Duration = Duration::from_millis(200);
+
+    pub fn read(&mut self, real: Duration) -> Duration {
+        self.awake += real.saturating_sub(self.last_reading).min(Self::LONGEST_TICK);
+        self.last_reading = real;
+        self.awake
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const fn ms(count: u64) -> Duration {
+        Duration::from_millis(count)
+    }
+
+    #[test]
+    fn slow_progress_is_not_a_stall() {
+        let mut stall = Stall::default();
+        let seen =
+            [(1, true, 0), (1, true, 900), (2, true, 1000), (2, true, 3000), (2, false, 3100)];
+        let lengths =
+            seen.map(|(position, has_work, now)| stall.observe(position, has_work, ms(now)));
+        assert_eq!(lengths, [0, 900, 0, 2000, 0].map(ms));
+    }
+
+    #[test]
+    fn a_pause_of_the_agent_does_not_count() {
+        let mut clock = AwakeClock::default();
+        assert_eq!(
+            [100, 200, 60_000, 60_100].map(|real| clock.read(ms(real))),
+            [100, 200, 400, 500].map(ms)
+        );
+    }
+}

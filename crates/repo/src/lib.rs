@@ -1,0 +1,51 @@
+//! The backup repository: its format, the pipelines that write and read it, and the stores that
+//! hold it. It knows no database engine and no Kubernetes. `docs/repository.md` has the format.
+
+mod codec;
+mod manifest;
+mod restore;
+pub mod store;
+mod writer;
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
+
+pub use codec::Key;
+pub use manifest::{Description, Manifest};
+use store::Store;
+pub use writer::BackupWriter;
+
+#[derive(Clone)]
+pub struct Repository {
+    store: Arc<dyn Store>,
+    key: Option<Key>,
+}
+
+impl Repository {
+    pub fn new(store: Arc<dyn Store>, key: Option<Key>) -> Self {
+        Repository { store, key }
+    }
+
+    /// Writes, reads and deletes a small object under `name`, which nobody else may be using.
+    pub async fn check(&self, name: &str) -> Result<()> {
+        let path = format!(".checks/{name}");
+        let content =
+            Bytes::from_static(b"Holdfast wrote this to check its access. It can be deleted.\n");
+        self.store.put(&path, content.clone()).await.context("cannot write")?;
+        let read = self.store.get(&path, content.len() as u64).await.context("cannot read")?;
+        ensure!(read == Some(content), "the store did not return what was just written");
+        self.store.delete(&path).await.context("cannot delete")
+    }
+}
+
+/// The folder of one backup.
+pub fn backup_path(namespace: &str, kind: &str, database: &str, lineage: &str, id: &str) -> String {
+    format!("{namespace}/{kind}/{database}/{lineage}/backups/{id}")
+}
+
+/// How many parts are in memory at once. One more than the cores keeps them busy during uploads.
+fn parts_in_flight() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from).min(3) + 1
+}

@@ -1,0 +1,112 @@
+//! A store that another pod serves from its volume, over mutual TLS.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use async_trait::async_trait;
+use axum::Router;
+use axum::extract::{DefaultBodyLimit, Path, State};
+use axum::response::{IntoResponse, Response};
+use bytes::Bytes;
+use holdfast_net::Identity;
+use reqwest::{Method, StatusCode};
+
+use super::{Patience, Store};
+use crate::{codec, manifest};
+
+/// Tells "no such object" from a 404 for a route that the server does not have.
+const ABSENT: StatusCode = StatusCode::GONE;
+
+pub fn routes(store: Arc<dyn Store>) -> Router {
+    type Stored = State<Arc<dyn Store>>;
+    let limit = codec::largest_encoding(manifest::LARGEST_INDEX);
+    let get = async move |State(store): Stored, Path(path): Path<String>| {
+        respond(store.get(&path, limit).await.map(|found| found.ok_or(ABSENT)))
+    };
+    let put = async |State(store): Stored, Path(path): Path<String>, content: Bytes| {
+        respond(store.put(&path, content).await)
+    };
+    let delete =
+        async |State(store): Stored, Path(path): Path<String>| respond(store.delete(&path).await);
+    Router::new()
+        .route("/v1/objects/{*path}", axum::routing::get(get).put(put).delete(delete))
+        .layer(DefaultBodyLimit::max(limit as usize))
+        .with_state(store)
+}
+
+fn respond(result: Result<impl IntoResponse>) -> Response {
+    result
+        .map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}")))
+        .into_response()
+}
+
+/// The store that is served at `authority`, a host and a port.
+pub fn connect(authority: &str, identity: &Identity, patience: Patience) -> Result<Arc<dyn Store>> {
+    let http = identity
+        .client()?
+        .connect_timeout(Duration::from_secs(2))
+        .timeout(Duration::from_secs(300))
+        .build()?;
+    let attempts = if patience == Patience::Brief { 10 } else { 120 };
+    Ok(Arc::new(Client {
+        http,
+        base: format!("https://{authority}/v1/objects").parse()?,
+        attempts,
+    }))
+}
+
+struct Client {
+    http: reqwest::Client,
+    base: url::Url,
+    attempts: u32,
+}
+
+impl Client {
+    /// Waits out a restart of the server. Every request can be repeated.
+    async fn send(&self, method: Method, path: &str, body: Bytes) -> Result<reqwest::Response> {
+        let mut url = self.base.clone();
+        if let Ok(mut segments) = url.path_segments_mut() {
+            segments.extend(path.split('/'));
+        }
+        let mut attempts_left = self.attempts;
+        loop {
+            attempts_left -= 1;
+            match self.http.request(method.clone(), url.clone()).body(body.clone()).send().await {
+                Ok(response) if response.status().is_success() => return Ok(response),
+                Ok(response) if response.status() == ABSENT && method == Method::GET => {
+                    return Ok(response);
+                }
+                Ok(response) => bail!(
+                    "the repository answered {}: {}",
+                    response.status(),
+                    response.text().await?
+                ),
+                Err(error) if attempts_left == 0 || error.is_timeout() && !error.is_connect() => {
+                    return Err(error.into());
+                }
+                Err(_) => tokio::time::sleep(Duration::from_millis(250)).await,
+            }
+        }
+    }
+}
+
+#[async_trait]
+impl Store for Client {
+    async fn put(&self, path: &str, content: Bytes) -> Result<()> {
+        self.send(Method::PUT, path, content).await.map(drop)
+    }
+
+    async fn get(&self, path: &str, limit: u64) -> Result<Option<Bytes>> {
+        let response = self.send(Method::GET, path, Bytes::new()).await?;
+        if response.status() == ABSENT {
+            return Ok(None);
+        }
+        super::check_size(response.content_length().unwrap_or(u64::MAX), limit)?;
+        Ok(Some(response.bytes().await?))
+    }
+
+    async fn delete(&self, path: &str) -> Result<()> {
+        self.send(Method::DELETE, path, Bytes::new()).await.map(drop)
+    }
+}

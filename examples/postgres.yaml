@@ -1,0 +1,15 @@
+# Three instances. Applications find what they need in the Secret orders-app.
+apiVersion: holdfast.dev/v1
+kind: Postgres
+metadata:
+  name: orders
+spec:
+  version: "17"
+  instances: 3
+  storage:
+    size: 1Gi
+  resources:
+    requests: {cpu: 100m, memory: 512Mi}
+    limits: {memory: 512Mi}
+  parameters:
+    max_connections: 200

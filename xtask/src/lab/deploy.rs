@@ -1,0 +1,35 @@
+//! What the lab installs in its cluster.
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::{Host, Node, images, kubectl, program, state_dir, volumes};
+use crate::oci;
+use crate::shell::{Run, in_parallel};
+
+const OPERATOR_IMAGE: &str = "localhost/holdfast";
+
+pub(super) fn storage_class() -> Result<()> {
+    let class = json!({
+        "apiVersion": "storage.k8s.io/v1",
+        "kind": "StorageClass",
+        "metadata": {"name": "lab", "annotations": {"storageclass.kubernetes.io/is-default-class": "true"}},
+        "provisioner": volumes::PROVISIONER,
+        "volumeBindingMode": "WaitForFirstConsumer",
+        "allowVolumeExpansion": true,
+    });
+    kubectl(&["apply", "-f-"]).feed(&class.to_string()).map(drop)
+}
+
+/// Installs the current build, under a tag that only it has.
+pub(super) fn operator() -> Result<()> {
+    let binary = program("holdfast");
+    let tag = &oci::file_digest(&binary)?[..12];
+    let archive = state_dir().join(format!("holdfast-{tag}.tar"));
+    oci::write_operator_image(&binary, OPERATOR_IMAGE, tag, &archive)?;
+    in_parallel(&Node::ALL, |node| images::load(*node, &archive))?;
+    std::fs::remove_file(archive)?;
+    let image = format!("{OPERATOR_IMAGE}:{tag}");
+    eprintln!("lab: installing {image}");
+    Host::Hub.on_network(binary).args(["install", "--image", &image]).run()
+}

@@ -1,0 +1,99 @@
+//! Stand-ins for the official images, which the lab cannot pull, and loading images onto nodes.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::{Host, Node, cache_dir};
+use crate::cmd;
+use crate::oci::{self, Image};
+use crate::shell::{Run, wait_for};
+
+/// BusyBox. It is also every pod's sandbox.
+pub const TOOLBOX: (&str, &str) = ("localhost/toolbox", "lab");
+/// A second build of PostgreSQL 17, as the target of a minor upgrade.
+pub const OTHER_POSTGRES_BUILD: &str = "17-trixie";
+
+/// Makes the user as the official image does, and keeps Debian from creating a cluster.
+const POSTGRES_BEFORE: &str = r#"chroot "$1" sh -ec '
+    echo "postgres:x:999:999::/var/lib/postgresql:/bin/bash" >>/etc/passwd
+    echo "postgres:x:999:" >>/etc/group
+    mkdir -p /etc/postgresql-common
+    echo "create_main_cluster = false" >/etc/postgresql-common/createcluster.conf
+    echo "en_US.UTF-8 UTF-8" >/etc/locale.gen'"#;
+/// The JIT compiler is half the image, and the server runs without it.
+const POSTGRES_AFTER: &str = r#"chroot "$1" sh -ec '
+    sed -i "s/^#*listen_addresses.*/listen_addresses = \x27*\x27/" /usr/share/postgresql/17/postgresql.conf.sample
+    rm -rf /usr/lib/*/libLLVM* /usr/lib/*/libz3* /usr/lib/postgresql/17/lib/bitcode /usr/lib/postgresql/17/lib/llvmjit*
+    rm -rf /usr/lib/*/perl /usr/share/perl /usr/share/i18n /usr/share/doc /usr/share/man /usr/share/locale/*/'"#;
+
+/// Builds what the cache lacks, and returns the archives.
+pub(super) fn build_stand_ins() -> Result<Vec<PathBuf>> {
+    let toolbox = cached("toolbox", "busybox", |archive| {
+        let layer = archive.with_extension("layer");
+        oci::write_layer(&layer, &[("bin/busybox", Path::new("/bin/busybox"))])?;
+        let config = json!({"Cmd": ["/bin/busybox", "sleep", "infinity"], "User": "65535:65535"});
+        Image { repository: TOOLBOX.0, tag: TOOLBOX.1, layer: &layer, config, as_if_pulled: false }
+            .write(archive)
+    })?;
+
+    let recipe = format!("{POSTGRES_BEFORE}{POSTGRES_AFTER}");
+    let layer = cached("postgres-layer", &recipe, |layer| {
+        eprintln!("lab: building the PostgreSQL image");
+        let partial = layer.with_extension("partial.tar");
+        cmd!("mmdebstrap", "--variant=essential", "--include=postgresql-17,locales,tzdata")
+            .arg(format!("--essential-hook={POSTGRES_BEFORE}"))
+            .arg(format!("--customize-hook={POSTGRES_AFTER}"))
+            .arg("trixie")
+            .arg(&partial)
+            .run()?;
+        Ok(std::fs::rename(partial, layer)?)
+    })?;
+    let mut archives = vec![toolbox];
+    for tag in ["17", OTHER_POSTGRES_BUILD] {
+        let config = json!({
+            "Env": [
+                "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/usr/lib/postgresql/17/bin",
+                "LANG=en_US.utf8",
+                "PG_MAJOR=17",
+                "PGDATA=/var/lib/postgresql/data",
+            ],
+            "Cmd": ["postgres"],
+            "StopSignal": "SIGINT",
+            "Labels": {"tag": tag},
+        });
+        archives.push(cached(
+            &format!("postgres-{tag}"),
+            &format!("{recipe}{config}"),
+            |archive| {
+                let repository = "docker.io/library/postgres";
+                Image { repository, tag, layer: &layer, config, as_if_pulled: true }.write(archive)
+            },
+        )?);
+    }
+    Ok(archives)
+}
+
+/// The file for `recipe`, built unless an earlier run left it.
+fn cached(name: &str, recipe: &str, build: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+    let folder = cache_dir().join("images");
+    std::fs::create_dir_all(&folder)?;
+    let file = folder.join(format!("{name}-{}.tar", &oci::digest(recipe)[..12]));
+    if !file.exists() {
+        build(&file)?;
+    }
+    Ok(file)
+}
+
+/// Loads an archive onto a node, unless one of that name is there already.
+pub(super) fn load(node: Node, archive: &Path) -> Result<()> {
+    let host = Host::Node(node);
+    let stamp = host.dir().join(archive.with_extension("loaded").file_name().unwrap_or_default());
+    if stamp.exists() {
+        return Ok(());
+    }
+    wait_for(&format!("containerd on {node}"), || host.inside("ctr")?.arg("version").run())?;
+    host.inside("ctr")?.args(["--namespace=k8s.io", "images", "import"]).arg(archive).run()?;
+    Ok(std::fs::write(stamp, "")?)
+}

@@ -1,0 +1,109 @@
+//! Installing the programs that the lab runs, from Debian and conda-forge.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+use super::cache_dir;
+use crate::cmd;
+use crate::shell::{Run, which};
+
+const DEBIAN: [&str; 16] = [
+    "age",
+    "binutils",
+    "busybox-static",
+    "conntrack",
+    "containerd",
+    "containernetworking-plugins",
+    "debian-archive-keyring",
+    "etcd-server",
+    "iproute2",
+    "iptables",
+    "mmdebstrap",
+    "openssl",
+    "procps",
+    "runc",
+    "xfsprogs",
+    "zstd",
+];
+
+const CONDA: [&str; 5] = [
+    "kubernetes-server=1.34",
+    "kubernetes-node=1.34",
+    "kubernetes-client=1.34",
+    "coredns",
+    "minio-server",
+];
+
+pub fn install() -> Result<()> {
+    ensure!(
+        which("apt-get").is_some(),
+        "The lab installs Debian packages: run it on Debian 12 or later, or in a virtual machine that does."
+    );
+    ensure!(
+        Path::new("/dev/loop-control").exists(),
+        "The lab's volumes need loop devices: load them with `modprobe loop`."
+    );
+    install_from_debian()?;
+    install_from_conda()
+}
+
+fn install_from_debian() -> Result<()> {
+    let known = cmd!("dpkg-query", "-W", "-f=${db:Status-Status} ${Package}\n").read()?;
+    let installed =
+        |package: &str| known.lines().any(|line| line.strip_prefix("installed ") == Some(package));
+    // Docker's containerd.io brings these two, and apt would remove it to install Debian's.
+    let provided =
+        |package: &str| ["containerd", "runc"].contains(&package) && installed("containerd.io");
+    let missing: Vec<_> =
+        DEBIAN.into_iter().filter(|name| !installed(name) && !provided(name)).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    eprintln!("lab: installing {}", missing.join(", "));
+    cmd!("apt-get", "update", "-q").run()?;
+
+    // Debian starts a service when it installs one, unless this file says no.
+    let policy = Path::new("/usr/sbin/policy-rc.d");
+    let ours = !policy.exists();
+    if ours {
+        std::fs::write(policy, "#!/bin/sh\nexit 101\n")?;
+        std::fs::set_permissions(policy, PermissionsExt::from_mode(0o755))?;
+    }
+    let result = cmd!("apt-get", "install", "-yq", "--no-install-recommends", "--no-remove")
+        .args(&missing)
+        .env("DEBIAN_FRONTEND", "noninteractive")
+        .run();
+    if ours {
+        std::fs::remove_file(policy)?;
+    }
+    result?;
+    // Nor should they start at the next boot. The lab runs its own copies.
+    if Path::new("/run/systemd/system").exists() {
+        for (package, unit) in [("etcd-server", "etcd"), ("containerd", "containerd")] {
+            if missing.contains(&package) {
+                cmd!("systemctl", "disable", unit).run()?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn install_from_conda() -> Result<()> {
+    let tools = cache_dir().join("tools");
+    let stamp = tools.join("installed");
+    if std::fs::read_to_string(&stamp).is_ok_and(|installed| installed == CONDA.join(" ")) {
+        return Ok(());
+    }
+    let micromamba = which("micromamba").context(
+        "The lab gets Kubernetes from conda-forge: install micromamba and put it on the PATH.",
+    )?;
+    eprintln!("lab: installing {}", CONDA.join(", "));
+    cmd!("rm", "-rf", tools).run()?;
+    cmd!(micromamba, "create", "-yq", "--override-channels", "-c", "conda-forge", "-p", tools)
+        .args(CONDA)
+        .env("MAMBA_ROOT_PREFIX", cache_dir().join("conda"))
+        .run()?;
+    Ok(std::fs::write(stamp, CONDA.join(" "))?)
+}

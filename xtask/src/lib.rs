@@ -1,0 +1,6 @@
+//! Development tasks. The tests drive the lab through this library too.
+
+pub mod cargo;
+pub mod lab;
+pub mod oci;
+pub mod shell;

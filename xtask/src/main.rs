@@ -1,0 +1,183 @@
+//! `cargo xtask`: the lab, the tests, the demo, the image and the benchmarks.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result, ensure};
+use clap::{Parser, Subcommand};
+use xtask::lab::{self, Host, Node};
+use xtask::shell::{Run, which};
+use xtask::{cargo, cmd, oci};
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Start the lab, and take a database through a backup, a restore and a failover
+    Demo,
+    /// Start the lab, and run the unit tests and the end-to-end tests
+    Test {
+        /// Add the long tail of faults
+        #[arg(long)]
+        all: bool,
+        /// Run only the tests whose names contain this
+        filter: Option<String>,
+    },
+    /// Start the lab with a release build, and run a benchmark or a soak on it
+    Bench {
+        /// The benchmark's name and options; `help` lists them
+        #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
+    /// Write the operator's image as an OCI archive
+    Image {
+        /// The image's name
+        #[arg(long, default_value = concat!("localhost/holdfast:", env!("CARGO_PKG_VERSION")))]
+        tag: String,
+        #[arg(long, default_value = "target/holdfast-image.tar")]
+        output: PathBuf,
+    },
+    /// A three-node Kubernetes cluster on this machine
+    #[command(subcommand)]
+    Lab(Lab),
+}
+
+#[derive(Subcommand)]
+enum Lab {
+    /// Start whatever is not running, and install the current build
+    Up {
+        /// Install an optimised build
+        #[arg(long)]
+        release: bool,
+    },
+    /// Remove the cluster and its data
+    Down,
+    /// Pull a node's network cable
+    Cut { node: Node },
+    /// Put a node's cable back
+    Heal { node: Node },
+    /// Cut a node's power, or kill the API server
+    Stop {
+        /// n1, n2, n3 or apiserver
+        #[arg(value_parser = parse_target)]
+        target: Target,
+    },
+    /// Start a node or the API server again
+    Start {
+        /// n1, n2, n3 or apiserver
+        #[arg(value_parser = parse_target)]
+        target: Target,
+    },
+    /// Run a program on the cluster's network, with its DNS, kubectl and holdfast
+    Exec {
+        /// Use this node's network
+        #[arg(long)]
+        node: Option<Node>,
+        #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+        program: Vec<OsString>,
+    },
+    /// The part of `up` that needs root
+    #[command(hide = true)]
+    Install { holdfast: PathBuf, storage: PathBuf },
+    /// The root process of a node, or of the hub
+    #[command(hide = true)]
+    Boot { node: Option<Node> },
+}
+
+#[derive(Clone)]
+enum Target {
+    Node(Node),
+    ApiServer,
+}
+
+fn parse_target(name: &str) -> Result<Target> {
+    if name == "apiserver" { Ok(Target::ApiServer) } else { name.parse().map(Target::Node) }
+}
+
+fn main() -> ExitCode {
+    run(Task::parse()).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn run(task: Task) -> Result<ExitCode> {
+    match task {
+        Task::Demo => run_on_lab("demo", &[], false)?,
+        Task::Bench { arguments } => run_on_lab("bench", &arguments, true)?,
+        Task::Test { all, filter } => test(all, filter)?,
+        Task::Image { tag, output } => {
+            let parts = tag.rsplit_once(':').filter(|(_, version)| !version.contains('/'));
+            let (repository, version) = parts.context("--tag must look like NAME:VERSION")?;
+            let [binary] = cargo::build(["holdfast"], true)?;
+            oci::write_operator_image(&binary, repository, version, &output)?;
+            println!("Wrote {tag} to {}", output.display());
+        }
+        Task::Lab(task) => return run_lab(task),
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn run_lab(task: Lab) -> Result<ExitCode> {
+    let exit_code = |status: std::process::ExitStatus| {
+        ExitCode::from(status.code().and_then(|code| u8::try_from(code).ok()).unwrap_or(1))
+    };
+    match task {
+        Lab::Up { release } => up(release)?,
+        _ if !nix::unistd::geteuid().is_root() => {
+            return Ok(exit_code(xtask_as_root()?.args(std::env::args_os().skip(1)).status()?));
+        }
+        Lab::Install { holdfast, storage } => lab::up(&holdfast, &storage)?,
+        Lab::Down => lab::down()?,
+        Lab::Cut { node } => lab::network::cut(node)?,
+        Lab::Heal { node } => lab::network::heal(node)?,
+        Lab::Stop { target: Target::Node(node) } => lab::power_off(node)?,
+        Lab::Start { target: Target::Node(node) } => lab::power_on(node)?,
+        Lab::Stop { target: Target::ApiServer } => lab::stop_api_server()?,
+        Lab::Start { target: Target::ApiServer } => lab::start_api_server()?,
+        Lab::Exec { node, program } => {
+            return lab::exec::run(node.map_or(Host::Hub, Host::Node), &program).map(exit_code);
+        }
+        Lab::Boot { node } => node.map_or(Host::Hub, Host::Node).boot()?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Builds as the caller, so that root owns nothing in the checkout.
+fn up(release: bool) -> Result<()> {
+    let [mut holdfast, storage] = cargo::build(["holdfast", "lab-storage"], false)?;
+    if release {
+        [holdfast] = cargo::build(["holdfast"], true)?;
+    }
+    xtask_as_root()?.args(["lab", "install"]).args([holdfast, storage]).show()
+}
+
+fn run_on_lab(program: &str, arguments: &[OsString], release: bool) -> Result<()> {
+    up(release)?;
+    let [program] = cargo::build([program], false)?;
+    xtask_as_root()?.args(["lab", "exec", "--"]).arg(program).args(arguments).show()
+}
+
+fn test(all: bool, filter: Option<String>) -> Result<()> {
+    up(false)?;
+    let runner = serde_json::json!([std::env::current_exe()?, "lab", "exec", "--"]);
+    let mut cargo = cargo::command();
+    cargo.args(["test", "--locked", "--workspace", "--tests", "--no-fail-fast", "--config"]);
+    cargo.arg(format!("target.'cfg(unix)'.runner = {runner}"));
+    cargo.args(["--", "--test-threads=3"]).args(filter);
+    if !all {
+        cargo.args(["--skip", "long_tail::"]);
+    }
+    cargo.show()
+}
+
+fn xtask_as_root() -> Result<Command> {
+    let xtask = std::env::current_exe()?;
+    if nix::unistd::geteuid().is_root() {
+        return Ok(Command::new(xtask));
+    }
+    ensure!(which("sudo").is_some(), "The lab needs root: install sudo, or run this as root.");
+    // sudo resets the PATH, where micromamba and the programs for `lab exec` are found.
+    let path = format!("PATH={}:/usr/sbin:/sbin", std::env::var("PATH").unwrap_or_default());
+    Ok(cmd!("sudo", "env", path, xtask))
+}
