@@ -1,1 +1,40 @@
+//! What the end-to-end tests, the demo and the benchmarks share. All of it runs under
+//! `cargo xtask lab exec`, and stops at the first surprise with a panic.
 
+mod client;
+mod database;
+pub mod faults;
+mod judge;
+mod sandbox;
+
+use std::time::{Duration, Instant};
+
+pub use client::Login;
+pub use database::Database;
+pub use judge::{Judge, Verdict};
+pub use sandbox::Sandbox;
+
+/// Only a broken run takes this long, however busy the machine is.
+const PATIENCE: Duration = Duration::from_secs(180);
+
+/// Polls `check` until it succeeds.
+pub async fn eventually<T>(what: &str, mut check: impl AsyncFnMut() -> anyhow::Result<T>) -> T {
+    let started = Instant::now();
+    loop {
+        let attempt = tokio::time::timeout(Duration::from_secs(20), check()).await;
+        match attempt.map_err(anyhow::Error::from).flatten() {
+            Ok(value) => return value,
+            Err(error) => {
+                assert!(started.elapsed() < PATIENCE, "timed out waiting for {what}: {error:#}")
+            }
+        }
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+}
+
+/// Runs a call that blocks, without holding up the judge's writes.
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
+) -> anyhow::Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}

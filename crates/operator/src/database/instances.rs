@@ -186,9 +186,13 @@ pub async fn maintain(
     namespace: Namespace<'_>,
     database: &Database,
     observed: &Observed,
+    serving: bool,
 ) -> Result<Option<String>> {
     let staying = |object: &&DynamicObject| object.metadata.deletion_timestamp.is_none();
-    let primary = observed.board.record.as_ref().map(|record| record.primary.ordinal);
+    // A role changes the read Service, and kube-proxy applies one change a second. In a failover,
+    // that of the write Service must come first.
+    let primary =
+        observed.board.record.as_ref().filter(|_| serving).map(|record| record.primary.ordinal);
     for (ordinal, pod) in observed.pods.iter().filter(|(_, pod)| staying(pod)) {
         database.owner.set_owns(namespace, pod, true).await?;
         let role = if primary == Some(*ordinal) { "primary" } else { "replica" };

@@ -92,7 +92,7 @@ async fn converge(
             trouble = trouble.or(Some(Verdict::no("ApplyFailed", format!("{error:#}"))));
         }
     }
-    let storage = instances::maintain(namespace, database, observed)
+    let storage = instances::maintain(namespace, database, observed, fleet.serving().is_some())
         .await
         .unwrap_or_else(|error| Some(format!("{error:#}")));
     let storage = storage

@@ -1,0 +1,7 @@
+apiVersion: holdfast.dev/v1
+kind: Backup
+metadata:
+  name: before-migration
+spec:
+  target: {kind: Postgres, name: orders}
+  repository: main

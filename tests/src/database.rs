@@ -1,0 +1,161 @@
+//! One database under test.
+
+use anyhow::{Context, Result, ensure};
+use holdfast_api::instance::Board;
+use holdfast_api::names::Names;
+use serde_json::{Value, json};
+use xtask::lab::Node;
+
+use crate::{Judge, Login, Sandbox, eventually};
+
+pub struct Database<'a> {
+    pub sandbox: &'a Sandbox,
+    kind: &'static str,
+    pub name: String,
+}
+
+impl<'a> Database<'a> {
+    pub(crate) fn new(sandbox: &'a Sandbox, kind: &'static str, name: &str) -> Self {
+        Database { sandbox, kind, name: name.into() }
+    }
+
+    pub fn names(&self) -> Names<'_> {
+        Names(&self.name)
+    }
+
+    pub async fn status(&self) -> Value {
+        self.sandbox.get(self.kind, &self.name).await.unwrap()["status"].take()
+    }
+
+    pub async fn edit(&self, spec: Value) {
+        self.sandbox.patch(self.kind, &self.name, json!({"spec": spec})).await;
+    }
+
+    pub async fn wait_for(&self, condition: &str, reason: &str, text: &str) {
+        self.sandbox.wait_for(self.kind, &self.name, condition, reason, text).await;
+    }
+
+    pub async fn board(&self) -> Result<Board> {
+        Ok(Board::read(&serde_json::from_value(
+            self.sandbox.get("ConfigMap", &self.names().record()).await?,
+        )?))
+    }
+
+    /// Waits until it is Healthy and up to date, with every replica a voter.
+    pub async fn settled(&self) {
+        eventually(&format!("{} to settle", self.name), async || {
+            let board = self.board().await?;
+            let record = board.record.context("there is no record")?;
+            let object = self.sandbox.get(self.kind, &self.name).await?;
+            let status = &object["status"];
+            let reasons: Vec<_> = status["conditions"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .map(|one| &one["reason"])
+                .collect();
+            let current = status["observedGeneration"] == object["metadata"]["generation"]
+                && status["epoch"] == record.epoch;
+            ensure!(
+                current
+                    && reasons.contains(&&json!("Healthy"))
+                    && reasons.contains(&&json!("UpToDate")),
+                "{status}"
+            );
+
+            let mut members = board.reports.values().filter_map(|report| report.member);
+            let seated = |member| member == record.primary || record.is_voter(member);
+            let size = object["spec"]["instances"].as_u64().context("no size")? as usize;
+            let steady = record.claim.is_none()
+                && record.quorums.len() == 1
+                && record.established == record.epoch;
+            ensure!(
+                steady
+                    && record.voters().count() + 1 == size
+                    && members.by_ref().take(size).all(seated),
+                "{record:?}"
+            );
+            // Status may not have noticed yet that a replica went away, but the primary has.
+            let replicas = self.login().await.query("SELECT pid FROM pg_stat_replication").await?;
+            ensure!(replicas.len() + 1 == size, "{} replicas are connected", replicas.len());
+            Ok(())
+        })
+        .await;
+    }
+
+    pub async fn epoch(&self) -> u64 {
+        self.board().await.unwrap().record.unwrap().epoch
+    }
+
+    /// The primary's pod and the others, by the record.
+    pub async fn roles(&self) -> (String, Vec<String>) {
+        let record = self.board().await.unwrap().record.unwrap();
+        let pod = |ordinal| self.names().instance(ordinal);
+        (
+            pod(record.primary.ordinal),
+            record.quorum().voters.iter().map(|voter| pod(voter.ordinal)).collect(),
+        )
+    }
+
+    pub async fn primary(&self) -> String {
+        self.roles().await.0
+    }
+
+    /// Waits for another primary than `old` to be recorded.
+    pub async fn successor_of(&self, old: &str) -> String {
+        eventually(&format!("a successor of {old}"), async || {
+            let record = self.board().await?.record.context("there is no record")?;
+            Some(self.names().instance(record.primary.ordinal))
+                .filter(|primary| primary != old)
+                .context("it is still the primary")
+        })
+        .await
+    }
+
+    pub async fn pod(&self, pod: &str) -> Value {
+        self.sandbox.get("Pod", pod).await.unwrap()
+    }
+
+    pub async fn node_of(&self, pod: &str) -> Node {
+        self.pod(pod).await["spec"]["nodeName"].as_str().unwrap().parse().unwrap()
+    }
+
+    pub async fn address_of(&self, pod: &str) -> String {
+        self.pod(pod).await["status"]["podIP"].as_str().unwrap().into()
+    }
+
+    pub async fn service_address(&self, service: &str) -> String {
+        self.sandbox.get("Service", service).await.unwrap()["spec"]["clusterIP"]
+            .as_str()
+            .unwrap()
+            .into()
+    }
+
+    pub async fn login(&self) -> Login {
+        Login::from_secret(self.sandbox.get("Secret", &self.names().app_secret()).await.unwrap())
+            .unwrap()
+    }
+
+    /// Runs statements as the application, through the write Service.
+    pub async fn sql(&self, statements: &str) -> Vec<String> {
+        // kube-proxy can be a second behind the Service.
+        let login = self.login().await;
+        eventually("the write Service", async || login.connect().await).await;
+        login.query(statements).await.unwrap()
+    }
+
+    /// Runs a statement as the superuser in one pod.
+    pub async fn sql_in(&self, pod: &str, statement: &str) -> Result<String> {
+        let arguments =
+            ["connect", &self.name, "--superuser", "--instance", pod, "--", "-XAtc", statement];
+        Ok(self.sandbox.holdfast(&arguments).await?.trim().to_owned())
+    }
+
+    /// Starts writing through the write Service. The address is fixed, so DNS plays no part.
+    pub async fn judge(&self) -> Judge {
+        Judge::start(
+            self.login().await.at(&self.service_address(&self.names().write_service()).await),
+        )
+        .await
+    }
+}

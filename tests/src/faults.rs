@@ -1,0 +1,244 @@
+//! Breaking things. Whatever a test leaves broken is mended when its sandbox ends.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+pub use nix::sys::signal::Signal;
+use nix::unistd::Pid;
+use serde_json::json;
+use xtask::cmd;
+use xtask::lab::{self, Host, Node, network, volumes};
+use xtask::shell::Run;
+
+use crate::{Database, Sandbox, blocking, eventually};
+
+impl Sandbox {
+    async fn disturb(&self, fault: impl FnOnce() -> Result<()> + Send + 'static) {
+        self.assert_alone();
+        blocking(fault).await.unwrap();
+    }
+
+    pub async fn power_off(&self, node: Node) {
+        self.disturb(move || lab::power_off(node)).await;
+    }
+
+    pub async fn power_on(&self, node: Node) {
+        self.disturb(move || lab::power_on(node)).await;
+    }
+
+    pub async fn cut(&self, node: Node) {
+        self.disturb(move || network::cut(node)).await;
+    }
+
+    pub async fn heal(&self, node: Node) {
+        self.disturb(move || network::heal(node)).await;
+    }
+
+    pub async fn stop_api_server(&self) {
+        self.disturb(lab::stop_api_server).await;
+    }
+
+    pub async fn start_api_server(&self) {
+        self.disturb(lab::start_api_server).await;
+    }
+
+    /// Changes the operator's Deployment until the test ends, and waits for that to take effect.
+    pub async fn change_operator(&self, replicas: u8, node: Option<Node>) {
+        let set = |replicas: u8, node: Option<Node>| {
+            let selector = node.map(|node| json!({"kubernetes.io/hostname": node.to_string()}));
+            let change = json!({"spec": {"replicas": replicas, "template": {"spec": {"nodeSelector": selector}}}});
+            cmd!(
+                "kubectl",
+                "-n",
+                "holdfast-system",
+                "patch",
+                "deployment/holdfast",
+                "--type=merge",
+                "-p",
+                change.to_string()
+            )
+            .run()
+        };
+        self.afterwards(move || set(1, None));
+        self.disturb(move || set(replicas, node)).await;
+        eventually("the operator's pods", async || {
+            let pods = operator_pods().await?;
+            let placed = |(_, on): &(String, Node)| node.is_none_or(|node| *on == node);
+            ensure!(pods.len() == usize::from(replicas) && pods.iter().all(placed), "{pods:?}");
+            Ok(())
+        })
+        .await;
+    }
+
+    /// Drops the packets from one address to another on `node`. `ports` narrows that, as iptables
+    /// options do.
+    pub async fn block(&self, node: Node, from: &str, to: &str, ports: &str) -> Block {
+        let block =
+            Block { node, rule: format!("PREROUTING -s {from} -d {to} -p tcp {ports} -j DROP") };
+        let (added, removed) = (block.clone(), block.clone());
+        // The rule is gone already if the test lifted it, or the node lost power.
+        self.afterwards(move || removed.change("-D").or(Ok(())));
+        blocking(move || added.change("-A")).await.unwrap();
+        block
+    }
+}
+
+/// The operator's running pods, and their nodes.
+pub async fn operator_pods() -> Result<Vec<(String, Node)>> {
+    let columns = "--output=custom-columns=:.metadata.name,:.spec.nodeName";
+    let list = blocking(move || {
+        cmd!(
+            "kubectl",
+            "-n",
+            "holdfast-system",
+            "get",
+            "pods",
+            "--field-selector=status.phase=Running",
+            "--no-headers",
+            columns
+        )
+        .read()
+    });
+    let pod = |line: &str| {
+        line.split_once(' ')
+            .context("no node")
+            .and_then(|(name, node)| Ok((name.to_owned(), node.trim().parse()?)))
+    };
+    list.await?.lines().map(pod).collect()
+}
+
+#[derive(Clone)]
+pub struct Block {
+    node: Node,
+    rule: String,
+}
+
+impl Block {
+    pub async fn lift(self) {
+        blocking(move || self.change("-D")).await.unwrap();
+    }
+
+    fn change(&self, verb: &str) -> Result<()> {
+        Host::Node(self.node)
+            .on_network("iptables")
+            .args(["-w", "-t", "raw", verb])
+            .args(self.rule.split_whitespace())
+            .run()
+    }
+}
+
+/// A process in one of the lab's pods.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Process(Pid);
+
+impl Process {
+    /// The container's first process, in the pod that has these environment variables.
+    pub fn first_in(node: Node, environment: &[String]) -> Result<Self> {
+        let matches = |process: &Process| {
+            let variables = process.read("environ");
+            process.read("cgroup").contains(&format!("holdfast-{node}"))
+                && process.status("NSpid").split_whitespace().last() == Some("1")
+                && environment
+                    .iter()
+                    .all(|wanted| variables.split('\0').any(|variable| variable == wanted))
+        };
+        Self::all()
+            .find(matches)
+            .with_context(|| format!("no process on {node} has {environment:?}"))
+    }
+
+    pub fn child(self, name: &str) -> Result<Self> {
+        let matches = |process: &Process| {
+            process.status("PPid") == self.0.to_string() && process.status("Name") == name
+        };
+        Self::all().find(matches).with_context(|| format!("there is no {name} process"))
+    }
+
+    fn all() -> impl Iterator<Item = Process> {
+        let entries = std::fs::read_dir("/proc").unwrap().flatten();
+        entries.filter_map(|entry| {
+            Some(Process(Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)))
+        })
+    }
+
+    fn read(self, file: &str) -> String {
+        String::from_utf8_lossy(
+            &std::fs::read(Path::new("/proc").join(self.0.to_string()).join(file))
+                .unwrap_or_default(),
+        )
+        .into_owned()
+    }
+
+    /// A field of `/proc/PID/status`.
+    pub fn status(self, field: &str) -> String {
+        let status = self.read("status");
+        status
+            .lines()
+            .find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))
+            .unwrap_or_default()
+            .trim()
+            .to_owned()
+    }
+
+    pub fn signal(self, signal: Signal) {
+        nix::sys::signal::kill(self.0, signal).unwrap();
+    }
+
+    /// Stops it until it gets SIGCONT, or the test ends.
+    pub fn pause(self, sandbox: &Sandbox) {
+        let group = self.read("cgroup");
+        sandbox.afterwards(move || {
+            if self.read("cgroup") == group {
+                self.signal(Signal::SIGCONT);
+            }
+            Ok(())
+        });
+        self.signal(Signal::SIGSTOP);
+    }
+}
+
+impl Database<'_> {
+    /// The first process of an instance's pod.
+    pub async fn agent(&self, pod: &str) -> Process {
+        let uid = format!(
+            "HOLDFAST_POD_UID={}",
+            self.pod(pod).await["metadata"]["uid"].as_str().unwrap()
+        );
+        Process::first_in(self.node_of(pod).await, &[uid]).unwrap()
+    }
+
+    /// The server's main process.
+    pub async fn server(&self, pod: &str) -> Process {
+        self.agent(pod).await.child("postgres").unwrap()
+    }
+
+    /// The node and the name of an instance's volume.
+    pub async fn volume(&self, pod: &str) -> (Node, String) {
+        let claim = self.sandbox.get("PersistentVolumeClaim", pod).await.unwrap();
+        (self.node_of(pod).await, claim["spec"]["volumeName"].as_str().unwrap().into())
+    }
+
+    pub async fn freeze_disk(&self, pod: &str) {
+        let (node, volume) = self.volume(pod).await;
+        let frozen = volume.clone();
+        self.sandbox.afterwards(move || volumes::thaw(node, &frozen));
+        blocking(move || volumes::freeze(node, &volume)).await.unwrap();
+    }
+
+    pub async fn thaw_disk(&self, pod: &str) {
+        let (node, volume) = self.volume(pod).await;
+        blocking(move || volumes::thaw(node, &volume)).await.unwrap();
+    }
+
+    /// Drops what the server in one pod sends to another pod. Heartbeats still pass.
+    pub async fn block_log(&self, from: &str, to: &str) -> Block {
+        let (source, target) = (self.address_of(from).await, self.address_of(to).await);
+        self.sandbox.block(self.node_of(to).await, &source, &target, "--sport 5432").await
+    }
+
+    /// Drops what one pod sends to the server in another.
+    pub async fn block_acknowledgements(&self, from: &str, to: &str) -> Block {
+        let (source, target) = (self.address_of(from).await, self.address_of(to).await);
+        self.sandbox.block(self.node_of(to).await, &source, &target, "--dport 5432").await
+    }
+}

@@ -1,0 +1,172 @@
+//! A client that writes without pause, and remembers every write that was acknowledged.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use parking_lot::Mutex;
+use tokio::task::{JoinHandle, JoinSet};
+use tokio_postgres::Client;
+use tokio_postgres::types::Type;
+
+use crate::{Login, eventually};
+
+/// During an outage it dials afresh this often, so that its own time-outs add nothing.
+const REDIAL: Duration = Duration::from_millis(50);
+const PAUSE: Duration = Duration::from_millis(5);
+const CONNECT_LIMIT: Duration = Duration::from_secs(1);
+/// A write that hangs is listened to for this long, in case its acknowledgement comes late.
+const WRITE_LIMIT: Duration = Duration::from_secs(30);
+
+#[derive(Default)]
+struct Ledger {
+    next_id: AtomicI64,
+    /// Each write's id, when it was sent and when it was acknowledged, in the order of the last.
+    acknowledged: Mutex<Vec<(i64, Instant, Instant)>>,
+}
+
+pub struct Judge {
+    login: Login,
+    ledger: Arc<Ledger>,
+    writers: Vec<JoinHandle<()>>,
+}
+
+#[derive(Debug)]
+pub struct Verdict {
+    pub acknowledged: usize,
+    pub lost: Vec<i64>,
+}
+
+impl Judge {
+    pub async fn start(login: Login) -> Self {
+        let table = "CREATE TABLE IF NOT EXISTS ledger (id int8 PRIMARY KEY); SELECT coalesce(max(id), 0) + 1000000 FROM ledger";
+        let first =
+            eventually("the ledger", async || Ok(login.query(table).await?[0].parse()?)).await;
+        let ledger = Arc::new(Ledger { next_id: AtomicI64::new(first), ..Ledger::default() });
+        let writers = vec![tokio::spawn(keep_writing(login.clone(), ledger.clone()))];
+        let judge = Judge { login, ledger, writers };
+        judge.writes_flow().await;
+        judge
+    }
+
+    /// Also writes over this one session, for as long as it lasts.
+    pub fn add_session(&mut self, mut client: Client) {
+        let ledger = self.ledger.clone();
+        self.writers.push(tokio::spawn(async move {
+            while let Ok(same) = write(&ledger, client).await {
+                client = same;
+                tokio::time::sleep(PAUSE).await;
+            }
+        }));
+    }
+
+    /// How many writes that were sent after `moment` have been acknowledged.
+    pub fn acknowledged_since(&self, moment: Instant) -> usize {
+        let acknowledged = self.ledger.acknowledged.lock();
+        acknowledged
+            .iter()
+            .rev()
+            .take_while(|(.., at)| *at > moment)
+            .filter(|(_, sent, _)| *sent > moment)
+            .count()
+    }
+
+    /// Returns once writes that are sent from now on are being acknowledged.
+    pub async fn writes_flow(&self) {
+        let now = Instant::now();
+        eventually("writes to be acknowledged", async || {
+            ensure!(self.acknowledged_since(now) >= 20, "too few are");
+            Ok(())
+        })
+        .await;
+    }
+
+    /// The longest time between two acknowledgements, of those that end after `moment`.
+    pub fn longest_gap_since(&self, moment: Instant) -> Duration {
+        let acknowledged = self.ledger.acknowledged.lock();
+        let recent = acknowledged.windows(2).rev().take_while(|pair| pair[1].2 > moment);
+        recent.map(|pair| pair[1].2 - pair[0].2).max().unwrap_or_default()
+    }
+
+    /// Looks for every write acknowledged so far, in the database that `login` leads to.
+    pub async fn verdict_at(&self, login: &Login) -> Verdict {
+        let acknowledged: Vec<_> =
+            self.ledger.acknowledged.lock().iter().map(|(id, ..)| *id).collect();
+        let stored: BTreeSet<i64> = eventually("the ledger to be read", async || {
+            // Only a primary's answer counts, and the Service may lead to a deposed one for a moment.
+            let client = login.connect().await?;
+            client
+                .batch_execute("UPDATE ledger SET id = id WHERE id = (SELECT min(id) FROM ledger)")
+                .await?;
+            Ok(client
+                .query_one("SELECT array(SELECT id FROM ledger)", &[])
+                .await?
+                .get::<_, Vec<i64>>(0)
+                .into_iter()
+                .collect())
+        })
+        .await;
+        Verdict {
+            acknowledged: acknowledged.len(),
+            lost: acknowledged.into_iter().filter(|id| !stored.contains(id)).collect(),
+        }
+    }
+
+    pub async fn verdict(&self) -> Verdict {
+        self.verdict_at(&self.login).await
+    }
+
+    pub async fn assert_nothing_lost(&self) {
+        self.writes_flow().await;
+        let verdict = self.verdict().await;
+        assert!(verdict.lost.is_empty(), "acknowledged writes are lost: {verdict:?}");
+    }
+
+    pub fn stop(&mut self) {
+        self.writers.drain(..).for_each(|writer| writer.abort());
+    }
+}
+
+impl Drop for Judge {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+async fn keep_writing(login: Login, ledger: Arc<Ledger>) {
+    let mut attempts = JoinSet::new();
+    let mut session: Option<Client> = None;
+    loop {
+        let (login, ledger, open) = (login.clone(), ledger.clone(), session.take());
+        attempts.spawn(async move {
+            let client = match open {
+                Some(client) => client,
+                None => tokio::time::timeout(CONNECT_LIMIT, login.connect()).await??,
+            };
+            tokio::time::timeout(WRITE_LIMIT, write(&ledger, client)).await?
+        });
+        let first_success = async {
+            while let Some(result) = attempts.join_next().await {
+                if let Ok(Ok(client)) = result {
+                    return client;
+                }
+            }
+            std::future::pending().await
+        };
+        if let Ok(client) = tokio::time::timeout(REDIAL, first_success).await {
+            session = Some(client);
+            tokio::time::sleep(PAUSE).await;
+            // Only one session is kept, however many got through.
+            while attempts.try_join_next().is_some() {}
+        }
+    }
+}
+
+async fn write(ledger: &Ledger, client: Client) -> Result<Client> {
+    let (id, sent) = (ledger.next_id.fetch_add(1, Ordering::SeqCst), Instant::now());
+    client.query_typed("INSERT INTO ledger VALUES ($1)", &[(&id, Type::INT8)]).await?;
+    ledger.acknowledged.lock().push((id, sent, Instant::now()));
+    Ok(client)
+}

@@ -1,0 +1,280 @@
+//! A namespace of one's own, and the programs that a user would run in it.
+
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use kube::api::DynamicObject;
+use kube::core::{ApiResource, GroupVersionKind};
+use kube::{Api, Client};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
+use xtask::cmd;
+use xtask::lab::{self, Node};
+use xtask::shell::Run;
+
+use crate::{Database, blocking, eventually};
+
+/// Held for writing by whoever breaks a node, the API server or the operator.
+static LAB: RwLock<()> = RwLock::const_new(());
+
+enum Turn {
+    Shared {
+        _guard: RwLockReadGuard<'static, ()>,
+    },
+    Alone {
+        _guard: RwLockWriteGuard<'static, ()>,
+    },
+    /// The demo's namespace, which stays.
+    Kept,
+}
+
+type Undo = Box<dyn FnOnce() -> Result<()> + Send>;
+
+pub struct Sandbox {
+    pub namespace: String,
+    client: Client,
+    turn: Turn,
+    undo: Mutex<Vec<Undo>>,
+}
+
+impl Sandbox {
+    /// For a test that touches only its own namespace.
+    pub async fn shared() -> Self {
+        Self::create(Self::fresh_name(), Turn::Shared { _guard: LAB.read().await }).await
+    }
+
+    /// For a test that has the lab to itself. The lab is made whole again afterwards.
+    pub async fn alone() -> Self {
+        Self::create(Self::fresh_name(), Turn::Alone { _guard: LAB.write().await }).await
+    }
+
+    /// Replaces the namespace `name`, and leaves it behind.
+    pub async fn kept(name: &'static str) -> Self {
+        blocking(move || cmd!("kubectl", "delete", "namespace", name, "--ignore-not-found").run())
+            .await
+            .unwrap();
+        Self::create(name.into(), Turn::Kept).await
+    }
+
+    fn fresh_name() -> String {
+        format!("test-{:08x}", rand::random::<u32>())
+    }
+
+    async fn create(namespace: String, turn: Turn) -> Self {
+        // Without this, a plain `cargo test` would find the cluster in the caller's own kubeconfig.
+        let on_lab = std::env::var_os("KUBECONFIG").is_some_and(|path| path == lab::kubeconfig());
+        assert!(on_lab, "this needs the lab: run it through `cargo xtask`");
+        holdfast_net::install_crypto();
+        let mut config = kube::Config::infer().await.unwrap();
+        config.default_retry = false;
+        let sandbox =
+            Sandbox { namespace, client: config.try_into().unwrap(), turn, undo: Mutex::default() };
+        let labels = json!({"pod-security.kubernetes.io/enforce": "restricted"});
+        sandbox.apply(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": sandbox.namespace, "labels": labels}})).await;
+        sandbox
+    }
+
+    /// Runs `undo` when the test ends, however it does.
+    pub fn afterwards(&self, undo: impl FnOnce() -> Result<()> + Send + 'static) {
+        self.undo.lock().push(Box::new(undo));
+    }
+
+    /// Undoes the faults so far, as the end of the test does.
+    pub fn mend(&self) {
+        self.undo.lock().drain(..).rev().for_each(|undo| undo().unwrap());
+    }
+
+    pub fn assert_alone(&self) {
+        assert!(
+            !matches!(self.turn, Turn::Shared { .. }),
+            "this fault would hit other tests: use Sandbox::alone"
+        );
+    }
+
+    fn command(&self, program: &str, arguments: &[&str]) -> Command {
+        let mut command = cmd!(program, "--namespace", self.namespace);
+        command.args(arguments);
+        command
+    }
+
+    pub async fn kubectl(&self, arguments: &[&str]) -> Result<String> {
+        let mut command = self.command("kubectl", arguments);
+        blocking(move || command.read()).await
+    }
+
+    pub async fn holdfast(&self, arguments: &[&str]) -> Result<String> {
+        let mut command = self.command("holdfast", arguments);
+        blocking(move || command.read()).await
+    }
+
+    pub async fn try_apply(&self, manifest: Value, options: &[&str]) -> Result<String> {
+        let mut command = self.command("kubectl", &[&["apply", "--filename=-"], options].concat());
+        blocking(move || command.feed(&manifest.to_string())).await
+    }
+
+    pub async fn apply(&self, manifest: Value) {
+        self.try_apply(manifest, &[]).await.unwrap();
+    }
+
+    pub async fn patch(&self, kind: &str, name: &str, change: Value) {
+        self.kubectl(&["patch", kind, name, "--type=merge", "--patch", &change.to_string()])
+            .await
+            .unwrap();
+    }
+
+    pub async fn delete(&self, kind: &str, name: &str) {
+        self.kubectl(&["delete", kind, name]).await.unwrap();
+    }
+
+    pub async fn secret(&self, name: &str, entries: Value) {
+        self.apply(json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": entries})).await;
+    }
+
+    pub fn manifest(kind: &str, name: &str, spec: Value) -> Value {
+        json!({"apiVersion": holdfast_api::API_VERSION, "kind": kind, "metadata": {"name": name}, "spec": spec})
+    }
+
+    /// An object of Holdfast's or of the core group, if it exists.
+    pub async fn find(&self, kind: &str, name: &str) -> Result<Option<Value>> {
+        let ours = ["Postgres", "Repository", "Backup"].contains(&kind);
+        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(
+            if ours { holdfast_api::GROUP } else { "" },
+            "v1",
+            kind,
+        ));
+        let api =
+            Api::<DynamicObject>::namespaced_with(self.client.clone(), &self.namespace, &resource);
+        Ok(api.get_opt(name).await?.map(|object| json!(object)))
+    }
+
+    pub async fn get(&self, kind: &str, name: &str) -> Result<Value> {
+        self.find(kind, name).await?.with_context(|| format!("there is no {kind} {name}"))
+    }
+
+    /// A condition that is about the object's current spec.
+    pub async fn condition(&self, kind: &str, name: &str, condition: &str) -> Result<Value> {
+        let object = self.get(kind, name).await?;
+        let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
+        let found = conditions
+            .find(|found| found["type"] == condition)
+            .context("it has no such condition")?;
+        ensure!(
+            found["observedGeneration"] == object["metadata"]["generation"],
+            "its status is about an older spec"
+        );
+        Ok(found.clone())
+    }
+
+    /// Waits for a condition to have a reason, and a message that contains `text`.
+    pub async fn wait_for(
+        &self,
+        kind: &str,
+        name: &str,
+        condition: &str,
+        reason: &str,
+        text: &str,
+    ) {
+        eventually(&format!("{kind} {name} to be {condition}: {reason} ({text})"), async || {
+            let found = self.condition(kind, name, condition).await?;
+            ensure!(
+                found["reason"] == reason
+                    && found["message"].as_str().is_some_and(|message| message.contains(text)),
+                "{found}"
+            );
+            Ok(())
+        })
+        .await;
+    }
+
+    /// Applies a Postgres with these fields, beside small defaults.
+    pub async fn start_postgres(&self, name: &str, fields: Value) -> Database<'_> {
+        self.apply(Self::postgres_manifest(name, fields)).await;
+        self.database(name)
+    }
+
+    pub fn postgres_manifest(name: &str, fields: Value) -> Value {
+        let mut spec = json!({"version": "17", "storage": {"size": "1Gi"}});
+        for (field, value) in fields.as_object().unwrap() {
+            spec[field] = value.clone();
+        }
+        Self::manifest("Postgres", name, spec)
+    }
+
+    /// The same, once it has settled.
+    pub async fn postgres(&self, name: &str, fields: Value) -> Database<'_> {
+        let database = self.start_postgres(name, fields).await;
+        database.settled().await;
+        database
+    }
+
+    pub fn database(&self, name: &str) -> Database<'_> {
+        Database::new(self, "Postgres", name)
+    }
+
+    fn describe(&self) -> String {
+        let run = |program: &str, arguments: &[&str]| {
+            self.command(program, arguments).read().unwrap_or_else(|error| error.to_string())
+        };
+        let mut text = run("kubectl", &["get", "holdfast,pods,pvc", "--output=wide"]);
+        for database in
+            run("kubectl", &["get", "postgres", "--output=jsonpath={.items[*].metadata.name}"])
+                .split_whitespace()
+        {
+            text += &run("holdfast", &["status", database]);
+            text += &run(
+                "kubectl",
+                &[
+                    "get",
+                    "configmap",
+                    &format!("{database}-record"),
+                    "--output=jsonpath={.data.record}",
+                ],
+            );
+        }
+        text + "\n"
+            + &run(
+                "kubectl",
+                &[
+                    "logs",
+                    "--selector=holdfast.dev/kind",
+                    "--prefix",
+                    "--tail=40",
+                    "--ignore-errors",
+                ],
+            )
+    }
+}
+
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        let mut results: Vec<_> = self.undo.get_mut().drain(..).rev().map(|undo| undo()).collect();
+        if matches!(self.turn, Turn::Alone { .. }) {
+            results.push(lab::start_api_server());
+            results.extend(Node::ALL.map(lab::power_on));
+        }
+        if std::thread::panicking() {
+            eprintln!("{}", self.describe());
+        }
+        if !matches!(self.turn, Turn::Kept) {
+            results
+                .push(cmd!("kubectl", "delete", "namespace", self.namespace, "--wait=false").run());
+        }
+        if matches!(self.turn, Turn::Alone { .. }) {
+            results.extend(Node::ALL.map(lab::wait_until_ready));
+            results.push(
+                cmd!(
+                    "kubectl",
+                    "rollout",
+                    "status",
+                    "-n",
+                    "holdfast-system",
+                    "deployment/holdfast"
+                )
+                .run(),
+            );
+        }
+        let errors: Vec<_> = results.into_iter().filter_map(Result::err).collect();
+        assert!(errors.is_empty() || std::thread::panicking(), "cannot clean up: {errors:?}");
+    }
+}

@@ -1,0 +1,152 @@
+//! What the API server refuses, of users and of agents.
+
+use holdfast_tests::Sandbox;
+use serde_json::{Value, json};
+
+async fn assert_refused(sandbox: &Sandbox, manifest: Value, expected: &[&str]) {
+    let error = sandbox
+        .try_apply(manifest.clone(), &["--dry-run=server"])
+        .await
+        .expect_err(&manifest.to_string())
+        .to_string();
+    assert!(expected.iter().all(|text| error.contains(text)), "{manifest} gave: {error}");
+}
+
+#[tokio::test]
+async fn a_wrong_spec_is_refused_with_the_field_and_the_mend() {
+    let sandbox = Sandbox::shared().await;
+    for (fields, expected) in [
+        (json!({"instances": 0}), ["spec.instances", "greater than or equal to 1"]),
+        (json!({"instances": 10}), ["spec.instances", "less than or equal to 9"]),
+        (
+            json!({"instances": 1, "durability": "Strict"}),
+            ["spec.durability", "set instances to 2 or more"],
+        ),
+        (json!({"durability": "strict"}), ["spec.durability", "\"Strict\""]),
+        (json!({"version": "latest"}), ["spec.version", "such as \"17\""]),
+        (json!({"version": "14.2"}), ["spec.version", "15 and later"]),
+        (json!({"storage": {"size": "10GB"}}), ["spec.storage.size", "such as 10Gi"]),
+        (json!({"storage": {"size": 10}}), ["spec.storage.size", "with its unit"]),
+        (json!({"storage": {}}), ["spec.storage.size", "Required"]),
+        (json!({"failover": {"after": "2"}}), ["spec.failover.after", "such as 2s"]),
+        (json!({"restore": {"backup": "a/b"}}), ["spec.restore.backup", "in this namespace"]),
+        (
+            json!({"parameters": {"Synchronous_Commit": "off"}}),
+            ["spec.parameters.Synchronous_Commit", "spec.durability"],
+        ),
+        (json!({"parameters": {"fsync": false}}), ["spec.parameters.fsync", "remove it"]),
+        (json!({"parameters": {"work mem": 1}}), ["spec.parameters.work mem", "correct or remove"]),
+        (
+            json!({"parameters": {"search_path": ["a"]}}),
+            ["spec.parameters.search_path", "one string"],
+        ),
+        (
+            json!({"resources": {"limits": {"memory": "2GB"}}}),
+            ["spec.resources.limits.memory", "2Gi"],
+        ),
+        (
+            json!({"resources": {"limits": {"cpu": 1}, "requests": {"cpu": 2}}}),
+            ["spec.resources.requests.cpu", "lower it"],
+        ),
+        (json!({"replicas": 3}), ["spec.replicas", "unknown field"]),
+    ] {
+        assert_refused(&sandbox, Sandbox::postgres_manifest("db", fields), &expected).await;
+    }
+    for name in ["1db", "a.b", &"a".repeat(51)] {
+        assert_refused(
+            &sandbox,
+            Sandbox::postgres_manifest(name, json!({})),
+            &["metadata.name", "at most 50"],
+        )
+        .await;
+    }
+    let s3 = |bucket: &str| json!({"bucket": bucket, "credentials": {"secret": "aws"}});
+    for (spec, expected) in [
+        (json!({}), ["spec", "either volume or s3"]),
+        (json!({"volume": {"size": "1Gi"}, "s3": s3("b")}), ["spec", "either volume or s3"]),
+        (json!({"s3": s3("s3://b/p")}), ["spec.s3.bucket", "put a path in prefix"]),
+        (json!({"s3": {"bucket": "b"}}), ["spec.s3.credentials", "Required"]),
+    ] {
+        assert_refused(&sandbox, Sandbox::manifest("Repository", "main", spec), &expected).await;
+    }
+}
+
+#[tokio::test]
+async fn what_cannot_change_is_refused() {
+    let sandbox = Sandbox::shared().await;
+    let database = |version: &str| {
+        Sandbox::postgres_manifest("db", json!({"version": version, "restore": {"backup": "b"}}))
+    };
+    let backup = |repository: &str| {
+        Sandbox::manifest(
+            "Backup",
+            "b",
+            json!({"target": {"kind": "Postgres", "name": "db"}, "repository": repository}),
+        )
+    };
+    sandbox.apply(database("17")).await;
+    sandbox.apply(database("17.6")).await;
+    assert_refused(&sandbox, database("18"), &["spec.version", "pg_dump"]).await;
+    sandbox.apply(backup("one")).await;
+    assert_refused(&sandbox, backup("other"), &["create another"]).await;
+}
+
+#[tokio::test]
+async fn every_example_is_accepted() {
+    let sandbox = Sandbox::shared().await;
+    let examples = xtask::cargo::workspace().join("examples");
+    let applied = sandbox
+        .kubectl(&["apply", "--dry-run=server", "-f", &examples.to_string_lossy()])
+        .await
+        .unwrap();
+    assert_eq!(applied.lines().count(), std::fs::read_dir(examples).unwrap().count());
+}
+
+#[tokio::test]
+async fn an_agents_account_reaches_only_its_record_and_its_route() {
+    let sandbox = Sandbox::shared().await;
+    sandbox.postgres("db", json!({"instances": 1})).await;
+    let account = format!("--as=system:serviceaccount:{}:db", sandbox.namespace);
+    let patch = async |object: &str, change: Value| {
+        sandbox
+            .kubectl(&[
+                &account,
+                "patch",
+                object,
+                "--type=merge",
+                "--dry-run=server",
+                "-p",
+                &change.to_string(),
+            ])
+            .await
+    };
+    patch("configmap/db-record", json!({"data": {"report-1": "{}"}})).await.unwrap();
+    patch("service/db-rw", json!({"spec": {"selector": {"holdfast.dev/instance": "db-2"}}}))
+        .await
+        .unwrap();
+
+    for (object, change, expected) in [
+        ("configmap/db-record", json!({"data": {"image": "{}"}}), "only the record"),
+        ("configmap/db-record", json!({"data": {"founder": "1"}}), "only the record"),
+        ("configmap/db-record", json!({"immutable": true}), "only the data"),
+        (
+            "configmap/db-record",
+            json!({"metadata": {"labels": {"holdfast.dev/database": null}}}),
+            "no label",
+        ),
+        ("service/db-rw", json!({"spec": {"type": "NodePort"}}), "only the selector"),
+        (
+            "service/db-rw",
+            json!({"spec": {"selector": {"holdfast.dev/database": "other"}}}),
+            "its own pods",
+        ),
+        ("service/db-rw", json!({"metadata": {"annotations": {"a": "b"}}}), "no other annotation"),
+        ("configmap/db-config", json!({"data": {"config": "{}"}}), "cannot patch"),
+        ("service/db-ro", json!({}), "forbidden"),
+        ("secret/db-ca", json!({}), "forbidden"),
+        ("pod/db-1", json!({}), "forbidden"),
+    ] {
+        let error = patch(object, change.clone()).await.expect_err(&change.to_string()).to_string();
+        assert!(error.contains(expected), "{object} {change}: {error}");
+    }
+}

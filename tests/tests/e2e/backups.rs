@@ -1,0 +1,204 @@
+//! Repositories, backups and restores.
+
+use std::path::PathBuf;
+
+use anyhow::ensure;
+use holdfast_tests::faults::Signal;
+use holdfast_tests::{Database, Sandbox, eventually};
+use serde_json::{Value, json};
+use xtask::cmd;
+use xtask::lab::{Host, S3_ACCESS_KEY, S3_BUCKET, S3_ENDPOINT, S3_SECRET_KEY, network};
+use xtask::shell::Run;
+
+const FILL: &str = "CREATE TABLE t AS SELECT n, md5(n::text) FROM generate_series(1, 50000) n";
+const DIGEST: &str = "SELECT md5(string_agg(t::text, ',' ORDER BY n)) FROM t";
+
+/// The lab's bucket, with credentials that end in a newline as a file's would.
+async fn s3_repository(sandbox: &Sandbox, extra: Value) {
+    let keys = json!({"AWS_ACCESS_KEY_ID": format!("{S3_ACCESS_KEY}\n"), "AWS_SECRET_ACCESS_KEY": format!("{S3_SECRET_KEY}\n")});
+    sandbox.secret("aws", keys).await;
+    let s3 = json!({"bucket": S3_BUCKET, "prefix": "/a $(b)/", "endpoint": format!("{S3_ENDPOINT}/"), "credentials": {"secret": "aws"}});
+    sandbox
+        .apply(Sandbox::manifest(
+            "Repository",
+            "main",
+            json!({"s3": s3, "encryption": extra["encryption"]}),
+        ))
+        .await;
+}
+
+async fn new_key(sandbox: &Sandbox) -> String {
+    let identity = cmd!("age-keygen").read().unwrap();
+    sandbox.secret("key", json!({"identity": identity})).await;
+    identity
+}
+
+/// The S3 server keeps each object as a folder of its name.
+fn stored(path: &str) -> PathBuf {
+    Host::Hub.dir().join("s3").join(S3_BUCKET).join("a $(b)").join(path)
+}
+
+async fn back_up(db: &Database<'_>, name: &str) -> Value {
+    let backup = db
+        .sandbox
+        .holdfast(&["backup", &db.name, "--name", name, "-o", "json", "--timeout=3m"])
+        .await
+        .unwrap();
+    serde_json::from_str::<Value>(&backup).unwrap()["status"].take()
+}
+
+#[tokio::test]
+async fn a_backup_under_load_restores_every_write_from_before_it() {
+    let sandbox = Sandbox::shared().await;
+    sandbox
+        .apply(Sandbox::manifest("Repository", "main", json!({"volume": {"size": "1Gi"}})))
+        .await;
+    let db = sandbox.postgres("db", json!({"instances": 2})).await;
+    db.sql(FILL).await;
+    // A backup from a later epoch needs that timeline's history too.
+    sandbox.holdfast(&["switchover", "db"]).await.unwrap();
+    let mut before = db.judge().await;
+    before.stop();
+    let _during = db.judge().await;
+    let backup = back_up(&db, "first").await;
+
+    sandbox.holdfast(&["restore", "copy", "--backup", "first", "--timeout=3m"]).await.unwrap();
+    let copy = sandbox.database("copy");
+    assert_eq!(copy.sql(DIGEST).await, db.sql(DIGEST).await);
+    assert!(before.verdict_at(&copy.login().await).await.lost.is_empty());
+    let origin = json!({"type": "Restored", "backupID": backup["backupID"], "position": backup["stored"]["position"]});
+    assert_eq!(copy.status().await["origin"], origin);
+    assert_ne!(copy.login().await.config.get_password(), db.login().await.config.get_password());
+    let check =
+        "CREATE EXTENSION amcheck; SELECT count(*) FROM bt_index_parent_check('ledger_pkey', true)";
+    assert!(copy.sql_in("copy-1", check).await.unwrap().ends_with('1'));
+
+    copy.settled().await;
+    sandbox.holdfast(&["switchover", "copy"]).await.unwrap();
+    assert!(sandbox.holdfast(&["backups", "db"]).await.unwrap().contains("Completed"));
+    let taken = sandbox.holdfast(&["restore", "db", "--backup", "first"]).await.unwrap_err();
+    assert!(taken.to_string().contains("restore under another name"));
+}
+
+#[tokio::test]
+async fn an_encrypted_backup_in_s3_outlives_its_database_and_needs_its_key() {
+    let sandbox = Sandbox::shared().await;
+    let key = new_key(&sandbox).await;
+    s3_repository(&sandbox, json!({"encryption": {"secret": "key"}})).await;
+    let db = sandbox.postgres("db", json!({"instances": 1, "deletionPolicy": "Delete"})).await;
+    db.sql(FILL).await;
+    let digest = db.sql(DIGEST).await;
+    let backup = back_up(&db, "last").await;
+    sandbox.delete("postgres", "db").await;
+    assert!(
+        stored(backup["stored"]["path"].as_str().unwrap())
+            .join("part-00000000.tar.zst.age")
+            .exists()
+    );
+
+    new_key(&sandbox).await;
+    let refused = sandbox
+        .holdfast(&["restore", "copy", "--backup", "last", "--instances=1", "--timeout=3m"])
+        .await;
+    assert!(refused.unwrap_err().to_string().contains("wrong key"));
+    sandbox.secret("key", json!({"identity": key})).await;
+    let copy = sandbox.database("copy");
+    copy.settled().await;
+    assert_eq!(copy.sql(DIGEST).await, digest);
+}
+
+#[tokio::test]
+async fn a_wrong_store_shows_its_own_error_until_it_is_mended() {
+    let sandbox = Sandbox::shared().await;
+    let fails_with = async |text: &str| {
+        sandbox.wait_for("Repository", "main", "Ready", "CheckFailed", text).await
+    };
+    let edit =
+        async |s3: Value| sandbox.patch("repository", "main", json!({"spec": {"s3": s3}})).await;
+    s3_repository(&sandbox, json!({})).await;
+
+    edit(json!({"bucket": "missing"})).await;
+    fails_with("NoSuchBucket").await;
+    edit(json!({"bucket": S3_BUCKET, "endpoint": format!("http://{}:9", network::HUB)})).await;
+    fails_with("Connection refused").await;
+    edit(json!({"endpoint": S3_ENDPOINT, "credentials": {"secret": "other"}})).await;
+    sandbox.wait_for("Repository", "main", "Ready", "SecretMissing", "other").await;
+    sandbox.secret("other", json!({"AWS_ACCESS_KEY_ID": S3_ACCESS_KEY})).await;
+    fails_with("no key AWS_SECRET_ACCESS_KEY").await;
+    sandbox
+        .patch("secret", "other", json!({"stringData": {"AWS_SECRET_ACCESS_KEY": "wrong"}}))
+        .await;
+    fails_with("SignatureDoesNotMatch").await;
+    sandbox
+        .patch("secret", "other", json!({"stringData": {"AWS_SECRET_ACCESS_KEY": S3_SECRET_KEY}}))
+        .await;
+    sandbox.wait_for("Repository", "main", "Ready", "Checked", "").await;
+}
+
+#[tokio::test]
+async fn a_restore_waits_for_its_backup_and_refuses_a_failed_or_damaged_one() {
+    let sandbox = Sandbox::shared().await;
+    let copy = sandbox
+        .start_postgres("copy", json!({"instances": 1, "restore": {"backup": "failing"}}))
+        .await;
+    copy.wait_for("Ready", "WaitingForBackup", "failing does not exist").await;
+    s3_repository(&sandbox, json!({})).await;
+    let db = sandbox.postgres("db", json!({"instances": 1})).await;
+
+    // With the store out of reach, the backup is still running when its agent dies.
+    let (node, address) = (db.node_of("db-1").await, db.address_of("db-1").await);
+    let block = sandbox.block(node, &address, network::HUB, "--dport 9000").await;
+    sandbox.holdfast(&["backup", "db", "--name=failing", "--no-wait"]).await.unwrap();
+    sandbox.wait_for("Backup", "failing", "Completed", "Running", "db-1").await;
+    db.agent("db-1").await.signal(Signal::SIGKILL);
+    sandbox.wait_for("Backup", "failing", "Completed", "Failed", "db-1").await;
+    copy.wait_for("Ready", "RestoreRefused", "failing failed").await;
+    assert_eq!(sandbox.find("PersistentVolumeClaim", "copy-1").await.unwrap(), None);
+
+    block.lift().await;
+    db.settled().await;
+    let path = back_up(&db, "damaged").await["stored"]["path"].as_str().unwrap().to_owned();
+    std::fs::remove_dir_all(stored(&path).join("part-00000001.tar.zst")).unwrap();
+    copy.edit(json!({"restore": {"backup": "damaged"}})).await;
+    copy.wait_for("Ready", "CreationFailed", "part-00000001.tar.zst is missing").await;
+
+    db.sql(FILL).await;
+    back_up(&db, "good").await;
+    copy.edit(json!({"restore": {"backup": "good"}})).await;
+    copy.settled().await;
+    assert_eq!(copy.sql(DIGEST).await, db.sql(DIGEST).await);
+}
+
+mod long_tail {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_full_repository_fails_the_backup_and_keeps_the_earlier_one() {
+        let sandbox = Sandbox::shared().await;
+        let repository =
+            Sandbox::manifest("Repository", "main", json!({"volume": {"size": "300Mi"}}));
+        sandbox.apply(repository.clone()).await;
+        let db = sandbox.postgres("db", json!({"instances": 1, "storage": {"size": "2Gi"}})).await;
+        db.sql(FILL).await;
+        let digest = db.sql(DIGEST).await;
+        back_up(&db, "small").await;
+
+        let noise = "COPY (SELECT 1) TO PROGRAM 'head -c 300M /dev/urandom >noise'";
+        db.sql_in("db-1", noise).await.unwrap();
+        let error =
+            sandbox.holdfast(&["backup", "db", "--timeout=3m"]).await.unwrap_err().to_string();
+        assert!(error.contains("No space left"), "{error}");
+
+        // Deleting the Repository keeps its volume, and applying it again finds the backups.
+        sandbox.delete("repository", "main").await;
+        eventually("its server to go", async || {
+            ensure!(sandbox.find("Service", "main-repository").await?.is_none());
+            Ok(())
+        })
+        .await;
+        sandbox.apply(repository).await;
+        let copy =
+            sandbox.postgres("copy", json!({"instances": 1, "restore": {"backup": "small"}})).await;
+        assert_eq!(copy.sql(DIGEST).await, digest);
+    }
+}

@@ -1,0 +1,390 @@
+//! Losing the primary. A judge writes throughout, and no write that it saw acknowledged may be lost.
+
+use std::time::Instant;
+
+use anyhow::ensure;
+use holdfast_tests::faults::Signal;
+use holdfast_tests::{Database, Sandbox, eventually};
+use serde_json::json;
+use xtask::lab::Node;
+
+/// Waits for the Event that tells of a change of primary, and returns its message.
+pub async fn event(db: &Database<'_>, reason: &str, cause: &str) -> String {
+    let selector = format!("--field-selector=reason={reason}");
+    eventually(&format!("a {reason} Event"), async || {
+        let messages = db
+            .sandbox
+            .kubectl(&["get", "events", &selector, "-o", "jsonpath={.items[*].message}"])
+            .await?;
+        ensure!(messages.contains(cause), messages);
+        Ok(messages)
+    })
+    .await
+}
+
+#[tokio::test]
+async fn the_primarys_node_loses_power_and_takes_the_operator_with_it() {
+    let sandbox = Sandbox::alone().await;
+    let db = sandbox.postgres("db", json!({})).await;
+    let node = db.node_of("db-1").await;
+    sandbox.change_operator(1, Some(node)).await;
+    let judge = db.judge().await;
+
+    sandbox.power_off(node).await;
+    let successor = db.successor_of("db-1").await;
+    judge.assert_nothing_lost().await;
+    assert_eq!(db.status().await["primary"], "db-1", "the operator was meant to be down");
+
+    sandbox.power_on(node).await;
+    db.settled().await;
+    let message = event(&db, "Failover", "the primary was silent").await;
+    assert!(
+        message.starts_with(&format!("{successor} took over from db-1"))
+            && message.contains("Writes were away for")
+    );
+    judge.assert_nothing_lost().await;
+}
+
+/// Cuts off the primary together with a client that has a session open, and counts the lost writes.
+async fn cut_off_with_a_client(durability: &str) -> usize {
+    let sandbox = Sandbox::shared().await;
+    let db = sandbox.postgres("db", json!({"durability": durability})).await;
+    let mut judge = db.judge().await;
+    let (primary, replicas) = db.roles().await;
+    let address = db.address_of(&primary).await;
+    judge.add_session(db.login().await.at(&address).connect().await.unwrap());
+
+    // Clients still reach the primary, but its peers and the API server do not.
+    let (node, mut blocks) = (db.node_of(&primary).await, Vec::new());
+    blocks.push(sandbox.block(node, xtask::lab::network::HUB, &address, "--sport 6443").await);
+    for replica in &replicas {
+        let other = db.address_of(replica).await;
+        blocks.extend([
+            sandbox.block(node, &other, &address, "").await,
+            sandbox.block(node, &address, &other, "").await,
+        ]);
+    }
+    let successor = db.successor_of(&primary).await;
+    for block in blocks {
+        block.lift().await;
+    }
+    db.settled().await;
+    assert_eq!(db.primary().await, successor);
+    judge.writes_flow().await;
+    judge.verdict().await.lost.len()
+}
+
+#[tokio::test]
+async fn a_cut_off_primary_acknowledges_nothing_that_is_later_lost() {
+    assert_eq!(cut_off_with_a_client("Strict").await, 0);
+}
+
+#[tokio::test]
+async fn under_async_the_same_cut_loses_writes_and_the_judge_sees_it() {
+    assert!(cut_off_with_a_client("Async").await > 0);
+}
+
+#[tokio::test]
+async fn a_killed_or_hung_server_agent_or_disk_is_failed_over() {
+    let sandbox = Sandbox::shared().await;
+    let db = sandbox.postgres("db", json!({})).await;
+    let judge = db.judge().await;
+    for (fault, cause) in [
+        ("kill", "server was down"),
+        ("server", "server hung"),
+        ("agent", "was silent"),
+        ("disk", "disk failed"),
+    ] {
+        let primary = db.primary().await;
+        let (agent, server) = (db.agent(&primary).await, db.server(&primary).await);
+        match fault {
+            "kill" => server.signal(Signal::SIGKILL),
+            "server" => server.pause(&sandbox),
+            "agent" => agent.pause(&sandbox),
+            _ => db.freeze_disk(&primary).await,
+        }
+        db.successor_of(&primary).await;
+        judge.assert_nothing_lost().await;
+        event(&db, "Failover", cause).await;
+        agent.signal(Signal::SIGCONT);
+        db.thaw_disk(&primary).await;
+        db.settled().await;
+    }
+}
+
+#[tokio::test]
+async fn a_replica_that_missed_writes_is_promoted_only_by_force() {
+    let sandbox = Sandbox::shared().await;
+    let db = sandbox.postgres("db", json!({})).await;
+    let judge = db.judge().await;
+    db.block_log("db-1", "db-3").await;
+    judge.writes_flow().await;
+    for pod in ["db-2", "db-1"] {
+        db.agent(pod).await.pause(&sandbox);
+        db.server(pod).await.signal(Signal::SIGKILL);
+    }
+    db.wait_for("Ready", "NoPrimary", "only on the volumes of db-1 and db-2. If they are gone for good, run `holdfast switchover db --force`").await;
+    let unconfirmed =
+        sandbox.holdfast(&["switchover", "db", "--force"]).await.unwrap_err().to_string();
+    assert!(
+        unconfirmed.contains("may be lost") && unconfirmed.contains("nothing was changed"),
+        "{unconfirmed}"
+    );
+    assert_eq!(db.primary().await, "db-1");
+
+    sandbox.holdfast(&["switchover", "db", "--force", "--yes"]).await.unwrap();
+    assert_eq!(db.primary().await, "db-3");
+    for pod in ["db-1", "db-2"] {
+        db.agent(pod).await.signal(Signal::SIGCONT);
+    }
+    db.settled().await;
+    assert!(!judge.verdict().await.lost.is_empty(), "db-3 was meant to have missed writes");
+}
+
+#[tokio::test]
+async fn of_two_instances_the_replica_takes_over_only_when_it_has_caught_up() {
+    let sandbox = Sandbox::shared().await;
+    let db = sandbox.postgres("db", json!({"instances": 2})).await;
+    let judge = db.judge().await;
+
+    // The replica stops, and the primary goes on alone. It comes back, but gets none of the log.
+    let replica = db.agent("db-2").await;
+    replica.pause(&sandbox);
+    let block = db.block_log("db-1", "db-2").await;
+    db.wait_for("Durable", "OneCopy", "").await;
+    judge.writes_flow().await;
+    replica.signal(Signal::SIGCONT);
+
+    let primary = db.agent("db-1").await;
+    primary.pause(&sandbox);
+    db.server("db-1").await.signal(Signal::SIGKILL);
+    eventually("the replica to refuse", async || {
+        ensure!(db.board().await?.reports[&2].message.contains("no failover is safe"));
+        Ok(())
+    })
+    .await;
+    assert_eq!(db.primary().await, "db-1");
+    primary.signal(Signal::SIGCONT);
+    block.lift().await;
+    db.settled().await;
+
+    db.wait_for("Durable", "Replicated", "").await;
+    db.server("db-1").await.signal(Signal::SIGKILL);
+    db.successor_of("db-1").await;
+    judge.assert_nothing_lost().await;
+}
+
+#[tokio::test]
+async fn every_node_loses_power_at_once() {
+    let sandbox = Sandbox::alone().await;
+    let db = sandbox.postgres("db", json!({})).await;
+    let judge = db.judge().await;
+    futures::future::join_all(Node::ALL.map(|node| sandbox.power_off(node))).await;
+    futures::future::join_all(Node::ALL.map(|node| sandbox.power_on(node))).await;
+    judge.assert_nothing_lost().await;
+    db.settled().await;
+}
+
+#[tokio::test]
+async fn writes_go_on_without_the_api_server_and_one_replica() {
+    let sandbox = Sandbox::alone().await;
+    let db = sandbox.postgres("db", json!({})).await;
+    let judge = db.judge().await;
+    let (primary, replica, epoch) =
+        (db.server("db-1").await, db.agent("db-2").await, db.epoch().await);
+    sandbox.stop_api_server().await;
+    replica.signal(Signal::SIGKILL);
+    // Long enough for every time-out in the agents to have run out.
+    let stopped = Instant::now();
+    while stopped.elapsed().as_secs() < 8 {
+        judge.writes_flow().await;
+    }
+    // Nobody can claim an epoch now, so a primary that crashes starts again where it is.
+    primary.signal(Signal::SIGKILL);
+    judge.assert_nothing_lost().await;
+    sandbox.start_api_server().await;
+    db.settled().await;
+    assert_eq!(db.epoch().await, epoch);
+}
+
+mod long_tail {
+    use super::*;
+
+    #[tokio::test]
+    async fn the_primarys_node_is_cut_off_and_returns() {
+        let sandbox = Sandbox::alone().await;
+        let db = sandbox.postgres("db", json!({"instances": 5})).await;
+        let judge = db.judge().await;
+        let node = db.node_of("db-1").await;
+        sandbox.cut(node).await;
+        db.successor_of("db-1").await;
+        judge.assert_nothing_lost().await;
+        sandbox.heal(node).await;
+        db.settled().await;
+        judge.assert_nothing_lost().await;
+    }
+
+    #[tokio::test]
+    async fn replication_is_blocked_in_one_direction_while_heartbeats_pass() {
+        let sandbox = Sandbox::shared().await;
+        let db = sandbox.postgres("db", json!({})).await;
+        let judge = db.judge().await;
+        for outbound in [true, false] {
+            let (primary, replicas) = db.roles().await;
+            for replica in &replicas {
+                match outbound {
+                    true => db.block_log(&primary, replica).await,
+                    false => db.block_acknowledgements(replica, &primary).await,
+                };
+            }
+            db.successor_of(&primary).await;
+            judge.assert_nothing_lost().await;
+            event(&db, "Failover", "got no acknowledgement").await;
+            db.settled().await;
+            sandbox.mend();
+        }
+    }
+
+    #[tokio::test]
+    async fn the_candidate_dies_in_mid_failover() {
+        let sandbox = Sandbox::shared().await;
+        let db = sandbox.postgres("db", json!({})).await;
+        let judge = db.judge().await;
+        // No replica can acknowledge either candidate's marker, so it dies promoted but unseen.
+        let mut blocks = Vec::new();
+        for (from, to) in [("db-2", "db-1"), ("db-2", "db-3"), ("db-3", "db-1"), ("db-3", "db-2")] {
+            blocks.push(db.block_log(from, to).await);
+        }
+        db.server("db-1").await.signal(Signal::SIGKILL);
+        let candidate = db.successor_of("db-1").await;
+        eventually("the promotion", async || {
+            ensure!(db.sql_in(&candidate, "SELECT pg_is_in_recovery()").await? == "f");
+            Ok(())
+        })
+        .await;
+        db.agent(&candidate).await.signal(Signal::SIGKILL);
+        db.successor_of(&candidate).await;
+        for block in blocks {
+            block.lift().await;
+        }
+        judge.assert_nothing_lost().await;
+        db.settled().await;
+        let timeline = db
+            .sql("SELECT ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::int")
+            .await;
+        assert_eq!(timeline, [db.epoch().await.to_string()]);
+    }
+
+    #[tokio::test]
+    async fn the_primary_dies_while_the_voters_change() {
+        let sandbox = Sandbox::shared().await;
+        let db = sandbox.postgres("db", json!({"instances": 2, "failover": {"after": "5s"}})).await;
+        let mut judge = db.judge().await;
+        // Going from Async back to waiting needs a checkpoint, so a stopped checkpointer holds the change open.
+        db.edit(json!({"durability": "Async"})).await;
+        db.wait_for("Durable", "Async", "").await;
+        db.settled().await;
+        let checkpointer = db
+            .sql_in("db-1", "SELECT pid FROM pg_stat_activity WHERE backend_type = 'checkpointer'")
+            .await
+            .unwrap();
+        sandbox
+            .kubectl(&["exec", "db-1", "--", "sh", "-c", &format!("kill -STOP {checkpointer}")])
+            .await
+            .unwrap();
+        db.edit(json!({"durability": "Strict"})).await;
+        eventually("both quorums to be recorded", async || {
+            ensure!(db.board().await?.record.is_some_and(|record| record.quorums.len() == 2));
+            Ok(())
+        })
+        .await;
+        db.wait_for("Durable", "OneCopy", "").await;
+
+        // Commits are not yet promised a second copy, so only those that have one are judged.
+        judge.stop();
+        let replica = db.login().await.at(&db.address_of("db-2").await);
+        db.sql("CREATE TABLE fence ()").await;
+        eventually("the replica to catch up", async || replica.query("TABLE fence").await).await;
+        db.server("db-1").await.signal(Signal::SIGKILL);
+        db.successor_of("db-1").await;
+        db.settled().await;
+        db.wait_for("Durable", "Replicated", "").await;
+        assert!(judge.verdict().await.lost.is_empty());
+
+        // And while a third voter joins.
+        let judge = db.judge().await;
+        let server = db.server(&db.primary().await).await;
+        db.edit(json!({"instances": 3})).await;
+        eventually("the new instance to have data", async || {
+            ensure!(db.board().await?.reports.get(&3).is_some_and(|report| report.has_data));
+            Ok(())
+        })
+        .await;
+        server.signal(Signal::SIGKILL);
+        judge.assert_nothing_lost().await;
+        db.settled().await;
+    }
+
+    #[tokio::test]
+    async fn an_old_primary_with_a_longer_log_does_not_undo_its_successors_commits() {
+        let sandbox = Sandbox::shared().await;
+        let db = sandbox.postgres("db", json!({"failover": {"after": "4s"}})).await;
+        let judge = db.judge().await;
+        let (old_agent, old_server) = (db.agent("db-1").await, db.server("db-1").await);
+        let client = db.login().await.connect().await.unwrap();
+        old_agent.pause(&sandbox);
+        let blocks = [db.block_log("db-1", "db-2").await, db.block_log("db-1", "db-3").await];
+        let unacknowledged = "SET synchronous_commit = local; CREATE TABLE doomed AS SELECT generate_series(1, 300000)";
+        client.batch_execute(unacknowledged).await.unwrap();
+        old_server.signal(Signal::SIGKILL);
+
+        let successor = db.successor_of("db-1").await;
+        judge.writes_flow().await;
+        for block in blocks {
+            block.lift().await;
+        }
+        eventually("the successor's marker to be recorded", async || {
+            ensure!(
+                db.board().await?.record.is_some_and(|record| record.established == record.epoch)
+            );
+            Ok(())
+        })
+        .await;
+        db.agent(&successor).await.pause(&sandbox);
+        db.server(&successor).await.signal(Signal::SIGKILL);
+        old_agent.signal(Signal::SIGCONT);
+
+        assert_ne!(db.successor_of(&successor).await, "db-1");
+        judge.assert_nothing_lost().await;
+        assert_eq!(db.sql("SELECT to_regclass('doomed')").await, ["NULL"]);
+        let kept = sandbox.kubectl(&["exec", "db-1", "--", "ls", "/data/diverged"]).await.unwrap();
+        assert!(kept.starts_with("00000001"), "{kept}");
+    }
+
+    #[tokio::test]
+    async fn the_primary_crashes_while_a_replica_is_down_and_restarts_intact() {
+        let sandbox = Sandbox::shared().await;
+        let db = sandbox.postgres("db", json!({})).await;
+        let judge = db.judge().await;
+        db.agent("db-3").await.pause(&sandbox);
+        db.server("db-3").await.signal(Signal::SIGKILL);
+        db.wait_for("Healthy", "Degraded", "db-3").await;
+        db.server("db-1").await.signal(Signal::SIGKILL);
+        judge.assert_nothing_lost().await;
+    }
+
+    #[tokio::test]
+    async fn a_deleted_record_is_put_back_from_the_volumes() {
+        let sandbox = Sandbox::shared().await;
+        let db = sandbox.postgres("db", json!({})).await;
+        let judge = db.judge().await;
+        let before = db.board().await.unwrap().record.unwrap();
+        sandbox.delete("configmap", "db-record").await;
+        db.settled().await;
+        let after = db.board().await.unwrap().record.unwrap();
+        assert!(after.lineage == before.lineage && after.generation > before.generation);
+        db.server("db-1").await.signal(Signal::SIGKILL);
+        db.successor_of("db-1").await;
+        judge.assert_nothing_lost().await;
+    }
+}

@@ -1,0 +1,10 @@
+//! End-to-end tests, on the lab. `cargo xtask test` leaves out the modules named `long_tail`.
+
+mod admission;
+mod backups;
+mod failover;
+mod lifecycle;
+mod operator;
+mod rejoin;
+mod rollout;
+mod switchover;

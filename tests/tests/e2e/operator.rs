@@ -1,0 +1,94 @@
+//! Installing the operator, its Lease, and its health and metrics.
+
+use anyhow::{Context, ensure};
+use holdfast_tests::faults::{Process, Signal, operator_pods};
+use holdfast_tests::{Sandbox, eventually};
+use serde_json::{Value, json};
+
+const SYSTEM: &str = "--namespace=holdfast-system";
+
+async fn leader(sandbox: &Sandbox) -> anyhow::Result<String> {
+    sandbox
+        .kubectl(&["get", SYSTEM, "lease", "holdfast", "-o", "jsonpath={.spec.holderIdentity}"])
+        .await
+}
+
+async fn page(sandbox: &Sandbox, pod: &str, path: &str) -> anyhow::Result<String> {
+    sandbox
+        .kubectl(&[
+            "get",
+            "--raw",
+            &format!("/api/v1/namespaces/holdfast-system/pods/{pod}:8471/proxy/{path}"),
+        ])
+        .await
+}
+
+#[tokio::test]
+async fn a_dry_run_prints_what_the_api_server_accepts() {
+    let sandbox = Sandbox::shared().await;
+    let print = async |extra: &[&str]| {
+        sandbox
+            .holdfast(
+                &[&["install", "--image=example.com/holdfast:1", "--dry-run"], extra].concat(),
+            )
+            .await
+            .unwrap()
+    };
+    let crds = |json: String| json.matches("\"CustomResourceDefinition\"").count();
+    assert_eq!(
+        [crds(print(&["-o=json"]).await), crds(print(&["-o=json", "--skip-crds"]).await)],
+        [3, 0]
+    );
+
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, print(&[]).await).unwrap();
+    let path = file.path().to_string_lossy();
+    let applied = sandbox
+        .kubectl(&["apply", "--server-side", "--force-conflicts", "--dry-run=server", "-f", &path])
+        .await
+        .unwrap();
+    let objects: Value = serde_json::from_str(&print(&["-o=json"]).await).unwrap();
+    assert_eq!(applied.lines().count(), objects["items"].as_array().unwrap().len());
+    assert_eq!(sandbox.kubectl(&["get", "deployments", "-o", "name"]).await.unwrap(), "");
+}
+
+#[tokio::test]
+async fn the_leader_serves_health_and_metrics() {
+    let sandbox = Sandbox::shared().await;
+    let db = sandbox.start_postgres("db", json!({"restore": {"backup": "none"}})).await;
+    db.wait_for("Ready", "WaitingForBackup", "").await;
+    let pod = leader(&sandbox).await.unwrap();
+    assert_eq!(page(&sandbox, &pod, "healthz").await.unwrap(), "ok");
+    let metrics = page(&sandbox, &pod, "metrics").await.unwrap();
+    for line in [
+        "holdfast_operator_leader 1",
+        r#"holdfast_operator_reconciles_total{kind="Postgres",result="success"}"#,
+    ] {
+        assert!(metrics.contains(line), "{metrics}");
+    }
+}
+
+#[tokio::test]
+async fn a_standby_takes_over_from_a_paused_leader_which_then_steps_down() {
+    let sandbox = Sandbox::alone().await;
+    sandbox.change_operator(2, None).await;
+    let (paused, node) = eventually("a leader", async || {
+        let leader = leader(&sandbox).await?;
+        operator_pods().await?.into_iter().find(|(pod, _)| *pod == leader).context("there is none")
+    })
+    .await;
+    let process = Process::first_in(node, &[format!("HOLDFAST_POD={paused}")]).unwrap();
+    process.pause(&sandbox);
+
+    let db = sandbox.postgres("db", json!({"instances": 1})).await;
+    assert_ne!(leader(&sandbox).await.unwrap(), paused);
+    process.signal(Signal::SIGCONT);
+    eventually("the old leader to exit", async || {
+        let log = sandbox.kubectl(&["logs", SYSTEM, &paused, "--previous"]).await?;
+        ensure!(log.contains("another operator has taken the Lease"), log);
+        Ok(())
+    })
+    .await;
+    assert_ne!(leader(&sandbox).await.unwrap(), paused);
+    db.settled().await;
+}

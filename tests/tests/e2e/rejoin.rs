@@ -1,0 +1,134 @@
+//! Replicas that fall behind, diverge or are lost, and how they come back.
+
+use anyhow::ensure;
+use holdfast_tests::faults::Signal;
+use holdfast_tests::{Database, Sandbox, eventually};
+use serde_json::json;
+
+async fn wait_for_readers(db: &Database<'_>, expected: &[&str]) {
+    let ready = "jsonpath={.items[*].endpoints[?(@.conditions.ready==true)].targetRef.name}";
+    eventually(&format!("the read Service to hold {expected:?}"), async || {
+        let listed = db
+            .sandbox
+            .kubectl(&[
+                "get",
+                "endpointslices",
+                "-l",
+                "kubernetes.io/service-name=db-ro",
+                "-o",
+                ready,
+            ])
+            .await?;
+        let mut pods: Vec<_> = listed.split_whitespace().collect();
+        pods.sort_unstable();
+        ensure!(pods == expected, "it holds {pods:?}");
+        Ok(())
+    })
+    .await;
+}
+
+async fn nonce(db: &Database<'_>, ordinal: u8) -> u64 {
+    db.board().await.unwrap().reports[&ordinal].member.unwrap().nonce
+}
+
+/// Writes `count` segments of log, and lets the server drop those that it may.
+async fn churn(db: &Database<'_>, pod: &str, count: usize) {
+    let switch = "SELECT pg_logical_emit_message(false, 'churn', ''), pg_switch_wal();".repeat(4);
+    for _ in 0..count / 4 {
+        db.sql_in(pod, &format!("{switch} CHECKPOINT")).await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_replica_that_stops_streaming_leaves_the_read_service_and_cannot_fill_the_disk() {
+    let sandbox = Sandbox::shared().await;
+    let db = sandbox
+        .postgres(
+            "db",
+            json!({"storage": {"size": "500Mi"}, "parameters": {"wal_sender_timeout": "3s"}}),
+        )
+        .await;
+    let judge = db.judge().await;
+    wait_for_readers(&db, &["db-2", "db-3"]).await;
+    let before = nonce(&db, 3).await;
+
+    let block = db.block_log("db-1", "db-3").await;
+    wait_for_readers(&db, &["db-2"]).await;
+    // More log than the volume holds.
+    churn(&db, "db-1", 36).await;
+    judge.writes_flow().await;
+
+    block.lift().await;
+    db.settled().await;
+    wait_for_readers(&db, &["db-2", "db-3"]).await;
+    assert_ne!(
+        nonce(&db, 3).await,
+        before,
+        "its log was gone, so it should have been cloned afresh"
+    );
+    assert_eq!(db.primary().await, "db-1");
+    judge.assert_nothing_lost().await;
+}
+
+#[tokio::test]
+async fn a_replica_whose_claim_is_deleted_is_rebuilt() {
+    let sandbox = Sandbox::shared().await;
+    let db = sandbox.postgres("db", json!({})).await;
+    let judge = db.judge().await;
+    let before = nonce(&db, 2).await;
+    sandbox.delete("pvc", "db-2").await;
+    db.settled().await;
+    assert_ne!(nonce(&db, 2).await, before);
+    judge.assert_nothing_lost().await;
+}
+
+mod long_tail {
+    use super::*;
+
+    #[tokio::test]
+    async fn an_old_primary_that_lacks_the_log_for_a_rewind_is_cloned() {
+        let sandbox = Sandbox::shared().await;
+        let db = sandbox.postgres("db", json!({"storage": {"size": "500Mi"}, "parameters": {"max_slot_wal_keep_size": "16MB"}})).await;
+        let judge = db.judge().await;
+        let (agent, before) = (db.agent("db-1").await, nonce(&db, 1).await);
+
+        // With its agent stopped, the deposed server goes on, and recycles the log from before the fork.
+        agent.pause(&sandbox);
+        db.successor_of("db-1").await;
+        judge.writes_flow().await;
+        churn(&db, "db-1", 12).await;
+        agent.signal(Signal::SIGCONT);
+        db.settled().await;
+        assert_ne!(nonce(&db, 1).await, before);
+        judge.assert_nothing_lost().await;
+    }
+
+    #[tokio::test]
+    async fn an_instance_whose_node_never_returns_is_rebuilt_elsewhere() {
+        let sandbox = Sandbox::alone().await;
+        let db = sandbox.postgres("db", json!({"failover": {"rebuildAfter": "10s"}})).await;
+        let node = db.node_of("db-1").await;
+        sandbox.change_operator(1, Some(db.node_of("db-2").await)).await;
+        let judge = db.judge().await;
+
+        sandbox.power_off(node).await;
+        db.wait_for("Progressing", "WaitingForNode", "rebuilt after 10s").await;
+        db.settled().await;
+        assert_ne!(db.node_of("db-1").await, node);
+        db.wait_for("Durable", "SharedNode", "holds 2 instances").await;
+        judge.assert_nothing_lost().await;
+    }
+
+    #[tokio::test]
+    async fn a_primary_whose_volume_is_lost_is_replaced_and_rebuilt() {
+        let sandbox = Sandbox::shared().await;
+        let db = sandbox.postgres("db", json!({"failover": {"rebuildAfter": "5s"}})).await;
+        let judge = db.judge().await;
+        let (node, volume) = db.volume("db-1").await;
+        xtask::lab::volumes::fail(node, &volume).unwrap();
+        db.successor_of("db-1").await;
+        judge.assert_nothing_lost().await;
+        db.settled().await;
+        assert_ne!(db.volume("db-1").await.1, volume);
+    }
+}

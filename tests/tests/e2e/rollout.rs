@@ -1,0 +1,176 @@
+//! Changes of spec, and taking them back.
+
+use anyhow::ensure;
+use holdfast_tests::{Database, Sandbox, eventually};
+use serde_json::{Value, json};
+use xtask::lab::images::OTHER_POSTGRES_BUILD;
+
+const PODS: [&str; 3] = ["db-1", "db-2", "db-3"];
+
+async fn everywhere(db: &Database<'_>, statement: &str) -> Vec<String> {
+    futures::future::try_join_all(PODS.map(|pod| db.sql_in(pod, statement))).await.unwrap()
+}
+
+/// Waits for a change to be done, and checks meanwhile that two pods always run.
+async fn roll(db: &Database<'_>, change: Value) {
+    db.edit(change).await;
+    let watch = async {
+        loop {
+            let pods = futures::future::try_join_all(PODS.map(|pod| db.sandbox.find("Pod", pod)))
+                .await
+                .unwrap();
+            let runs = |pod: &&Value| {
+                pod["status"]["phase"] == "Running"
+                    && pod["metadata"]["deletionTimestamp"].is_null()
+            };
+            assert!(
+                pods.iter().flatten().filter(runs).count() >= 2,
+                "two instances are down at once"
+            );
+            tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+        }
+    };
+    tokio::select! { () = db.settled() => {}, () = watch => {} }
+}
+
+#[tokio::test]
+async fn parameters_reload_where_they_can_and_roll_where_they_cannot() {
+    let sandbox = Sandbox::shared().await;
+    let db = sandbox.postgres("db", json!({})).await;
+    let judge = db.judge().await;
+    let started = everywhere(&db, "SELECT pg_postmaster_start_time()").await;
+
+    for (value, shown) in [(json!("9MB"), "9MB"), (Value::Null, "4MB")] {
+        roll(&db, json!({"parameters": {"work_mem": value}})).await;
+        assert_eq!(everywhere(&db, "SHOW work_mem").await, [shown; 3]);
+    }
+    assert_eq!(everywhere(&db, "SELECT pg_postmaster_start_time()").await, started);
+
+    // A replica may not have fewer than its primary, so going up and going down need opposite orders.
+    for (value, shown) in [(json!(150), "150"), (Value::Null, "100")] {
+        roll(&db, json!({"parameters": {"max_connections": value}})).await;
+        assert_eq!(everywhere(&db, "SHOW max_connections").await, [shown; 3]);
+    }
+    judge.assert_nothing_lost().await;
+    assert_eq!(db.epoch().await, 2, "one switchover going up, and a restart in place going down");
+}
+
+#[tokio::test]
+async fn a_minor_upgrade_rolls_the_replicas_and_then_switches_over() {
+    let sandbox = Sandbox::shared().await;
+    let db = sandbox.postgres("db", json!({})).await;
+    let judge = db.judge().await;
+    let old = db.status().await["image"].clone();
+    roll(
+        &db,
+        json!({"version": OTHER_POSTGRES_BUILD, "resources": {"limits": {"memory": "400Mi"}}}),
+    )
+    .await;
+
+    let new = db.status().await["image"].clone();
+    assert_ne!(new, old);
+    assert_eq!(db.pod("db-1").await["spec"]["containers"][0]["image"], new);
+    assert_eq!(everywhere(&db, "SHOW shared_buffers").await, ["100MB"; 3]);
+    assert_eq!(db.epoch().await, 2);
+    judge.assert_nothing_lost().await;
+}
+
+#[tokio::test]
+async fn a_bad_change_stops_at_one_replica_and_can_be_taken_back() {
+    let sandbox = Sandbox::shared().await;
+    let db = sandbox.postgres("db", json!({})).await;
+    let judge = db.judge().await;
+    let untouched = async || {
+        [db.pod("db-1").await, db.pod("db-2").await].map(|pod| pod["metadata"]["uid"].clone())
+    };
+    let before = untouched().await;
+
+    for (field, bad, condition, reason, text) in [
+        (
+            "parameters",
+            json!({"work_mem": "lots"}),
+            "Progressing",
+            "ParametersRefused",
+            "\"work_mem\"",
+        ),
+        (
+            "parameters",
+            json!({"shared_preload_libraries": "absent"}),
+            "Progressing",
+            "ParametersRefused",
+            "\"absent\"",
+        ),
+        ("image", json!("localhost/absent:1"), "Healthy", "Degraded", "localhost/absent"),
+        ("resources", json!({"requests": {"cpu": 1000}}), "Healthy", "Degraded", "Unschedulable"),
+    ] {
+        db.edit(json!({field: bad})).await;
+        db.wait_for(condition, reason, text).await;
+        judge.writes_flow().await;
+        roll(&db, json!({field: null})).await;
+    }
+    assert_eq!(untouched().await, before);
+    judge.assert_nothing_lost().await;
+}
+
+#[tokio::test]
+async fn scaling_changes_the_voters_and_moves_the_primary_out_of_the_way() {
+    let sandbox = Sandbox::shared().await;
+    let db = sandbox.postgres("db", json!({"instances": 1})).await;
+    let judge = db.judge().await;
+    db.edit(json!({"instances": 3})).await;
+    db.settled().await;
+    assert_eq!(db.status().await["durability"], "Strict");
+    sandbox.holdfast(&["switchover", "db", "--to=db-3"]).await.unwrap();
+
+    // Down and up again in one moment, and then down for good.
+    for instances in [2, 3] {
+        db.edit(json!({"instances": instances})).await;
+    }
+    db.settled().await;
+    db.edit(json!({"instances": 1})).await;
+    db.settled().await;
+    assert_eq!(db.primary().await, "db-1");
+    assert_eq!(
+        sandbox.kubectl(&["get", "pvc", "-o", "name"]).await.unwrap(),
+        "persistentvolumeclaim/db-1\n"
+    );
+    eventually("the slots to be dropped", async || {
+        ensure!(db.sql_in("db-1", "SELECT count(*) FROM pg_replication_slots").await? == "0");
+        Ok(())
+    })
+    .await;
+    judge.assert_nothing_lost().await;
+}
+
+mod long_tail {
+    use super::*;
+
+    #[tokio::test]
+    async fn strict_waits_for_a_replica_and_available_goes_on() {
+        let sandbox = Sandbox::shared().await;
+        let db = sandbox.postgres("db", json!({"instances": 2, "durability": "Strict"})).await;
+        let judge = db.judge().await;
+        db.agent("db-2").await.pause(&sandbox);
+        db.block_log("db-1", "db-2").await;
+        db.wait_for("Ready", "NoPrimary", "writes wait for a replica").await;
+        let waiting = std::time::Instant::now();
+        db.wait_for("Durable", "Replicated", "").await;
+        assert_eq!(judge.acknowledged_since(waiting), 0);
+
+        db.edit(json!({"durability": "Available"})).await;
+        judge.assert_nothing_lost().await;
+        db.wait_for("Durable", "OneCopy", "").await;
+    }
+
+    #[tokio::test]
+    async fn a_single_instance_restarts_in_place() {
+        let sandbox = Sandbox::shared().await;
+        let db = sandbox.postgres("db", json!({"instances": 1})).await;
+        let (judge, uid) = (db.judge().await, db.pod("db-1").await["metadata"]["uid"].clone());
+        db.edit(json!({"parameters": {"shared_buffers": "40MB"}})).await;
+        db.settled().await;
+        assert_eq!(db.sql("SHOW shared_buffers").await, ["40MB"]);
+        assert_eq!(db.pod("db-1").await["metadata"]["uid"], uid);
+        judge.assert_nothing_lost().await;
+    }
+}
