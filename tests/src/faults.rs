@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 pub use nix::sys::signal::Signal;
 use nix::unistd::Pid;
-use serde_json::json;
+use serde_json::{Value, json};
 use xtask::cmd;
 use xtask::lab::{self, Host, Node, network, volumes};
 use xtask::shell::Run;
@@ -70,6 +70,13 @@ impl Sandbox {
         .await;
     }
 
+    /// Makes every write to a volume hang.
+    pub async fn freeze(&self, node: Node, volume: &str) {
+        let [frozen, thawed] = [volume, volume].map(str::to_owned);
+        self.afterwards(move || volumes::thaw(node, &thawed));
+        blocking(move || volumes::freeze(node, &frozen)).await.unwrap();
+    }
+
     /// Drops the packets from one address to another on `node`. `ports` narrows that, as iptables
     /// options do.
     pub async fn block(&self, node: Node, from: &str, to: &str, ports: &str) -> Block {
@@ -132,26 +139,34 @@ impl Block {
 pub struct Process(Pid);
 
 impl Process {
-    /// The container's first process, in the pod that has these environment variables.
-    pub fn first_in(node: Node, environment: &[String]) -> Result<Self> {
-        let matches = |process: &Process| {
-            let variables = process.read("environ");
-            process.read("cgroup").contains(&format!("holdfast-{node}"))
-                && process.status("NSpid").split_whitespace().last() == Some("1")
-                && environment
-                    .iter()
-                    .all(|wanted| variables.split('\0').any(|variable| variable == wanted))
-        };
-        Self::all()
-            .find(matches)
-            .with_context(|| format!("no process on {node} has {environment:?}"))
+    /// The first process of a pod's first container.
+    pub fn first_in(pod: &Value) -> Result<Self> {
+        Self::find_in(pod, |process| process.status("NSpid").split_whitespace().last() == Some("1"))
     }
 
-    pub fn child(self, name: &str) -> Result<Self> {
-        let matches = |process: &Process| {
-            process.status("PPid") == self.0.to_string() && process.status("Name") == name
-        };
-        Self::all().find(matches).with_context(|| format!("there is no {name} process"))
+    /// The main process of the PostgreSQL server in a pod.
+    pub fn server_of(pod: &Value) -> Result<Self> {
+        Self::find_in(pod, |process| {
+            process.status("Name") == "postgres" && process.read("cmdline").contains("\0-D\0")
+        })
+    }
+
+    fn find_in(pod: &Value, wanted: impl Fn(&Process) -> bool) -> Result<Self> {
+        let id = pod["status"]["containerStatuses"][0]["containerID"]
+            .as_str()
+            .and_then(|id| id.strip_prefix("containerd://"));
+        let id = id.context("the pod has no container")?;
+        Self::all()
+            .find(|process| wanted(process) && process.read("cgroup").contains(id))
+            .context("the pod has no such process")
+    }
+
+    pub async fn ended(self) {
+        eventually("a process to end", async || {
+            ensure!(self.read("cmdline").is_empty(), "{self:?} still runs");
+            Ok(())
+        })
+        .await;
     }
 
     fn all() -> impl Iterator<Item = Process> {
@@ -181,7 +196,11 @@ impl Process {
     }
 
     pub fn signal(self, signal: Signal) {
-        nix::sys::signal::kill(self.0, signal).unwrap();
+        match nix::sys::signal::kill(self.0, signal) {
+            // An earlier fault may have ended it.
+            Ok(()) | Err(nix::errno::Errno::ESRCH) => {}
+            Err(error) => panic!("cannot signal {self:?}: {error}"),
+        }
     }
 
     /// Stops it until it gets SIGCONT, or the test ends.
@@ -200,16 +219,12 @@ impl Process {
 impl Database<'_> {
     /// The first process of an instance's pod.
     pub async fn agent(&self, pod: &str) -> Process {
-        let uid = format!(
-            "HOLDFAST_POD_UID={}",
-            self.pod(pod).await["metadata"]["uid"].as_str().unwrap()
-        );
-        Process::first_in(self.node_of(pod).await, &[uid]).unwrap()
+        eventually("the agent", async || Process::first_in(&self.pod(pod).await)).await
     }
 
     /// The server's main process.
     pub async fn server(&self, pod: &str) -> Process {
-        self.agent(pod).await.child("postgres").unwrap()
+        eventually("the server", async || Process::server_of(&self.pod(pod).await)).await
     }
 
     /// The node and the name of an instance's volume.
@@ -220,14 +235,7 @@ impl Database<'_> {
 
     pub async fn freeze_disk(&self, pod: &str) {
         let (node, volume) = self.volume(pod).await;
-        let frozen = volume.clone();
-        self.sandbox.afterwards(move || volumes::thaw(node, &frozen));
-        blocking(move || volumes::freeze(node, &volume)).await.unwrap();
-    }
-
-    pub async fn thaw_disk(&self, pod: &str) {
-        let (node, volume) = self.volume(pod).await;
-        blocking(move || volumes::thaw(node, &volume)).await.unwrap();
+        self.sandbox.freeze(node, &volume).await;
     }
 
     /// Drops what the server in one pod sends to another pod. Heartbeats still pass.

@@ -41,9 +41,10 @@ pub struct Verdict {
 
 impl Judge {
     pub async fn start(login: Login) -> Self {
-        let table = "CREATE TABLE IF NOT EXISTS ledger (id int8 PRIMARY KEY); SELECT coalesce(max(id), 0) + 1000000 FROM ledger";
-        let first =
-            eventually("the ledger", async || Ok(login.query(table).await?[0].parse()?)).await;
+        let table = "CREATE TABLE IF NOT EXISTS ledger (id int8 PRIMARY KEY)";
+        eventually("the ledger", async || login.query(table).await).await;
+        // Judges may share a database, so each has a range of its own.
+        let first = i64::from(rand::random::<u32>()) << 30;
         let ledger = Arc::new(Ledger { next_id: AtomicI64::new(first), ..Ledger::default() });
         let writers = vec![tokio::spawn(keep_writing(login.clone(), ledger.clone()))];
         let judge = Judge { login, ledger, writers };

@@ -46,9 +46,9 @@ enum Task {
 enum Lab {
     /// Start whatever is not running, and install the current build
     Up {
-        /// Install an optimised build
+        /// Install an optimised build, and the images that benchmarks compare it with
         #[arg(long)]
-        release: bool,
+        bench: bool,
     },
     /// Remove the cluster and its data
     Down,
@@ -78,7 +78,12 @@ enum Lab {
     },
     /// The part of `up` that needs root
     #[command(hide = true)]
-    Install { holdfast: PathBuf, storage: PathBuf },
+    Install {
+        holdfast: PathBuf,
+        storage: PathBuf,
+        #[arg(long)]
+        peers: bool,
+    },
     /// The root process of a node, or of the hub
     #[command(hide = true)]
     Boot { node: Option<Node> },
@@ -123,11 +128,11 @@ fn run_lab(task: Lab) -> Result<ExitCode> {
         ExitCode::from(status.code().and_then(|code| u8::try_from(code).ok()).unwrap_or(1))
     };
     match task {
-        Lab::Up { release } => up(release)?,
+        Lab::Up { bench } => up(bench)?,
         _ if !nix::unistd::geteuid().is_root() => {
             return Ok(exit_code(xtask_as_root()?.args(std::env::args_os().skip(1)).status()?));
         }
-        Lab::Install { holdfast, storage } => lab::up(&holdfast, &storage)?,
+        Lab::Install { holdfast, storage, peers } => lab::up(&holdfast, &storage, peers)?,
         Lab::Down => lab::down()?,
         Lab::Cut { node } => lab::network::cut(node)?,
         Lab::Heal { node } => lab::network::heal(node)?,
@@ -144,16 +149,20 @@ fn run_lab(task: Lab) -> Result<ExitCode> {
 }
 
 /// Builds as the caller, so that root owns nothing in the checkout.
-fn up(release: bool) -> Result<()> {
+fn up(bench: bool) -> Result<()> {
     let [mut holdfast, storage] = cargo::build(["holdfast", "lab-storage"], false)?;
-    if release {
+    if bench {
         [holdfast] = cargo::build(["holdfast"], true)?;
     }
-    xtask_as_root()?.args(["lab", "install"]).args([holdfast, storage]).show()
+    xtask_as_root()?
+        .args(["lab", "install"])
+        .args([holdfast, storage])
+        .args(bench.then_some("--peers"))
+        .show()
 }
 
-fn run_on_lab(program: &str, arguments: &[OsString], release: bool) -> Result<()> {
-    up(release)?;
+fn run_on_lab(program: &str, arguments: &[OsString], bench: bool) -> Result<()> {
+    up(bench)?;
     let [program] = cargo::build([program], false)?;
     xtask_as_root()?.args(["lab", "exec", "--"]).arg(program).args(arguments).show()
 }

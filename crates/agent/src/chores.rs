@@ -1,12 +1,14 @@
 //! Upkeep that must never delay a failover: settings, passwords, and the replicas' log.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use holdfast_api::instance::Restart;
-use holdfast_engine::{Account, Settings};
+use holdfast_api::names::path;
+use holdfast_engine::{Account, Settings, files};
 
 use crate::repository::SecretData;
 use crate::world::World;
@@ -70,7 +72,9 @@ impl Parameters {
                 answers,
             )
         });
-        let wanted = Settings { parameters: config.parameters, volume_bytes: config.volume_bytes };
+        // A claim may not have grown as asked, and a folder of the node has no limit of its own.
+        let volume_bytes = config.volume_bytes.min(files::capacity(Path::new(path::VOLUME))?);
+        let wanted = Settings { parameters: config.parameters, volume_bytes };
         if self.wanted.as_ref() != Some(&wanted) {
             let last_good = if self.wanted.is_some() { self.given.clone() } else { proven.clone() };
             self.refusal =

@@ -21,6 +21,10 @@ pub async fn run(agent: &Arc<Agent>) -> Result<()> {
 
     let mut failures = 0;
     loop {
+        // Before the mirror, which a failed disk would hold up for ever.
+        if agent.read(World::is_deposed) {
+            agent.server.kill().await;
+        }
         let (step, result) = match agent.read(|world| world.unmirrored().cloned()) {
             Some(record) => (Step::Rest, agent.save(|volume| volume.record = Some(record)).await),
             None => {

@@ -15,7 +15,7 @@ use crate::world::World;
 use crate::{Agent, peers};
 
 /// A new session costs the server a process, so only every so many probes opens one.
-const PROBES_PER_SESSION: u32 = 4;
+const PROBES_PER_SESSION: u64 = 4;
 
 pub async fn run(agent: &Arc<Agent>) {
     let tick = async {
@@ -31,7 +31,8 @@ pub async fn run(agent: &Arc<Agent>) {
 }
 
 async fn watch_server(agent: &Arc<Agent>) {
-    for count in 1.. {
+    let mut answered = true;
+    for count in 1u64.. {
         let active = |world: &World| matches!(world.role, Role::Leading(_) | Role::Following(_));
         let (term, leading) = agent
             .until(|world| active(world).then(|| (world.watch.term, world.lead().is_some())))
@@ -42,12 +43,11 @@ async fn watch_server(agent: &Arc<Agent>) {
         let answer = tokio::select! {
             biased;
             () = role_changed() => continue,
-            answer = agent.server.vitals(leading && count % PROBES_PER_SESSION == 0) => answer,
+            answer = agent.server.vitals(leading && (!answered || count % PROBES_PER_SESSION == 0)) => answer,
         };
         let consistent = agent.update(|world| {
-            // An error is an answer too: the server is starting, or is out of connections.
-            world.watch.server_unanswered.observe(false, world.now);
-            let answered = answer.map(|vitals| world.note_vitals(vitals)).is_ok();
+            answered = answer.map(|vitals| world.note_vitals(vitals)).is_ok();
+            world.watch.server_unanswered.observe(!answered, world.now);
             answered && matches!(world.volume.content, Volume::Copied(_))
         });
         if consistent {

@@ -54,6 +54,7 @@ fn report(agent: &Agent, world: &World) -> Report {
         activity,
         message: message.chars().take(LONGEST_MESSAGE).collect(),
         has_data: world.content() == Volume::Whole,
+        disk_failed: world.watch.disk_failed,
         revision: progress.revision.clone(),
         restart: progress.restart,
         refused_parameters: progress.refused_parameters.clone(),
@@ -91,7 +92,8 @@ fn activity(agent: &Agent, world: &World) -> (Activity, String) {
 /// A ready replica is in the read Service. The write Service takes no notice of readiness.
 pub async fn serve_probes(agent: &Arc<Agent>) -> Result<()> {
     let ready = async |State(agent): State<Arc<Agent>>| {
-        let ready = agent.read(|world| world.lead().is_some() || world.is_streaming());
+        let ready = agent
+            .read(|world| world.lead().is_some() && !world.is_deposed() || world.is_streaming());
         if ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
     };
     let routes = Router::new()

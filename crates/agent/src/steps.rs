@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use holdfast_api::database::{Origin, OriginKind};
 use holdfast_api::instance::{Restart, Seed};
 use holdfast_api::record::{Cause, Epoch, Position, Record};
-use holdfast_engine::{Upstream, files};
+use holdfast_engine::{LogLost, Upstream, files};
 use holdfast_plan::failover::{self, Lead, Role, Step, Volume};
 
 use crate::world::World;
@@ -92,7 +92,12 @@ pub async fn perform(agent: &Arc<Agent>, step: &Step) -> Result<()> {
         }
         Step::Promote => {
             let (record, end) = (record()?, agent.read(|world| world.sealed_at));
-            let forks = start(agent, server.promote(record.epoch, end, record.quorum())).await?;
+            let promoted = start(agent, server.promote(record.epoch, end, record.quorum())).await;
+            if promoted.as_ref().is_err_and(anyhow::Error::is::<LogLost>) {
+                agent.save(|volume| volume.content = Volume::Torn).await?;
+            }
+            let forks = promoted?;
+            agent.update(|world| (world.promoted, world.progress.error) = (true, None));
             // The slots and the note on the volume are both due before a replica connects.
             tokio::try_join!(retain_log(agent), agent.save(|volume| volume.led = record.epoch))?;
             lead(agent, &record, forks);
@@ -121,7 +126,7 @@ pub async fn perform(agent: &Arc<Agent>, step: &Step) -> Result<()> {
         }
         Step::Route => route(agent, &record()?).await?,
         Step::Retire => retire(agent, record()?.epoch).await?,
-        Step::Exit => server.stop(SHUTDOWN_PATIENCE).await?,
+        Step::Exit => server.stop(SHUTDOWN_PATIENCE).await,
     }
     Ok(())
 }
@@ -215,7 +220,7 @@ async fn seed(agent: &Arc<Agent>) -> Result<()> {
 async fn wipe(agent: &Arc<Agent>) -> Result<()> {
     agent.save(|volume| volume.content = Volume::Torn).await?;
     agent.update(|world| world.take_role(Role::Stopped));
-    agent.server.stop(Duration::ZERO).await?;
+    agent.server.kill().await;
     let data = agent.server.data_folder().to_owned();
     files::blocking(move || files::remove(&data)).await?;
     agent.update(|world| (world.failed_starts, world.sealed_at) = (0, Position::default()));
@@ -238,7 +243,11 @@ async fn rewind(agent: &Arc<Agent>) -> Result<()> {
         world.sealed_at = Position::default();
         world.take_role(Role::Stopped);
     });
-    agent.server.rewind(upstream).await.context("cannot rewind, so the volume is cloned afresh")?;
+    agent
+        .server
+        .rewind(upstream, fork)
+        .await
+        .context("cannot rewind, so the volume is cloned afresh")?;
     agent.save(|volume| volume.content = Volume::Copied(upstream.epoch)).await
 }
 
@@ -271,5 +280,6 @@ async fn retire(agent: &Agent, epoch: Epoch) -> Result<()> {
         !world.leaving
             && world.board.request.is_some_and(|request| request.to == Some(agent.options.ordinal))
     });
-    agent.server.stop(if in_place { SHUTDOWN_PATIENCE } else { HANDOVER_PATIENCE }).await
+    agent.server.stop(if in_place { SHUTDOWN_PATIENCE } else { HANDOVER_PATIENCE }).await;
+    Ok(())
 }

@@ -89,6 +89,8 @@ pub struct Report {
     pub message: String,
     /// Whether its volume holds a copy that could take over.
     pub has_data: bool,
+    /// Writes to its volume fail.
+    pub disk_failed: bool,
     /// The [`Config::revision`] that is in effect.
     pub revision: String,
     pub restart: Restart,

@@ -39,6 +39,11 @@ use crate::replication::ReplicationSpec;
         "message": "Holdfast runs PostgreSQL 15 and later: choose a newer version",
     },
     {
+        "rule": "has(self.image) || !string(self.version).contains('alpine')",
+        "fieldPath": ".version",
+        "message": "the Alpine images have another user than Holdfast runs as: choose a Debian tag, such as \"17\"",
+    },
+    {
         "rule": "string(self.version).find('^[0-9]+') == string(oldSelf.version).find('^[0-9]+')",
         "fieldPath": ".version",
         "message": "the major version cannot change: create a new database, and copy the data with pg_dump",

@@ -69,6 +69,12 @@ pub fn list(folder: &Path) -> Result<Vec<String>> {
     Ok(names)
 }
 
+/// The size of the file system that holds `path`.
+pub fn capacity(path: &Path) -> Result<u64> {
+    let figures = nix::sys::statvfs::statvfs(path).context("cannot measure the volume")?;
+    Ok(figures.blocks().saturating_mul(figures.fragment_size()))
+}
+
 /// Makes everything on the file system that holds `path` durable.
 pub async fn sync_volume(path: &Path) -> Result<()> {
     let path = path.to_owned();

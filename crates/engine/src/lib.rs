@@ -97,7 +97,8 @@ pub trait Server: Send + Sync {
     /// The server's own account of why it last exited, if it gave one.
     fn last_words(&self) -> Option<String>;
     /// Stops it cleanly, or kills it once that has taken `patience`.
-    async fn stop(&self, patience: Duration) -> Result<()>;
+    async fn stop(&self, patience: Duration);
+    async fn kill(&self);
 }
 
 /// The primary, as one of its replicas reaches it.
@@ -120,7 +121,7 @@ pub trait Replicated: Server {
         fork: Option<Position>,
         end: Position,
     ) -> Result<()>;
-    async fn rewind(&self, upstream: Upstream) -> Result<()>;
+    async fn rewind(&self, upstream: Upstream, fork: Option<Position>) -> Result<()>;
     async fn follow(&self, upstream: Upstream) -> Result<()>;
     /// Once this returns, the log is durable up to the position and nothing more can be added.
     async fn seal(&self) -> Result<Position>;
@@ -142,6 +143,16 @@ pub trait Replicated: Server {
     async fn oldest_offset(&self) -> Result<u64>;
     /// Asks the server how it is. A hung server does not answer; `afresh` also tries a new connection.
     async fn vitals(&self, afresh: bool) -> Result<Vitals>;
+}
+
+/// A promotion found less of the log than was sealed. The volume must never vote again.
+#[derive(Debug)]
+pub struct LogLost(pub String);
+
+impl std::fmt::Display for LogLost {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(out, "the volume is damaged: {}", self.0)
+    }
 }
 
 #[derive(Clone, Debug, Default)]

@@ -18,6 +18,7 @@ use k8s_openapi::api::rbac::v1::{Role, RoleBinding};
 use kube::api::{ApiResource, DynamicObject, PartialObjectMeta};
 use kube::runtime::controller::{self, Action, Controller};
 use kube::runtime::reflector::ObjectRef;
+use kube::runtime::utils::Backoff;
 use kube::runtime::watcher;
 use kube::{Api, ResourceExt};
 
@@ -120,9 +121,25 @@ fn controller(
         controller =
             controller.watches_with(all(context, resource), resource.clone(), ours.clone(), owner);
     }
-    controller.with_config(
+    controller.trigger_backoff(ShortPause).with_config(
         controller::Config::default().concurrency(8).debounce(Duration::from_millis(30)),
     )
+}
+
+/// A controller's watches share one back-off, and each fails when the API server restarts. One
+/// that grew with every failure would leave the controller deaf for minutes.
+struct ShortPause;
+
+impl Iterator for ShortPause {
+    type Item = Duration;
+
+    fn next(&mut self) -> Option<Duration> {
+        Some(Duration::from_millis(300))
+    }
+}
+
+impl Backoff for ShortPause {
+    fn reset(&mut self) {}
 }
 
 fn drive(

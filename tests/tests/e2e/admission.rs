@@ -24,6 +24,7 @@ async fn a_wrong_spec_is_refused_with_the_field_and_the_mend() {
         ),
         (json!({"durability": "strict"}), ["spec.durability", "\"Strict\""]),
         (json!({"version": "latest"}), ["spec.version", "such as \"17\""]),
+        (json!({"version": "17-alpine"}), ["spec.version", "Debian tag"]),
         (json!({"version": "14.2"}), ["spec.version", "15 and later"]),
         (json!({"storage": {"size": "10GB"}}), ["spec.storage.size", "such as 10Gi"]),
         (json!({"storage": {"size": 10}}), ["spec.storage.size", "with its unit"]),

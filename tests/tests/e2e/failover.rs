@@ -106,8 +106,7 @@ async fn a_killed_or_hung_server_agent_or_disk_is_failed_over() {
         db.successor_of(&primary).await;
         judge.assert_nothing_lost().await;
         event(&db, "Failover", cause).await;
-        agent.signal(Signal::SIGCONT);
-        db.thaw_disk(&primary).await;
+        sandbox.mend();
         db.settled().await;
     }
 }
@@ -370,6 +369,43 @@ mod long_tail {
         db.server("db-3").await.signal(Signal::SIGKILL);
         db.wait_for("Healthy", "Degraded", "db-3").await;
         db.server("db-1").await.signal(Signal::SIGKILL);
+        judge.assert_nothing_lost().await;
+    }
+
+    #[tokio::test]
+    async fn a_candidate_that_admits_no_session_yet_is_promoted() {
+        let sandbox = Sandbox::shared().await;
+        let db = sandbox.postgres("db", json!({})).await;
+        let judge = db.judge().await;
+        // A replica that restarts cannot open while a transaction with this many subtransactions runs.
+        let long = db.login().await.connect().await.unwrap();
+        let nested = "SAVEPOINT s; INSERT INTO nested DEFAULT VALUES;".repeat(100);
+        long.batch_execute(&format!("BEGIN; CREATE TABLE nested (); {nested}")).await.unwrap();
+        db.sql_in("db-1", "CHECKPOINT").await.unwrap();
+        judge.writes_flow().await;
+        for pod in ["db-2", "db-3"] {
+            db.sql_in(pod, "CHECKPOINT").await.unwrap();
+            db.server(pod).await.signal(Signal::SIGKILL);
+            eventually("the replica to refuse sessions", async || {
+                let refusal = db.sql_in(pod, "SELECT").await.err().map(|error| error.to_string());
+                ensure!(refusal.is_some_and(|text| text.contains("not yet accepting connections")));
+                Ok(())
+            })
+            .await;
+        }
+        db.server("db-1").await.signal(Signal::SIGKILL);
+        db.successor_of("db-1").await;
+        judge.assert_nothing_lost().await;
+    }
+
+    #[tokio::test]
+    async fn a_primary_that_turns_new_clients_away_is_replaced() {
+        let sandbox = Sandbox::shared().await;
+        let db = sandbox.postgres("db", json!({})).await;
+        let judge = db.judge().await;
+        // This asks for a shutdown that waits for every session to end.
+        db.server("db-1").await.signal(Signal::SIGTERM);
+        db.successor_of("db-1").await;
         judge.assert_nothing_lost().await;
     }
 

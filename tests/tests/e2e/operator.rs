@@ -72,12 +72,13 @@ async fn the_leader_serves_health_and_metrics() {
 async fn a_standby_takes_over_from_a_paused_leader_which_then_steps_down() {
     let sandbox = Sandbox::alone().await;
     sandbox.change_operator(2, None).await;
-    let (paused, node) = eventually("a leader", async || {
+    let (paused, _) = eventually("a leader", async || {
         let leader = leader(&sandbox).await?;
         operator_pods().await?.into_iter().find(|(pod, _)| *pod == leader).context("there is none")
     })
     .await;
-    let process = Process::first_in(node, &[format!("HOLDFAST_POD={paused}")]).unwrap();
+    let pod = sandbox.kubectl(&["get", SYSTEM, "pod", &paused, "-o", "json"]).await.unwrap();
+    let process = Process::first_in(&serde_json::from_str(&pod).unwrap()).unwrap();
     process.pause(&sandbox);
 
     let db = sandbox.postgres("db", json!({"instances": 1})).await;

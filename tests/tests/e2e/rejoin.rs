@@ -104,6 +104,22 @@ mod long_tail {
     }
 
     #[tokio::test]
+    async fn an_old_primary_is_cloned_once_its_successor_has_dropped_the_log_since_the_fork() {
+        let sandbox = Sandbox::shared().await;
+        let db = sandbox.postgres("db", json!({"storage": {"size": "500Mi"}})).await;
+        let judge = db.judge().await;
+        let (agent, before) = (db.agent("db-1").await, nonce(&db, 1).await);
+        agent.pause(&sandbox);
+        let successor = db.successor_of("db-1").await;
+        judge.writes_flow().await;
+        churn(&db, &successor, 20).await;
+        agent.signal(Signal::SIGCONT);
+        db.settled().await;
+        assert_ne!(nonce(&db, 1).await, before);
+        judge.assert_nothing_lost().await;
+    }
+
+    #[tokio::test]
     async fn an_instance_whose_node_never_returns_is_rebuilt_elsewhere() {
         let sandbox = Sandbox::alone().await;
         let db = sandbox.postgres("db", json!({"failover": {"rebuildAfter": "10s"}})).await;

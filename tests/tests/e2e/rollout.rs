@@ -45,6 +45,8 @@ async fn parameters_reload_where_they_can_and_roll_where_they_cannot() {
         assert_eq!(everywhere(&db, "SHOW work_mem").await, [shown; 3]);
     }
     assert_eq!(everywhere(&db, "SELECT pg_postmaster_start_time()").await, started);
+    let altered = db.sql_in("db-1", "ALTER SYSTEM SET synchronous_standby_names = ''").await;
+    assert!(altered.unwrap_err().to_string().contains("ALTER SYSTEM is not allowed"));
 
     // A replica may not have fewer than its primary, so going up and going down need opposite orders.
     for (value, shown) in [(json!(150), "150"), (Value::Null, "100")] {
@@ -99,6 +101,13 @@ async fn a_bad_change_stops_at_one_replica_and_can_be_taken_back() {
             "Progressing",
             "ParametersRefused",
             "\"absent\"",
+        ),
+        (
+            "parameters",
+            json!({"session_preload_libraries": "missing"}),
+            "Progressing",
+            "ParametersRefused",
+            "\"missing\"",
         ),
         ("image", json!("localhost/absent:1"), "Healthy", "Degraded", "localhost/absent"),
         ("resources", json!({"requests": {"cpu": 1000}}), "Healthy", "Degraded", "Unschedulable"),

@@ -47,14 +47,10 @@ pub(super) fn enter(node: Node) -> Result<()> {
     let mut hierarchies = hierarchies(&std::fs::read_to_string("/proc/self/cgroup")?, unified);
     hierarchies.retain(|hierarchy| hierarchy.mount_point().exists());
 
-    let mut made = std::fs::read_to_string(list_file(node)).unwrap_or_default();
+    let mut made = String::new();
     for hierarchy in &hierarchies {
         let parent = hierarchy.mount_point().join(&hierarchy.group);
         let group = parent.join(format!("holdfast-{node}"));
-        if unified {
-            // What an earlier boot left has controllers enabled, and so takes no process.
-            remove_tree(&group)?;
-        }
         std::fs::create_dir_all(&group)?;
         made += &format!("{}\n", group.display());
         std::fs::write(list_file(node), &made)?;

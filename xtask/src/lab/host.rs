@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use super::{hub, kubeconfig, network, node, program, search_path, state_dir};
+use super::{cgroups, hub, kubeconfig, network, node, program, search_path, state_dir};
 use crate::cmd;
 use crate::shell::{Run, wait_for};
 
@@ -116,7 +116,9 @@ impl Host {
             return Ok(());
         }
         if let Host::Node(node) = self {
-            super::cgroups::prepare_caller()?;
+            // The kubelet spends seconds on each group that an earlier boot left.
+            cgroups::remove(node)?;
+            cgroups::prepare_caller()?;
             network::power_on(node)?;
         }
         std::fs::create_dir_all(self.dir())?;

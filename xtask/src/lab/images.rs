@@ -12,6 +12,8 @@ use crate::shell::{Run, wait_for};
 
 /// BusyBox. It is also every pod's sandbox.
 pub const TOOLBOX: (&str, &str) = ("localhost/toolbox", "lab");
+/// What `cargo xtask bench failover` compares Holdfast with.
+pub const PATRONI: (&str, &str) = ("localhost/patroni", "patroni");
 /// A second build of PostgreSQL 17, as the target of a minor upgrade.
 pub const OTHER_POSTGRES_BUILD: &str = "17-trixie";
 
@@ -28,8 +30,8 @@ const POSTGRES_AFTER: &str = r#"chroot "$1" sh -ec '
     rm -rf /usr/lib/*/libLLVM* /usr/lib/*/libz3* /usr/lib/postgresql/17/lib/bitcode /usr/lib/postgresql/17/lib/llvmjit*
     rm -rf /usr/lib/*/perl /usr/share/perl /usr/share/i18n /usr/share/doc /usr/share/man /usr/share/locale/*/'"#;
 
-/// Builds what the cache lacks, and returns the archives.
-pub(super) fn build_stand_ins() -> Result<Vec<PathBuf>> {
+/// Builds what the cache lacks, and returns the archives. `peers` adds what benchmarks compare with.
+pub(super) fn build_stand_ins(peers: bool) -> Result<Vec<PathBuf>> {
     let toolbox = cached("toolbox", "busybox", |archive| {
         let layer = archive.with_extension("layer");
         oci::write_layer(&layer, &[("bin/busybox", Path::new("/bin/busybox"))])?;
@@ -37,12 +39,24 @@ pub(super) fn build_stand_ins() -> Result<Vec<PathBuf>> {
         Image { repository: TOOLBOX.0, tag: TOOLBOX.1, layer: &layer, config, as_if_pulled: false }
             .write(archive)
     })?;
+    let mut archives = vec![toolbox];
+    for tag in ["17", OTHER_POSTGRES_BUILD] {
+        archives.push(postgres_image(("docker.io/library/postgres", tag), "")?);
+    }
+    if peers {
+        archives.push(postgres_image(PATRONI, ",patroni,python3-kubernetes")?);
+    }
+    Ok(archives)
+}
 
-    let recipe = format!("{POSTGRES_BEFORE}{POSTGRES_AFTER}");
+/// Debian with PostgreSQL 17 and `more_packages`, laid out as the official image is.
+fn postgres_image((repository, tag): (&str, &str), more_packages: &str) -> Result<PathBuf> {
+    let recipe = format!("{POSTGRES_BEFORE}{POSTGRES_AFTER}{more_packages}");
     let layer = cached("postgres-layer", &recipe, |layer| {
-        eprintln!("lab: building the PostgreSQL image");
+        eprintln!("lab: building the image {repository}");
         let partial = layer.with_extension("partial.tar");
-        cmd!("mmdebstrap", "--variant=essential", "--include=postgresql-17,locales,tzdata")
+        cmd!("mmdebstrap", "--variant=essential")
+            .arg(format!("--include=postgresql-17,locales,tzdata{more_packages}"))
             .arg(format!("--essential-hook={POSTGRES_BEFORE}"))
             .arg(format!("--customize-hook={POSTGRES_AFTER}"))
             .arg("trixie")
@@ -50,29 +64,20 @@ pub(super) fn build_stand_ins() -> Result<Vec<PathBuf>> {
             .run()?;
         Ok(std::fs::rename(partial, layer)?)
     })?;
-    let mut archives = vec![toolbox];
-    for tag in ["17", OTHER_POSTGRES_BUILD] {
-        let config = json!({
-            "Env": [
-                "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/usr/lib/postgresql/17/bin",
-                "LANG=en_US.utf8",
-                "PG_MAJOR=17",
-                "PGDATA=/var/lib/postgresql/data",
-            ],
-            "Cmd": ["postgres"],
-            "StopSignal": "SIGINT",
-            "Labels": {"tag": tag},
-        });
-        archives.push(cached(
-            &format!("postgres-{tag}"),
-            &format!("{recipe}{config}"),
-            |archive| {
-                let repository = "docker.io/library/postgres";
-                Image { repository, tag, layer: &layer, config, as_if_pulled: true }.write(archive)
-            },
-        )?);
-    }
-    Ok(archives)
+    let config = json!({
+        "Env": [
+            "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/usr/lib/postgresql/17/bin",
+            "LANG=en_US.utf8",
+            "PG_MAJOR=17",
+            "PGDATA=/var/lib/postgresql/data",
+        ],
+        "Cmd": ["postgres"],
+        "StopSignal": "SIGINT",
+        "Labels": {"tag": tag},
+    });
+    cached(&format!("postgres-{tag}"), &format!("{recipe}{config}"), |archive| {
+        Image { repository, tag, layer: &layer, config, as_if_pulled: true }.write(archive)
+    })
 }
 
 /// The file for `recipe`, built unless an earlier run left it.

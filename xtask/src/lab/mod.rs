@@ -64,10 +64,10 @@ pub fn kubectl(arguments: &[&str]) -> Command {
 }
 
 /// Leaves a whole, running cluster with `holdfast` installed, doing only what is missing.
-pub fn up(holdfast: &Path, storage: &Path) -> Result<()> {
+pub fn up(holdfast: &Path, storage: &Path, peers: bool) -> Result<()> {
     let _lock = lock()?;
     packages::install()?;
-    let stand_ins = images::build_stand_ins()?;
+    let stand_ins = images::build_stand_ins(peers)?;
 
     let complete = state_dir().join("complete");
     let fresh = !(complete.exists() && Host::Hub.is_running());

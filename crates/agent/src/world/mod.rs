@@ -31,6 +31,8 @@ pub struct World {
     pub role: Role,
     /// When the role was taken.
     role_since: Duration,
+    /// The server has been promoted, and the role is about to follow.
+    pub promoted: bool,
     /// The end of the log when it was last sealed.
     pub sealed_at: Position,
     /// The address that a replica's server was pointed at.
@@ -84,6 +86,7 @@ impl World {
             volume,
             role: Role::Stopped,
             role_since: Duration::ZERO,
+            promoted: false,
             sealed_at: Position::default(),
             upstream: None,
             leaving: false,
@@ -129,6 +132,7 @@ impl World {
         }
         self.role = role;
         self.role_since = self.now;
+        self.promoted = false;
         self.watch.forget_server();
     }
 
@@ -208,9 +212,14 @@ impl World {
             && pod.ends_with(&format!("-{}", self.ordinal))
     }
 
+    /// Whether this runs as the primary of an epoch that a later one has fenced off.
+    pub fn is_deposed(&self) -> bool {
+        self.lead().is_some_and(|lead| self.fence() != (lead.epoch, None))
+    }
+
     /// Whether this is the primary, and clients reach it.
     pub fn is_open(&self) -> bool {
-        self.lead().is_some_and(|lead| lead.open) && self.is_routed()
+        self.lead().is_some_and(|lead| lead.open) && self.is_routed() && !self.is_deposed()
     }
 
     /// The heartbeats of the peers that are not silent.

@@ -131,6 +131,7 @@ impl World {
             return Some(Cause::DiskFailed);
         }
         match self.role {
+            _ if self.volume.content != Volume::Whole => Some(Cause::VolumeLost),
             Role::Leading(_) if watch.server_unanswered.length(now) >= after => {
                 Some(Cause::ServerHung)
             }
@@ -138,6 +139,7 @@ impl World {
                 (watch.acknowledgement_stalled >= after).then_some(Cause::StreamStalled)
             }
             Role::Retired(_) => None,
+            _ if self.promoted && self.progress.error.is_none() => None,
             // A promotion may replay for as long as it needs, unless it fails.
             _ => (self.volume.led == record.epoch || self.progress.error.is_some())
                 .then_some(Cause::ServerDown),

@@ -41,7 +41,7 @@ pub async fn take(instance: &Instance, writer: &mut BackupWriter) -> Result<Desc
         bail!("this instance is no longer the primary")
     };
     // The backup and its slot end with this session, so nothing is left behind if the agent dies.
-    let session = sql::connect(&instance.home.run).await?;
+    let session = instance.connect().await?;
     session.batch_execute("SELECT pg_create_physical_replication_slot('holdfast_backup_' || pg_backend_pid(), true, true)").await?;
     let log_start = sql::offset(&session, "pg_backup_start('holdfast', true)").await?;
 

@@ -27,6 +27,7 @@ pub const CAPACITIES: [(&str, u64, &str); 5] = [
 
 #[derive(Clone, Debug, Default)]
 pub struct Config {
+    pub major: u32,
     pub settings: Settings,
     pub duty: Duty,
     /// On a replica: its primary's values of [`CAPACITIES`].
@@ -161,6 +162,7 @@ impl Config {
             // The agent decides what follows a crash.
             ("restart_after_crash", "off".into()),
         ];
+        values.extend((self.major >= 17).then(|| ("allow_alter_system", "off".into())));
         match &self.duty {
             Duty::Primary { epoch, quorum, .. } => values.extend([
                 ("synchronous_standby_names", standby_names(*epoch, quorum)),

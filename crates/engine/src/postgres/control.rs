@@ -12,6 +12,7 @@ use super::wal::{self, Wal};
 use crate::process;
 
 pub struct Control {
+    /// Cleanly, and not as a replica, which may have log that it has not replayed.
     pub shut_down: bool,
     /// Where replay would start, and on which timeline.
     pub redo: u64,
@@ -34,7 +35,7 @@ impl Control {
         let capacities =
             CAPACITIES.iter().map(|(name, _, label)| anyhow::Ok((*name, number(label)?)));
         Ok(Control {
-            shut_down: field("Database cluster state")?.starts_with("shut down"),
+            shut_down: field("Database cluster state")? == "shut down",
             redo: wal::parse_lsn(field("Latest checkpoint's REDO location")?)?,
             timeline: number("Latest checkpoint's TimeLineID")?,
             capacities: capacities.collect::<Result<_>>()?,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, anyhow, ensure};
 use nix::sys::signal::Signal;
 use parking_lot::Mutex;
 use tokio::process::Command;
@@ -22,13 +22,14 @@ pub const STANDBY_SIGNAL: &str = "standby.signal";
 pub struct Instance {
     pub home: Home,
     pub data: PathBuf,
+    major: u32,
     pub process: Process,
     pub config: Mutex<Config>,
     /// The files have changed since the server was last asked whether it must restart.
     pub restart_unknown: AtomicBool,
     /// Commits waited for nobody before, and the server may not yet know that they now must.
     pub waiting_unproven: AtomicBool,
-    session: sql::Shared,
+    session: Mutex<Option<Arc<Client>>>,
     /// A server that is told to reload before it has set up its signals dies of it.
     starting: tokio::sync::Mutex<()>,
 }
@@ -40,20 +41,63 @@ impl Instance {
             files::replace(&home.run.join(name), pem)?;
         }
         let data = home.volume.join("postgres");
+        let major = home.version.parse().context("the major version is not a number")?;
         Ok(Instance {
+            major,
             process: Process::new("postgres", &data),
             home,
             data,
-            config: Mutex::default(),
+            config: Mutex::new(Config { major, ..Config::default() }),
             restart_unknown: AtomicBool::new(true),
             waiting_unproven: AtomicBool::new(false),
-            session: sql::Shared::default(),
+            session: Mutex::default(),
             starting: tokio::sync::Mutex::new(()),
         })
     }
 
+    pub async fn connect(&self) -> Result<Client, tokio_postgres::Error> {
+        sql::connect(&self.home.run, self.major).await
+    }
+
+    /// A session that is opened again when it breaks. Only short queries may share it.
     pub async fn session(&self) -> Result<Arc<Client>> {
-        self.session.get(&self.home.run).await
+        let open = self.session.lock().clone().filter(|client| !client.is_closed());
+        if let Some(client) = open {
+            return Ok(client);
+        }
+        let client = Arc::new(self.connect().await?);
+        *self.session.lock() = Some(client.clone());
+        Ok(client)
+    }
+
+    /// Fails if the server turns new sessions away for any reason but being full.
+    pub async fn admits_sessions(&self) -> Result<()> {
+        match self.connect().await {
+            Err(error) if !sql::is_overload(&error) => {
+                // A server that is shutting down waits for this session to end.
+                self.session.lock().take();
+                Err(error
+                    .as_db_error()
+                    .map_or(anyhow!("{error}"), |refusal| anyhow!("{}", refusal.message())))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Undoes ALTER SYSTEM, which could override the spec and with it the promise about commits.
+    pub async fn undo_alter_system(&self) -> Result<bool> {
+        let file = self.data.join("postgresql.auto.conf");
+        files::blocking(move || {
+            let altered = std::fs::metadata(&file).is_ok_and(|found| found.len() > 0);
+            if altered { files::replace(&file, "").map(|()| true) } else { Ok(false) }
+        })
+        .await
+    }
+
+    pub fn ensure_running(&self) -> Result<()> {
+        let why = || self.last_words().unwrap_or("it exited".into());
+        ensure!(self.is_running(), "the server did not start: {}", why());
+        Ok(())
     }
 
     pub fn duty(&self) -> Duty {
@@ -105,11 +149,10 @@ impl Instance {
         files::blocking(move || {
             // The kubelet opens the folder to the pod's group, which the server refuses.
             std::fs::set_permissions(&data, PermissionsExt::from_mode(0o700))?;
-            // ALTER SYSTEM could undo the spec, and with it the promise about commits.
-            files::replace(&data.join("postgresql.auto.conf"), "")?;
             files::remove(&data.join("postmaster.pid"))
         })
         .await?;
+        self.undo_alter_system().await?;
         files::remove(&self.home.run.join(format!(".s.PGSQL.{}.lock", super::PORT)))
     }
 
@@ -129,7 +172,8 @@ impl Instance {
 
     async fn wait_for_pid_file(&self, done: impl Fn(&[&str]) -> bool) -> Result<()> {
         let mut pause = Pause::default();
-        while self.is_running() {
+        loop {
+            self.ensure_running()?;
             let text = tokio::fs::read_to_string(self.data.join("postmaster.pid"))
                 .await
                 .unwrap_or_default();
@@ -138,7 +182,6 @@ impl Instance {
             }
             pause.wait().await;
         }
-        bail!("the server did not start: {}", self.last_words().as_deref().unwrap_or("it exited"))
     }
 
     /// Replays the log, runs `statements` and shuts down cleanly, without a port.

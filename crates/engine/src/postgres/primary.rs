@@ -1,19 +1,23 @@
 //! A PostgreSQL primary: promotion, the replicas that its commits wait for, and their slots.
 
 use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use holdfast_api::record::{Epoch, Ordinal, Position, Quorum};
+use nix::sys::signal::Signal;
 
 use super::config::{self, Duty};
 use super::control::Control;
 use super::instance::{Instance, Pause, STANDBY_SIGNAL};
 use super::wal::{Wal, format_lsn};
 use super::{replica, sql};
-use crate::{ReplicaVitals, Server, Vitals, files};
+use crate::{LogLost, ReplicaVitals, Server, Vitals, files};
 
 /// How many earlier epochs the peers are told of. A member from before those is rewound.
 const FORKS_TOLD: usize = 32;
+/// Replay may take any time, but a server that is replaying still answers, if only to refuse.
+const PROMOTION_SILENCE: Duration = Duration::from_secs(10);
 
 pub async fn promote(
     instance: &Instance,
@@ -24,8 +28,9 @@ pub async fn promote(
     if !instance.is_running() {
         replica::start(instance, Duty::Sealed).await?;
     }
-    instance.ready().await?;
-    let revision = become_primary(instance, epoch, quorum).await?;
+    let closed = Duty::Primary { epoch, quorum: quorum.clone(), open: false };
+    instance.waiting_unproven.store(false, Ordering::SeqCst);
+    let revision = instance.change(|config| config.duty = closed).await?;
 
     // The server takes the first number without a history file. Filling the gap makes that the
     // epoch, so two candidates never share a timeline.
@@ -39,39 +44,56 @@ pub async fn promote(
     })
     .await?;
 
+    leave_recovery(instance).await?;
     instance.reloaded(revision).await?;
-    let session = instance.session().await?;
-    session.batch_execute("SELECT pg_promote(wait => false)").await?;
-    let mut pause = Pause::default();
-    while sql::value(&session, "SELECT pg_is_in_recovery()").await? {
-        pause.wait().await;
-    }
+    instance.change(|config| config.floors.clear()).await?;
 
     let forks = forks(instance, wal, epoch).await?;
     let began = forks.last().map_or(0, |fork| fork.offset);
-    ensure!(
-        began == end.offset,
-        "the server's log ended at {}, but it was sealed at {}",
-        format_lsn(began),
-        format_lsn(end.offset)
-    );
+    let mismatch = || {
+        format!(
+            "its log ended at {}, and was sealed at {}",
+            format_lsn(began),
+            format_lsn(end.offset)
+        )
+    };
+    ensure!(began >= end.offset, LogLost(mismatch()));
+    ensure!(began == end.offset, mismatch());
     Ok(forks)
+}
+
+/// Asks as `pg_ctl promote` does, since a replica that has just started may admit no session yet.
+async fn leave_recovery(instance: &Instance) -> Result<()> {
+    let (request, started) = (instance.data.join("promote"), Instant::now());
+    let mut pause = Pause::default();
+    loop {
+        // A server that is still starting deletes the file unread.
+        tokio::fs::write(&request, "").await?;
+        instance.process.signal(Signal::SIGUSR1);
+        pause.wait().await;
+        let answer = async {
+            if started.elapsed() > Duration::from_secs(1) {
+                instance.connect().await?;
+            }
+            sql::value::<bool>(&*instance.session().await?, "SELECT pg_is_in_recovery()").await
+        };
+        match tokio::time::timeout(PROMOTION_SILENCE, answer).await.context("the server hangs")? {
+            Ok(false) => return files::remove(&request),
+            _ => instance.ensure_running()?,
+        }
+    }
 }
 
 pub async fn resume(instance: &Instance, epoch: Epoch, quorum: &Quorum) -> Result<Vec<Position>> {
     instance.process.kill().await;
-    become_primary(instance, epoch, quorum).await?;
+    instance.waiting_unproven.store(false, Ordering::SeqCst);
+    let closed = Duty::Primary { epoch, quorum: quorum.clone(), open: false };
+    instance.change(|config| (config.duty, config.floors) = (closed, Default::default())).await?;
     let signal = instance.data.join(STANDBY_SIGNAL);
     files::blocking(move || files::remove(&signal)).await?;
     instance.start().await?;
     instance.ready().await?;
     forks(instance, Control::read(&instance.data).await?.wal, epoch).await
-}
-
-async fn become_primary(instance: &Instance, epoch: Epoch, quorum: &Quorum) -> Result<u64> {
-    instance.waiting_unproven.store(false, Ordering::SeqCst);
-    let duty = Duty::Primary { epoch, quorum: quorum.clone(), open: false };
-    instance.change(|config| (config.duty, config.floors) = (duty, Default::default())).await
 }
 
 /// Checks that the server writes on the epoch's timeline, and returns where the earlier ones end.
@@ -104,7 +126,7 @@ pub async fn confirm(instance: &Instance) -> Result<()> {
     };
     if instance.waiting_unproven.load(Ordering::SeqCst) {
         // Commits start to wait only once the checkpointer has reloaded, which a checkpoint proves.
-        sql::connect(&instance.home.run).await?.batch_execute("CHECKPOINT").await?;
+        instance.connect().await?.batch_execute("CHECKPOINT").await?;
         instance.waiting_unproven.store(false, Ordering::SeqCst);
     }
     let session = instance.session().await?;

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use holdfast_api::record::Position;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -75,7 +75,7 @@ pub async fn prepare_rewind(
     Ok(())
 }
 
-pub async fn rewind(instance: &Instance, upstream: Upstream) -> Result<()> {
+pub async fn rewind(instance: &Instance, upstream: Upstream, fork: Position) -> Result<()> {
     if !Control::read(&instance.data).await?.shut_down {
         // Its closing checkpoint must not remove the log that pg_rewind reads.
         instance.run_alone(&["--wal_keep_size=1TB"], "").await?;
@@ -88,6 +88,11 @@ pub async fn rewind(instance: &Instance, upstream: Upstream) -> Result<()> {
         &connection(instance, upstream, "rewind"),
     ]);
     process::run(rewind.arg("--target-pgdata").arg(&instance.data), "").await?;
+
+    // pg_rewind does not check this, and the server would wait for ever for the missing segment.
+    let wal = Control::read(&instance.data).await?.wal;
+    let complete = files::blocking(move || wal.has_segment(upstream.epoch, fork.offset)).await?;
+    ensure!(complete, "the primary no longer has the log from where the two forked");
     files::sync_volume(&instance.data).await
 }
 

@@ -90,11 +90,27 @@ impl Server for Instance {
                 .await
                 .map_err(|error| anyhow!(complaint(&error.to_string())))?;
         }
-        self.change(|config| config.settings = settings.clone()).await.map(drop)
+        // Some values are tried only as a session starts, and then keep every client out.
+        let serving = self.is_running() && self.session().await.is_ok();
+        let mut previous = settings.clone();
+        let revision =
+            self.change(|config| std::mem::swap(&mut config.settings, &mut previous)).await?;
+        if serving
+            && self.reloaded(revision).await.is_ok()
+            && let Err(refusal) = self.admits_sessions().await
+            && self.is_running()
+        {
+            self.change(|config| config.settings = previous).await?;
+            return Err(refusal);
+        }
+        Ok(())
     }
 
     async fn restart_needed(&self) -> Result<Restart> {
         let is_primary = matches!(self.duty(), Duty::Primary { .. });
+        if self.undo_alter_system().await? {
+            self.change(|_| {}).await?;
+        }
         if !is_primary {
             replica::track_capacities(self).await?;
         }
@@ -121,7 +137,7 @@ impl Server for Instance {
     }
 
     async fn ensure_account(&self, account: &Account) -> Result<()> {
-        let session = sql::connect(&self.home.run).await?;
+        let session = self.connect().await?;
         let exists = async |query: &str, name: &str| {
             anyhow::Ok(session.query_opt(query, &[&name]).await?.is_some())
         };
@@ -174,13 +190,16 @@ impl Server for Instance {
             .map(|line| complaint(line))
     }
 
-    async fn stop(&self, patience: Duration) -> Result<()> {
+    async fn stop(&self, patience: Duration) {
         self.process.signal(Signal::SIGINT);
         if tokio::time::timeout(patience, self.process.stopped()).await.is_err() {
             tracing::warn!("the server did not stop in time, and is killed");
         }
+        self.kill().await;
+    }
+
+    async fn kill(&self) {
         self.process.kill().await;
-        Ok(())
     }
 }
 
@@ -214,8 +233,8 @@ impl Replicated for Instance {
         replica::prepare_rewind(self, upstream, fork, end).await
     }
 
-    async fn rewind(&self, upstream: Upstream) -> Result<()> {
-        replica::rewind(self, upstream).await
+    async fn rewind(&self, upstream: Upstream, fork: Option<Position>) -> Result<()> {
+        replica::rewind(self, upstream, fork.context("its log is from too many epochs ago")?).await
     }
 
     async fn follow(&self, upstream: Upstream) -> Result<()> {
@@ -252,11 +271,7 @@ impl Replicated for Instance {
     }
 
     async fn prepare_to_stop(&self) -> Result<()> {
-        sql::connect(&self.home.run)
-            .await?
-            .batch_execute("CHECKPOINT")
-            .await
-            .context("the checkpoint failed")
+        self.connect().await?.batch_execute("CHECKPOINT").await.context("the checkpoint failed")
     }
 
     async fn retain_log_for(&self, replicas: &[Ordinal]) -> Result<()> {
@@ -269,9 +284,8 @@ impl Replicated for Instance {
     }
 
     async fn vitals(&self, afresh: bool) -> Result<Vitals> {
-        // Only a new session shows whether the server's first process still works. A refusal does too.
-        if afresh && let Err(error) = sql::connect(&self.home.run).await {
-            ensure!(error.as_db_error().is_some(), error);
+        if afresh {
+            self.admits_sessions().await?;
         }
         match self.duty() {
             Duty::Primary { epoch, .. } => primary::vitals(self, epoch).await,

@@ -1,10 +1,9 @@
 //! The agent's own sessions, over the server's socket.
 
 use std::path::Path;
-use std::sync::Arc;
 
 use anyhow::Result;
-use parking_lot::Mutex;
+use tokio_postgres::error::SqlState;
 use tokio_postgres::types::FromSqlOwned;
 use tokio_postgres::{Client, NoTls};
 
@@ -14,29 +13,20 @@ const OPTIONS: &str = "-c search_path=pg_catalog -c synchronous_commit=local -c 
                        -c default_transaction_isolation=read\\ committed -c log_min_duration_statement=-1 \
                        -c log_min_error_statement=panic -c jit=off";
 
-pub async fn connect(run: &Path) -> Result<Client, tokio_postgres::Error> {
+pub async fn connect(run: &Path, major: u32) -> Result<Client, tokio_postgres::Error> {
+    let options =
+        if major >= 17 { format!("{OPTIONS} -c transaction_timeout=0") } else { OPTIONS.into() };
     let mut config = tokio_postgres::Config::new();
     config.host_path(run).port(super::PORT).user(super::SUPERUSER).dbname("postgres");
     let (client, connection) =
-        config.application_name("holdfast").options(OPTIONS).connect(NoTls).await?;
+        config.application_name("holdfast").options(options).connect(NoTls).await?;
     tokio::spawn(connection);
     Ok(client)
 }
 
-/// A session that is opened again when it breaks. Only short queries may share it.
-#[derive(Default)]
-pub struct Shared(Mutex<Option<Arc<Client>>>);
-
-impl Shared {
-    pub async fn get(&self, run: &Path) -> Result<Arc<Client>> {
-        let open = self.0.lock().clone().filter(|client| !client.is_closed());
-        if let Some(client) = open {
-            return Ok(client);
-        }
-        let client = Arc::new(connect(run).await?);
-        *self.0.lock() = Some(client.clone());
-        Ok(client)
-    }
+/// Whether the server is merely full, which no failover would cure.
+pub fn is_overload(error: &tokio_postgres::Error) -> bool {
+    error.code() == Some(&SqlState::TOO_MANY_CONNECTIONS)
 }
 
 /// The one value that a query returns.

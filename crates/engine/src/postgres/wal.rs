@@ -64,6 +64,16 @@ impl Wal {
         )
     }
 
+    /// Whether the segment is there from which a replay towards `timeline` would read `offset`.
+    pub fn has_segment(&self, timeline: Epoch, offset: u64) -> Result<bool> {
+        let segment_end = (offset / self.segment_size + 1) * self.segment_size;
+        let writer = self.history(timeline)?.into_iter().find(|end| end.offset >= segment_end);
+        Ok(self
+            .folder
+            .join(self.segment_name(writer.map_or(timeline, |end| end.epoch), offset))
+            .exists())
+    }
+
     pub fn oldest_offset(&self) -> Result<u64> {
         let start = |name: &String| {
             let hex = |range| u64::from_str_radix(name.get(range)?, 16).ok();

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
-use holdfast_api::instance::Build;
+use holdfast_api::instance::{Build, Report};
 use holdfast_api::names::{annotation, key, label};
 use holdfast_api::record::Ordinal;
 use holdfast_plan::fleet::{self, Action};
-use k8s_openapi::api::core::v1::{ConfigMap, Node, Secret};
+use k8s_openapi::api::core::v1::{ConfigMap, Node, PersistentVolume, Secret};
 use kube::ResourceExt;
 use kube::api::DynamicObject;
 use serde_json::json;
@@ -87,7 +87,9 @@ pub async fn describe(
             }),
             pod: pod.map(|pod| describe_pod(database, pod)),
             lost_for: match pod.filter(|pod| !is_ready(pod)) {
-                Some(pod) => lost_for(context, pod, claim).await?,
+                Some(pod) => {
+                    lost_for(context, pod, claim, observed.board.reports.get(&ordinal)).await?
+                }
                 None => None,
             },
         });
@@ -114,25 +116,41 @@ async fn lost_for(
     context: &Context,
     pod: &DynamicObject,
     claim: Option<&DynamicObject>,
+    report: Option<&Report>,
 ) -> Result<Option<Duration>> {
     let unscheduled =
         Some(condition(pod, "PodScheduled")).filter(|scheduled| scheduled["status"] == "False");
     let waiting_for = age(&unscheduled.unwrap_or(condition(pod, "Ready"))["lastTransitionTime"]);
-    if claim.is_some_and(|claim| claim.data["status"]["phase"] == "Lost") {
+    let failed = report
+        .is_some_and(|report| report.disk_failed && pod.uid().as_ref() == Some(&report.pod_uid));
+    if failed || claim.is_some_and(|claim| claim.data["status"]["phase"] == "Lost") {
         return Ok(waiting_for);
     }
-    let volumes_node = unscheduled
-        .and(claim)
-        .and_then(|claim| claim.annotations().get("volume.kubernetes.io/selected-node"));
-    let Some(node) = pod.data["spec"]["nodeName"].as_str().or(volumes_node.map(String::as_str))
-    else {
-        return Ok(None);
+    let node = match (pod.data["spec"]["nodeName"].as_str(), unscheduled.and(claim)) {
+        (Some(node), _) => Some(node),
+        (None, Some(claim)) => tied_to(context, claim).await?,
+        (None, None) => None,
     };
+    let Some(node) = node else { return Ok(None) };
     Ok(match context.cluster.namespace("").get(&resource::<Node>(), node).await? {
         None => waiting_for,
         Some(node) if condition(&node, "Ready")["status"] == "True" => None,
         Some(node) => age(&condition(&node, "Ready")["lastTransitionTime"]).min(waiting_for),
     })
+}
+
+/// The one node on which a claim can be used, if it is that kind of volume.
+async fn tied_to<'a>(context: &Context, claim: &'a DynamicObject) -> Result<Option<&'a str>> {
+    let Some(node) = claim.annotations().get("volume.kubernetes.io/selected-node") else {
+        return Ok(None);
+    };
+    let Some(volume) = claim.data["spec"]["volumeName"].as_str() else { return Ok(Some(node)) };
+    // A network volume was also made for one node, but outlives it.
+    let volume = context.cluster.namespace("").get(&resource::<PersistentVolume>(), volume).await?;
+    let names_it = |volume: DynamicObject| {
+        volume.data["spec"]["nodeAffinity"].to_string().contains(&json!([node]).to_string())
+    };
+    Ok(volume.is_some_and(names_it).then_some(node))
 }
 
 pub async fn perform(

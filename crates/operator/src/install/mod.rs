@@ -90,7 +90,7 @@ fn rules() -> Vec<Value> {
             ],
             MANAGE,
         ),
-        rule("", &["nodes"], &["get"]),
+        rule("", &["nodes", "persistentvolumes"], &["get"]),
         rule("", &["events"], &["create"]),
         rule("apps", &["deployments"], MANAGE),
         rule("policy", &["poddisruptionbudgets"], MANAGE),

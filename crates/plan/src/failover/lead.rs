@@ -2,11 +2,12 @@
 
 use holdfast_api::record::{Cause, Member, Ordinal, Record};
 
-use super::{Lead, Role, Step, Stored, View, Wait, election, voters};
+use super::{Lead, Role, Step, Stored, View, Volume, Wait, election, voters};
 
 pub(super) fn lead(view: &View, record: &Record) -> Step {
     let must_stop = record.quorum().is_async() && view.isolated;
     match &view.me.role {
+        _ if view.me.volume != Volume::Whole => Step::Wait(Wait::DamagedVolume),
         Role::Leading(lead) if lead.epoch == record.epoch && !must_stop => {
             serve(view, record, lead)
         }

@@ -1,1 +1,220 @@
+//! The choices that the model checker leaves open, and the steps that it does not model.
 
+use holdfast_api::database::{Origin, OriginKind};
+use holdfast_api::record::{Cause, Claim, Member, Position, Request};
+use holdfast_api::replication::Mode;
+
+use super::*;
+
+fn member(ordinal: u8) -> Member {
+    Member { ordinal, nonce: ordinal.into() }
+}
+
+fn quorum(voters: &[u8], acks: usize) -> Quorum {
+    Quorum { voters: voters.iter().copied().map(member).collect(), acks }
+}
+
+/// Epoch 1, led by instance 1.
+fn record(quorums: Vec<Quorum>) -> Record {
+    let origin = Origin { kind: OriginKind::Initialized, backup_id: None, position: None };
+    Record {
+        established: 1,
+        quorums,
+        ..first_record(member(1), 1, Mode::Strict, "l".into(), origin)
+    }
+}
+
+fn claimed(cause: Cause, prefer: Option<u8>) -> Record {
+    Record { claim: Some(Claim { epoch: 2, cause, prefer }), ..record(vec![quorum(&[2, 3], 1)]) }
+}
+
+fn beat(ordinal: u8, role: Role) -> Beat {
+    Beat {
+        member: member(ordinal),
+        epoch: 1,
+        generation: 1,
+        volume: Volume::Whole,
+        role,
+        suspects: None,
+        leaving: false,
+    }
+}
+
+fn sealed(ordinal: u8, offset: u64) -> Beat {
+    beat(ordinal, Role::Sealed { epoch: 2, end: Position { epoch: 1, offset } })
+}
+
+fn leading(record: &Record) -> Beat {
+    let requires = Some(record.quorum().clone());
+    beat(
+        1,
+        Role::Leading(Lead { epoch: 1, forks: Vec::new(), requires, confirmed: true, open: true }),
+    )
+}
+
+/// The view of the first of `beats`.
+fn view<'a>(record: &'a Record, beats: &'a [Beat]) -> View<'a> {
+    View {
+        me: &beats[0],
+        led: 0,
+        record: Some(record),
+        stored: Stored::Current,
+        request: None,
+        peers: &beats[1..],
+        instances: &[1, 2, 3],
+        existing: &[1, 2, 3],
+        mode: Mode::Strict,
+        can_seed: true,
+        patient: true,
+        streaming: &[],
+        absent: &[],
+        isolated: false,
+        routed: true,
+        restart_pending: false,
+        stranded: false,
+    }
+}
+
+fn written(view: &View) -> Record {
+    match next(view) {
+        Step::Write(record) => record,
+        other => panic!("expected a write, got {other:?}"),
+    }
+}
+
+#[test]
+fn a_seal_needs_all_but_w_minus_one_voters_of_every_quorum() {
+    let seals = |quorums: Vec<Quorum>, sealed: &[u8]| {
+        election::is_seal_quorum(&record(quorums), &quorum(sealed, 0).voters)
+    };
+    assert!(seals(vec![quorum(&[2, 3, 4, 5], 2)], &[2, 4, 5]));
+    assert!(!seals(vec![quorum(&[2, 3, 4, 5], 2)], &[2, 4]));
+    assert!(!seals(vec![quorum(&[2], 1), quorum(&[2, 3], 1)], &[2]));
+    assert!(!seals(vec![quorum(&[], 0)], &[2, 3]));
+    assert!(seals(vec![quorum(&[], 0)], &[1]));
+}
+
+#[test]
+fn the_most_advanced_replica_is_chosen_and_the_old_primary_takes_its_seat() {
+    let record = claimed(Cause::ServerDown, None);
+    let next = written(&view(&record, &[sealed(2, 10), sealed(3, 11), sealed(1, 12)]));
+    assert_eq!((next.epoch, next.primary, next.quorums), (2, member(3), vec![quorum(&[1, 2], 1)]));
+}
+
+#[test]
+fn with_one_replica_away_only_a_log_as_long_as_the_old_primarys_will_do() {
+    let record = claimed(Cause::ServerDown, None);
+    assert_eq!(written(&view(&record, &[sealed(2, 10), sealed(1, 12)])).primary, member(1));
+    assert_eq!(written(&view(&record, &[sealed(2, 12), sealed(1, 12)])).primary, member(2));
+    assert_eq!(next(&view(&record, &[sealed(2, 10)])), Step::Wait(Wait::Votes(vec![1, 3])));
+}
+
+#[test]
+fn a_requested_replica_is_chosen_only_if_that_is_safe() {
+    let record = claimed(Cause::Requested, Some(3));
+    assert_eq!(
+        written(&view(&record, &[sealed(1, 12), sealed(2, 12), sealed(3, 12)])).primary,
+        member(3)
+    );
+    assert_eq!(
+        written(&view(&record, &[sealed(1, 12), sealed(2, 12), sealed(3, 9)])).primary,
+        member(2)
+    );
+}
+
+#[test]
+fn a_vote_that_is_on_its_way_is_waited_for_but_not_for_ever() {
+    let (record, beats) = (
+        claimed(Cause::Requested, Some(3)),
+        [sealed(1, 12), sealed(2, 12), beat(3, Role::Following(1))],
+    );
+    assert!(matches!(next(&view(&record, &beats)), Step::Wait(_)));
+    assert_eq!(written(&View { patient: false, ..view(&record, &beats) }).primary, member(2));
+}
+
+#[test]
+fn a_forced_survivor_still_waits_for_a_second_copy_under_strict() {
+    let (record, beats) = (claimed(Cause::Forced, None), [sealed(3, 5)]);
+    assert_eq!(written(&view(&record, &beats)).quorums, [quorum(&[], 1)]);
+    assert_eq!(
+        written(&View { mode: Mode::Available, ..view(&record, &beats) }).quorums,
+        [quorum(&[], 0)]
+    );
+}
+
+#[test]
+fn one_replicas_suspicion_is_not_enough_even_under_async() {
+    let suspicious =
+        |ordinal| Beat { suspects: Some(Cause::Silent), ..beat(ordinal, Role::Following(1)) };
+    for acks in [0, 1] {
+        let record = record(vec![quorum(&[2, 3], acks)]);
+        assert!(matches!(
+            next(&view(&record, &[suspicious(2), beat(3, Role::Following(1))])),
+            Step::Wait(_)
+        ));
+        assert_eq!(
+            written(&view(&record, &[suspicious(2), suspicious(3)])).claim.unwrap().epoch,
+            2
+        );
+    }
+}
+
+#[test]
+fn going_alone_is_recorded_first_and_only_under_available() {
+    let record = record(vec![quorum(&[2], 1)]);
+    let (beats, absent) = ([leading(&record)], [member(2)]);
+    let strict = View { absent: &absent, ..view(&record, &beats) };
+    assert_eq!(next(&strict), Step::Rest);
+    let available = View { mode: Mode::Available, ..strict };
+    assert_eq!(written(&available).quorums, [quorum(&[2], 1), quorum(&[], 0)]);
+    assert_eq!(next(&View { stored: Stored::Unreachable, ..available }), Step::Rest);
+}
+
+#[test]
+fn only_an_async_primary_stops_when_it_is_isolated() {
+    for (acks, expected) in [(0, Step::Seal(1)), (1, Step::Rest)] {
+        let record = record(vec![quorum(&[2, 3], acks)]);
+        let beats = [leading(&record)];
+        assert_eq!(
+            next(&View { isolated: true, stored: Stored::Unreachable, ..view(&record, &beats) }),
+            expected
+        );
+    }
+}
+
+#[test]
+fn a_primary_whose_pod_is_deleted_hands_over_if_anyone_can_take_over() {
+    let record = record(vec![quorum(&[2, 3], 1)]);
+    let (beats, streaming) =
+        ([Beat { leaving: true, ..leading(&record) }, beat(2, Role::Following(1))], [member(2)]);
+    assert_eq!(next(&View { streaming: &streaming, ..view(&record, &beats) }), Step::Retire);
+    assert_eq!(next(&view(&record, &beats)), Step::Exit);
+}
+
+#[test]
+fn a_lost_record_comes_back_once_every_volume_has_answered_or_by_force() {
+    let (record, beats) =
+        (record(vec![quorum(&[2, 3], 1)]), [1, 2, 3].map(|ordinal| beat(ordinal, Role::Stopped)));
+    let lost = |beats| View { stored: Stored::Lost { founder: None }, ..view(&record, beats) };
+    assert_eq!(next(&lost(&beats)), Step::Republish(record.successor()));
+    assert_eq!(next(&lost(&beats[..2])), Step::Wait(Wait::Mirrors(vec![3])));
+    let request = Some(Request { epoch: 0, cause: Cause::Forced, to: None });
+    assert_eq!(next(&View { request, ..lost(&beats[..2]) }), Step::Republish(record.successor()));
+}
+
+#[test]
+fn no_database_is_created_while_any_volume_may_hold_one() {
+    let empty = |ordinal| Beat {
+        epoch: 0,
+        generation: 0,
+        volume: Volume::Empty,
+        ..beat(ordinal, Role::Stopped)
+    };
+    let unused = record(Vec::new());
+    let step = |beats: &[Beat]| {
+        next(&View { record: None, stored: Stored::Lost { founder: None }, ..view(&unused, beats) })
+    };
+    assert_eq!(step(&[empty(1), empty(2), empty(3)]), Step::Seed);
+    assert_eq!(step(&[empty(1), empty(2)]), Step::Wait(Wait::Founder));
+    assert_eq!(step(&[empty(1), empty(2), beat(3, Role::Stopped)]), Step::Wait(Wait::Founder));
+}

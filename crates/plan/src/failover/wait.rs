@@ -9,6 +9,7 @@ pub enum Wait {
     Founder,
     Seed,
     ForeignVolume,
+    DamagedVolume,
     /// The record is lost, and these instances may have mirrored a newer one.
     Mirrors(Vec<Ordinal>),
     Primary(Ordinal),
@@ -38,6 +39,9 @@ impl Wait {
                 "the volume holds another database's data, and is left untouched: \
                                     delete its claim to rebuild the instance"
                     .into()
+            }
+            Wait::DamagedVolume => {
+                "its volume has lost part of its log, so another instance must take over".into()
             }
             Wait::Mirrors(silent) => format!(
                 "the record is missing or outdated, and putting it back needs the volumes of {}. {force}",

@@ -1,1 +1,180 @@
+use holdfast_api::database::{Origin, OriginKind};
+use holdfast_api::instance::{Build, Restart};
+use holdfast_api::record::{Cause, Member, Quorum, Request};
 
+use super::*;
+use crate::failover::first_record;
+
+const WAIT: Duration = Duration::from_secs(60);
+
+/// Three healthy instances, led by the first.
+struct Case {
+    board: Board,
+    instances: Vec<Instance>,
+    size: u8,
+    image: &'static str,
+}
+
+impl Case {
+    fn new() -> Self {
+        let member = |ordinal| Member { ordinal, nonce: 7 };
+        let origin = Origin { kind: OriginKind::Initialized, backup_id: None, position: None };
+        let quorums = vec![Quorum { voters: vec![member(2), member(3)], acks: 1 }];
+        let report = |ordinal| Report {
+            member: Some(member(ordinal)),
+            epoch: 1,
+            activity: if ordinal == 1 { Activity::Serving } else { Activity::Streaming },
+            has_data: true,
+            revision: "r".into(),
+            accounts: "a".into(),
+            streaming: if ordinal == 1 { vec![2, 3] } else { Vec::new() },
+            ..Report::default()
+        };
+        let pod = |ordinal| Pod {
+            node: Some(format!("n{ordinal}")),
+            image: "pg:1".into(),
+            ready: true,
+            ..Pod::default()
+        };
+        let instance = |ordinal| Instance {
+            ordinal,
+            claim: Some(Claim::default()),
+            pod: Some(pod(ordinal)),
+            lost_for: None,
+        };
+        let board = Board {
+            record: Some(Record {
+                established: 1,
+                quorums,
+                ..first_record(member(1), 1, Mode::Strict, "l".into(), origin)
+            }),
+            build: Some(Build { requested: "pg:1".into(), resolved: "pg@1".into() }),
+            reports: (1..=3).map(|ordinal| (ordinal, report(ordinal))).collect(),
+            ..Board::default()
+        };
+        Case { board, instances: (1..=3).map(instance).collect(), size: 3, image: "pg:1" }
+    }
+
+    fn pod(&mut self, ordinal: usize) -> &mut Pod {
+        self.instances[ordinal - 1].pod.as_mut().unwrap()
+    }
+
+    fn report(&mut self, ordinal: u8) -> &mut Report {
+        self.board.reports.get_mut(&ordinal).unwrap()
+    }
+
+    fn fleet(&self) -> Fleet<'_> {
+        Fleet {
+            names: Names("db"),
+            size: self.size,
+            mode: Mode::Strict,
+            rebuild_after: WAIT,
+            image: self.image,
+            revision: "r",
+            accounts: "a",
+            board: &self.board,
+            instances: self.instances.clone(),
+        }
+    }
+
+    fn actions(&self) -> Vec<Action> {
+        plan(&self.fleet()).actions
+    }
+}
+
+fn request(to: u8) -> Action {
+    Action::Request(Request { epoch: 1, cause: Cause::Rollout, to: Some(to) })
+}
+
+fn create(ordinal: u8, requested: &str, image: &str) -> Action {
+    Action::CreatePod { ordinal, requested: requested.into(), image: image.into() }
+}
+
+#[test]
+fn a_settled_database_needs_nothing() {
+    let case = Case::new();
+    let (plan, health) = (plan(&case.fleet()), health(&case.fleet()));
+    assert_eq!((plan.actions, plan.progressing.reason), (Vec::new(), "UpToDate"));
+    assert!(health.ready.holds && health.healthy.holds && health.durable.holds);
+}
+
+#[test]
+fn replicas_roll_one_at_a_time_and_then_the_primary_hands_over() {
+    let mut case = Case::new();
+    (1..=3).for_each(|ordinal| case.pod(ordinal).outdated = true);
+    for ordinal in [3, 2] {
+        assert_eq!(case.actions(), [Action::DeletePod(ordinal as u8)]);
+        (case.pod(ordinal).outdated, case.pod(ordinal).ready) = (false, false);
+        assert_eq!(case.actions(), []);
+        case.pod(ordinal).ready = true;
+    }
+    assert_eq!(case.actions(), [request(2)]);
+}
+
+#[test]
+fn a_lowered_capacity_restarts_the_primary_in_place() {
+    let mut case = Case::new();
+    case.report(1).restart = Restart::NeededFirst;
+    assert_eq!(case.actions(), [request(1)]);
+}
+
+#[test]
+fn one_pod_tries_a_new_image_and_the_others_keep_the_known_build() {
+    let mut case = Case { image: "pg:2", ..Case::new() };
+    (case.instances[1].pod, case.instances[2].pod) = (None, None);
+    assert_eq!(case.actions(), [create(2, "pg:2", "pg:2"), create(3, "pg:1", "pg@1")]);
+}
+
+#[test]
+fn a_stuck_pod_is_replaced_at_once_when_its_spec_is_taken_back() {
+    let mut case = Case::new();
+    *case.pod(3) = Pod {
+        image: "bad".into(),
+        outdated: true,
+        problem: Some("ErrImagePull".into()),
+        ..Pod::default()
+    };
+    case.pod(2).ready = false;
+    assert_eq!(case.actions(), [Action::DeletePod(3)]);
+}
+
+#[test]
+fn a_lost_instance_is_rebuilt_after_the_wait_unless_it_may_hold_the_last_copy() {
+    let mut case = Case::new();
+    case.instances[2].lost_for = Some(WAIT / 2);
+    assert_eq!(case.actions(), []);
+    case.instances[2].lost_for = Some(WAIT);
+    assert_eq!(case.actions(), [Action::DeleteClaim(3), Action::AbandonPod(3)]);
+
+    (case.instances[0].lost_for, case.pod(1).ready) = (Some(WAIT), false);
+    assert_eq!(case.actions(), []);
+}
+
+#[test]
+fn an_instance_is_removed_only_once_it_is_no_voter() {
+    let mut case = Case { size: 2, ..Case::new() };
+    assert_eq!(case.actions(), []);
+    case.board.record.as_mut().unwrap().quorums[0].voters.pop();
+    case.report(1).revision = "older".into();
+    assert_eq!(case.actions(), []);
+    case.report(1).revision = "r".into();
+    assert_eq!(case.actions(), [Action::DeleteClaim(3), Action::DeletePod(3)]);
+}
+
+#[test]
+fn a_dead_primarys_last_report_is_not_believed() {
+    let mut case = Case::new();
+    case.report(2).lost_primary = true;
+    assert!(!health(&case.fleet()).ready.holds);
+    // A live primary would have noticed that replica's trouble too.
+    case.report(1).streaming = vec![3];
+    let health = health(&case.fleet());
+    assert!(health.ready.holds && health.healthy.message.starts_with("db-2"));
+}
+
+#[test]
+fn two_of_three_on_one_node_are_not_durable() {
+    let mut case = Case::new();
+    case.pod(2).node = Some("n1".into());
+    assert_eq!(health(&case.fleet()).durable.reason, "SharedNode");
+}

@@ -1,0 +1,134 @@
+//! Outages, as a client of the write Service sees them.
+
+use std::time::{Duration, Instant};
+
+use holdfast_tests::faults::{Process, Signal};
+use holdfast_tests::{Database, Judge, Sandbox};
+use serde_json::json;
+use xtask::lab::Node;
+
+use crate::median;
+use crate::patroni::Patroni;
+
+/// kube-proxy applies one change a second, so a fault must not inherit the wait of the last one.
+const QUIET: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, Debug)]
+enum Fault {
+    PowerLoss,
+    CutOff,
+    ServerKilled,
+    Switchover,
+    PodDeleted,
+}
+
+/// Each fault, and the share of Patroni's outage that Holdfast's should stay within.
+const TARGETS: [(Fault, u32); 5] = [
+    (Fault::ServerKilled, 4),
+    (Fault::Switchover, 4),
+    (Fault::PodDeleted, 2),
+    (Fault::CutOff, 8),
+    (Fault::PowerLoss, 8),
+];
+
+/// A database of three instances that can be failed over.
+pub trait Subject {
+    async fn settled(&self);
+    async fn judge(&self) -> Judge;
+    /// The primary's pod.
+    async fn primary(&self) -> String;
+    async fn switch_over(&self);
+}
+
+impl Subject for Database<'_> {
+    async fn settled(&self) {
+        Database::settled(self).await;
+    }
+
+    async fn judge(&self) -> Judge {
+        Database::judge(self).await
+    }
+
+    async fn primary(&self) -> String {
+        Database::primary(self).await
+    }
+
+    async fn switch_over(&self) {
+        self.sandbox.holdfast(&["switchover", &self.name]).await.unwrap();
+    }
+}
+
+pub async fn run(runs: usize, with_patroni: bool) {
+    let ours = {
+        let sandbox = Sandbox::alone().await;
+        measure("Holdfast", &sandbox, &sandbox.start_postgres("db", json!({})).await, runs).await
+    };
+    let mut theirs = Vec::new();
+    if with_patroni {
+        let sandbox = Sandbox::alone().await;
+        theirs = measure("Patroni", &sandbox, &Patroni::start(&sandbox).await, runs).await;
+    }
+    println!("\n| Fault | Holdfast | Patroni | Share | Target |\n|---|---|---|---|---|");
+    for (((fault, divisor), ours), theirs) in TARGETS.iter().zip(ours).zip(theirs) {
+        let outcome = if ours * *divisor <= theirs { "met" } else { "missed" };
+        let (ours, theirs) = (ours.as_secs_f64(), theirs.as_secs_f64());
+        println!(
+            "| {fault:?} | {ours:.2} s | {theirs:.2} s | 1/{:.1} | 1/{divisor}, {outcome} |",
+            theirs / ours
+        );
+    }
+}
+
+/// The median outage for each of [`TARGETS`].
+async fn measure(
+    name: &str,
+    sandbox: &Sandbox,
+    subject: &impl Subject,
+    runs: usize,
+) -> Vec<Duration> {
+    subject.settled().await;
+    let judge = subject.judge().await;
+    let mut medians = Vec::new();
+    for (fault, _) in TARGETS {
+        let mut gaps = Vec::new();
+        for _ in 0..runs {
+            gaps.push(outage(sandbox, subject, &judge, fault).await);
+        }
+        medians.push(median(gaps.clone()));
+        println!("{name}, {fault:?}: {gaps:.2?}");
+    }
+    let verdict = judge.verdict().await;
+    println!("{name} lost {} of {} acknowledged writes", verdict.lost.len(), verdict.acknowledged);
+    medians
+}
+
+async fn outage(
+    sandbox: &Sandbox,
+    subject: &impl Subject,
+    judge: &Judge,
+    fault: Fault,
+) -> Duration {
+    // The varying part keeps the fault from always meeting a subject's timers at the same moment.
+    tokio::time::sleep(QUIET + Duration::from_millis(rand::random_range(0..1000))).await;
+    let primary = subject.primary().await;
+    let pod = sandbox.get("Pod", &primary).await.unwrap();
+    let node: Node = pod["spec"]["nodeName"].as_str().unwrap().parse().unwrap();
+    let server = Process::server_of(&pod).unwrap();
+
+    let started = Instant::now();
+    match fault {
+        Fault::PowerLoss => sandbox.power_off(node).await,
+        Fault::CutOff => sandbox.cut(node).await,
+        Fault::ServerKilled => server.signal(Signal::SIGKILL),
+        Fault::Switchover => subject.switch_over().await,
+        Fault::PodDeleted => sandbox.delete("pod", &primary).await,
+    }
+    if !matches!(fault, Fault::CutOff) {
+        server.ended().await;
+    }
+    judge.writes_flow().await;
+    let gap = judge.longest_gap_since(started);
+    sandbox.power_on(node).await;
+    subject.settled().await;
+    gap
+}

@@ -1,0 +1,78 @@
+//! `cargo xtask bench`: measurements and soaks. `docs/benchmarks.md` has the current figures.
+
+mod failover;
+mod load;
+mod patroni;
+mod soak;
+
+use std::time::{Duration, Instant};
+
+use clap::Parser;
+use holdfast_tests::Sandbox;
+use serde_json::json;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask bench")]
+enum Bench {
+    /// The time from applying three instances to Healthy
+    Start {
+        #[arg(long, default_value_t = 5)]
+        runs: usize,
+    },
+    /// The longest gap between acknowledged writes after each fault, beside Patroni's
+    Failover {
+        #[arg(long, default_value_t = 5)]
+        runs: usize,
+        /// Measure Holdfast alone
+        #[arg(long)]
+        without_patroni: bool,
+    },
+    /// pgbench under Strict and under Async, and the agent's memory
+    Throughput {
+        #[arg(long, default_value_t = 20)]
+        seconds: u32,
+    },
+    /// Random faults under load: no write may be lost, and no help may be needed
+    Soak {
+        #[arg(long, default_value_t = 200)]
+        faults: usize,
+        #[arg(long, default_value_t = 1)]
+        seed: u64,
+    },
+    /// Every core busy and no fault: there may be no failover
+    Saturation {
+        #[arg(long, default_value_t = 15)]
+        minutes: u32,
+    },
+}
+
+#[tokio::main]
+async fn main() {
+    match Bench::parse() {
+        Bench::Start { runs } => start(runs).await,
+        Bench::Failover { runs, without_patroni } => failover::run(runs, !without_patroni).await,
+        Bench::Throughput { seconds } => load::throughput(seconds).await,
+        Bench::Soak { faults, seed } => soak::run(faults, seed).await,
+        Bench::Saturation { minutes } => load::saturation(minutes).await,
+    }
+}
+
+async fn start(runs: usize) {
+    let mut times = Vec::new();
+    for _ in 0..runs {
+        let sandbox = Sandbox::shared().await;
+        let started = Instant::now();
+        let db = sandbox.start_postgres("db", json!({})).await;
+        db.wait_for("Healthy", "Healthy", "").await;
+        times.push(started.elapsed());
+    }
+    println!(
+        "Healthy after {:.1} s, the median of {times:.1?}",
+        median(times.clone()).as_secs_f64()
+    );
+}
+
+fn median(mut times: Vec<Duration>) -> Duration {
+    times.sort_unstable();
+    times.get(times.len() / 2).copied().unwrap_or_default()
+}
