@@ -102,7 +102,8 @@ async fn converse(
     address: IpAddr,
     was_heard: &mut bool,
 ) -> Result<std::convert::Infallible> {
-    let client = agent.identity.client_of(address)?.build()?;
+    let patience = agent.read(|world| world.config.failover_after());
+    let client = agent.identity.client_of(address)?.connect_timeout(patience / 2).build()?;
     let url = format!("https://{INTERNAL_NAME}:{}{PATH}", port::PEERS);
     let mut poll = Poll { seen: 0 };
     loop {

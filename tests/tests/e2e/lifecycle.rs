@@ -178,7 +178,15 @@ async fn a_volume_has_a_real_limit_and_grows() {
     let mebibytes = async || {
         let output =
             sandbox.kubectl(&["exec", "db-1", "--", "df", "-BM", "--output=size", "/data"]).await?;
-        anyhow::Ok(output.trim_matches(|letter: char| !letter.is_ascii_digit()).parse::<u64>()?)
+        anyhow::Ok(
+            output
+                .lines()
+                .last()
+                .unwrap_or_default()
+                .trim()
+                .trim_end_matches('M')
+                .parse::<u64>()?,
+        )
     };
     assert!(mebibytes().await.unwrap() <= 400);
     db.edit(json!({"storage": {"size": "1G"}})).await;

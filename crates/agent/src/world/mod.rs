@@ -47,6 +47,9 @@ pub struct World {
     clock: AwakeClock,
     /// Since the agent started, without the time for which it was itself stalled.
     pub now: Duration,
+    /// Silence counts from here at the earliest: the agent's start, the last change of epoch, or the
+    /// last time that it could not reach the API server, and so may itself have been cut off.
+    listening_since: Duration,
     /// The epoch of the last claim, and when it was first seen.
     claim_seen: (Epoch, Duration),
 }
@@ -96,12 +99,18 @@ impl World {
             started: Instant::now(),
             clock: AwakeClock::default(),
             now: Duration::ZERO,
+            listening_since: Duration::ZERO,
             claim_seen: (0, Duration::ZERO),
         }
     }
 
     pub fn advance_clock(&mut self) {
         self.now = self.clock.read(self.started.elapsed());
+        if self.stored == Stored::Unreachable
+            || self.record().map(|record| record.epoch) != Some(self.fence().0)
+        {
+            self.listening_since = self.now;
+        }
     }
 
     pub fn me(&self) -> Member {

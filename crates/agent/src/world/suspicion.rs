@@ -160,7 +160,7 @@ impl World {
             return Some(Cause::VolumeLost);
         }
         let Some(primary) = self.primary_heartbeat() else {
-            return (self.now >= after).then_some(Cause::Silent);
+            return (self.now - self.listening_since >= after).then_some(Cause::Silent);
         };
         if primary.beat.member != record.primary {
             return Some(Cause::VolumeLost);

@@ -156,10 +156,10 @@ impl Instance {
         files::remove(&self.home.run.join(format!(".s.PGSQL.{}.lock", super::PORT)))
     }
 
-    pub async fn start(&self) -> Result<()> {
+    pub async fn start(&self, options: &[&str]) -> Result<()> {
         self.tidy().await?;
         let _starting = self.starting.lock().await;
-        self.process.spawn(&mut self.command(None))?;
+        self.process.spawn(self.command(None).args(options))?;
         self.restart_unknown.store(true, Ordering::SeqCst);
         self.wait_for_pid_file(|lines| !lines.is_empty()).await
     }

@@ -25,10 +25,12 @@ pub async fn promote(
     end: Position,
     quorum: &Quorum,
 ) -> Result<Vec<Position>> {
-    if !instance.is_running() {
-        replica::start(instance, Duty::Sealed).await?;
-    }
     let closed = Duty::Primary { epoch, quorum: quorum.clone(), open: false };
+    if !instance.is_running() {
+        // Left to itself, it would aim for the last of the history files that are written below.
+        let target = format!("--recovery_target_timeline={}", end.epoch);
+        replica::start(instance, closed.clone(), &[&target]).await?;
+    }
     instance.waiting_unproven.store(false, Ordering::SeqCst);
     let revision = instance.change(|config| config.duty = closed).await?;
 
@@ -91,7 +93,7 @@ pub async fn resume(instance: &Instance, epoch: Epoch, quorum: &Quorum) -> Resul
     instance.change(|config| (config.duty, config.floors) = (closed, Default::default())).await?;
     let signal = instance.data.join(STANDBY_SIGNAL);
     files::blocking(move || files::remove(&signal)).await?;
-    instance.start().await?;
+    instance.start(&[]).await?;
     instance.ready().await?;
     forks(instance, Control::read(&instance.data).await?.wal, epoch).await
 }

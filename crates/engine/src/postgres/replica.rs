@@ -108,11 +108,11 @@ pub async fn follow(instance: &Instance, upstream: Upstream) -> Result<()> {
     if instance.is_running() {
         instance.change(|config| config.duty = Duty::Replica(upstream)).await.map(drop)
     } else {
-        start(instance, Duty::Replica(upstream)).await
+        start(instance, Duty::Replica(upstream), &[]).await
     }
 }
 
-pub async fn start(instance: &Instance, duty: Duty) -> Result<()> {
+pub async fn start(instance: &Instance, duty: Duty, options: &[&str]) -> Result<()> {
     let (data, abandoned) = (instance.data.clone(), abandoned_files(instance).await?);
     files::blocking(move || {
         abandoned.iter().try_for_each(|file| files::remove(file))?;
@@ -127,7 +127,7 @@ pub async fn start(instance: &Instance, duty: Duty) -> Result<()> {
     .await?;
     let floors = Control::read(&instance.data).await?.capacities;
     instance.change(|config| (config.duty, config.floors) = (duty, floors)).await?;
-    instance.start().await
+    instance.start(options).await
 }
 
 /// Files of timelines that the log never entered. The server would aim for the last of them.
