@@ -142,6 +142,10 @@ async fn look_after_replicas(agent: &Agent) -> Result<()> {
         return Ok(());
     };
     steps::retain_log(agent).await?;
+    // Not at once, when it would hold up the clients' first commits.
+    if agent.read(|world| world.role_age() > PERIOD) {
+        agent.server.tidy_log().await?;
+    }
     let oldest = if all_stream { 0 } else { agent.server.oldest_offset().await? };
     agent.update(|world| world.watch.oldest_offset = oldest);
     Ok(())

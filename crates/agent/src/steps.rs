@@ -17,6 +17,9 @@ use crate::{Agent, cluster, repository};
 const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(50);
 /// After this, killing the primary and failing over is the quicker way to a new one.
 const HANDOVER_PATIENCE: Duration = Duration::from_secs(5);
+/// kube-proxy applies one change a second, and a pod's deletion is one. A primary that serves on
+/// for that long does not have its successor's route wait behind it.
+const PROXY_PACE: Duration = Duration::from_secs(1);
 
 pub fn describe(step: &Step) -> &'static str {
     match step {
@@ -270,6 +273,9 @@ async fn route(agent: &Agent, record: &Record) -> Result<()> {
 }
 
 async fn retire(agent: &Agent, epoch: Epoch) -> Result<()> {
+    if agent.read(|world| world.leaving) {
+        tokio::time::sleep(PROXY_PACE).await;
+    }
     match tokio::time::timeout(SHUTDOWN_PATIENCE, agent.server.prepare_to_stop()).await {
         Ok(Ok(())) => {}
         Ok(Err(error)) => tracing::warn!("{error:#}"),

@@ -139,6 +139,8 @@ pub trait Replicated: Server {
 
     /// Keeps, within a bound, the log that these replicas have yet to receive.
     async fn retain_log_for(&self, replicas: &[Ordinal]) -> Result<()>;
+    /// Does what a promotion left for later.
+    async fn tidy_log(&self) -> Result<()>;
     /// The offset from which the log is still there.
     async fn oldest_offset(&self) -> Result<u64>;
     /// Asks the server how it is. A hung server does not answer; `afresh` also tries a new connection.

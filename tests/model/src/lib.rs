@@ -18,6 +18,8 @@ pub struct Database {
     pub instances: u8,
     pub mode: Mode,
     pub budget: Budget,
+    /// Agents do nothing more once a successor is chosen, which keeps large elections searchable.
+    pub election_only: bool,
     /// Plants a bug: an election takes N - W sealed replicas for a quorum.
     pub seal_one_too_few: bool,
 }
@@ -54,6 +56,7 @@ pub enum Action {
 pub const NO_LOSS: &str = "every later primary has every acknowledged write";
 pub const NO_STALE_ACKNOWLEDGEMENT: &str =
     "a deposed primary acknowledges nothing that its successor lacks";
+pub const FAILOVER_AFTER_WRITE: &str = "a successor is chosen, and a write is acknowledged";
 pub const WRITE_AFTER_FAILOVER: &str = "a successor acknowledges a write";
 pub const REWIND: &str = "a diverged volume is rewound";
 pub const FAILOVER_DURING_CHANGE: &str = "a primary is chosen while the voters change";
@@ -69,6 +72,21 @@ impl Model for Database {
     fn actions(&self, state: &State, actions: &mut Vec<Action>) {
         let left = &state.budget;
         for (at, node) in state.nodes.iter().enumerate() {
+            if let Role::Leading(lead) = &node.role {
+                actions.extend((lead.open && left.writes > 0).then_some(Action::Write(at)));
+                let behind = |to: &usize| {
+                    state.nodes[*to].role == Role::Following(lead.epoch)
+                        && node.has_news_for(&state.nodes[*to])
+                };
+                actions.extend(
+                    (0..state.nodes.len())
+                        .filter(behind)
+                        .map(|to| Action::Replicate { from: at, to }),
+                );
+            }
+            if self.election_only && state.record.epoch > 1 {
+                continue;
+            }
             // An agent that knows of a newer record mirrors it first, but it may not know.
             if node.generation() < state.record.generation {
                 actions.push(Action::Learn(at, None));
@@ -89,18 +107,6 @@ impl Model for Database {
                     actions.push(Action::CrashDuring(at, step.clone()));
                 }
                 actions.push(Action::Do(at, step));
-            }
-            if let Role::Leading(lead) = &node.role {
-                actions.extend((lead.open && left.writes > 0).then_some(Action::Write(at)));
-                let behind = |to: &usize| {
-                    state.nodes[*to].role == Role::Following(lead.epoch)
-                        && node.has_news_for(&state.nodes[*to])
-                };
-                actions.extend(
-                    (0..state.nodes.len())
-                        .filter(behind)
-                        .map(|to| Action::Replicate { from: at, to }),
-                );
             }
             actions.extend(
                 (left.crashes > 0 && node.role != Role::Stopped).then_some(Action::Crash(at)),
@@ -135,6 +141,9 @@ impl Model for Database {
                 },
             ),
             // These show that the runs reach what the properties above are about.
+            Property::sometimes(FAILOVER_AFTER_WRITE, |_, state: &State| {
+                state.record.epoch > 1 && !state.acknowledged.is_empty()
+            }),
             Property::sometimes(WRITE_AFTER_FAILOVER, |_, state: &State| {
                 state.acknowledged.iter().any(|entry| entry.epoch > 1)
             }),

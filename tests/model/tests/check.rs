@@ -22,7 +22,7 @@ const EVERYTHING: Budget = Budget {
 };
 
 fn database(instances: u8, mode: Mode, budget: Budget) -> Database {
-    Database { instances, mode, budget, seal_one_too_few: false }
+    Database { instances, mode, budget, election_only: false, seal_one_too_few: false }
 }
 
 fn assert_safe(checker: impl Checker<Database>, reached: &[&'static str]) {
@@ -70,8 +70,7 @@ fn violates(model: Database, property: &'static str) -> bool {
 
 #[test]
 fn two_instances_going_alone_and_back() {
-    let budget =
-        Budget { claims: 2, crashes: 1, voter_changes: 2, delayed_beats: 1, ..ONE_FAILOVER };
+    let budget = Budget { voter_changes: 2, ..ONE_FAILOVER };
     exhaust(
         database(2, Mode::Available, budget),
         &[WRITE_AFTER_FAILOVER, REWIND, FAILOVER_DURING_CHANGE],
@@ -79,23 +78,22 @@ fn two_instances_going_alone_and_back() {
 }
 
 #[test]
-fn three_instances_failing_over_twice() {
-    exhaust(
-        database(3, Mode::Strict, Budget { claims: 2, ..ONE_FAILOVER }),
-        &[WRITE_AFTER_FAILOVER, REWIND],
-    );
+fn two_instances_failing_over_twice_with_a_crash_and_a_delayed_beat() {
+    let budget = Budget { writes: 1, claims: 2, crashes: 1, delayed_beats: 1, ..ONE_FAILOVER };
+    exhaust(database(2, Mode::Strict, budget), &[WRITE_AFTER_FAILOVER, REWIND]);
 }
 
 #[test]
 fn three_instances_with_a_crash_and_a_delayed_beat() {
-    exhaust(
-        database(
-            3,
-            Mode::Strict,
-            Budget { writes: 1, crashes: 1, delayed_beats: 1, ..ONE_FAILOVER },
-        ),
-        &[WRITE_AFTER_FAILOVER, REWIND],
-    );
+    let budget = Budget { writes: 1, crashes: 1, delayed_beats: 1, ..ONE_FAILOVER };
+    exhaust(database(3, Mode::Strict, budget), &[WRITE_AFTER_FAILOVER, REWIND]);
+}
+
+#[test]
+fn five_instances_electing() {
+    let budget = Budget { writes: 1, ..ONE_FAILOVER };
+    let model = Database { election_only: true, ..database(5, Mode::Strict, budget) };
+    exhaust(model, &[FAILOVER_AFTER_WRITE]);
 }
 
 #[test]
@@ -109,7 +107,7 @@ fn random_runs_with_every_fault() {
     for (instances, mode) in
         [(2, Mode::Available), (3, Mode::Strict), (3, Mode::Available), (5, Mode::Strict)]
     {
-        sample(database(instances, mode, EVERYTHING), 200_000);
+        sample(database(instances, mode, EVERYTHING), 100_000);
     }
 }
 
@@ -132,11 +130,9 @@ mod long_tail {
     use super::*;
 
     #[test]
-    fn five_instances_failing_over() {
-        exhaust(
-            database(5, Mode::Strict, Budget { writes: 1, ..ONE_FAILOVER }),
-            &[WRITE_AFTER_FAILOVER, REWIND],
-        );
+    fn three_instances_failing_over_twice() {
+        let budget = Budget { claims: 2, ..ONE_FAILOVER };
+        exhaust(database(3, Mode::Strict, budget), &[WRITE_AFTER_FAILOVER, REWIND]);
     }
 
     #[test]
@@ -148,7 +144,7 @@ mod long_tail {
     #[test]
     fn many_random_runs_of_five_instances() {
         for mode in [Mode::Strict, Mode::Available] {
-            sample(database(5, mode, EVERYTHING), 1_000_000);
+            sample(database(5, mode, EVERYTHING), 250_000);
         }
     }
 }

@@ -46,9 +46,10 @@ async fn the_primarys_node_loses_power_and_takes_the_operator_with_it() {
 }
 
 /// Cuts off the primary together with a client that has a session open, and counts the lost writes.
-async fn cut_off_with_a_client(durability: &str) -> usize {
+async fn cut_off_with_a_client(instances: u8, durability: &str) -> usize {
     let sandbox = Sandbox::shared().await;
-    let db = sandbox.postgres("db", json!({"durability": durability})).await;
+    let db =
+        sandbox.postgres("db", json!({"instances": instances, "durability": durability})).await;
     let mut judge = db.judge().await;
     let (primary, replicas) = db.roles().await;
     let address = db.address_of(&primary).await;
@@ -76,12 +77,12 @@ async fn cut_off_with_a_client(durability: &str) -> usize {
 
 #[tokio::test]
 async fn a_cut_off_primary_acknowledges_nothing_that_is_later_lost() {
-    assert_eq!(cut_off_with_a_client("Strict").await, 0);
+    assert_eq!(cut_off_with_a_client(3, "Strict").await, 0);
 }
 
 #[tokio::test]
 async fn under_async_the_same_cut_loses_writes_and_the_judge_sees_it() {
-    assert!(cut_off_with_a_client("Async").await > 0);
+    assert!(cut_off_with_a_client(3, "Async").await > 0);
 }
 
 #[tokio::test]
@@ -407,6 +408,11 @@ mod long_tail {
         db.server("db-1").await.signal(Signal::SIGTERM);
         db.successor_of("db-1").await;
         judge.assert_nothing_lost().await;
+    }
+
+    #[tokio::test]
+    async fn of_two_strict_instances_the_diverged_one_is_rewound_so_that_it_can_acknowledge() {
+        assert_eq!(cut_off_with_a_client(2, "Strict").await, 0);
     }
 
     #[tokio::test]

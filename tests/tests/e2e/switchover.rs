@@ -80,3 +80,20 @@ async fn a_drain_finishes_and_never_takes_a_second_instance() {
     })
     .await;
 }
+
+mod long_tail {
+    use super::*;
+
+    #[tokio::test]
+    async fn many_promotions_of_a_quiet_database_do_not_fill_its_volumes() {
+        let sandbox = Sandbox::shared().await;
+        let db = sandbox.postgres("db", json!({"storage": {"size": "450Mi"}})).await;
+        let judge = db.judge().await;
+        // One segment each would be more than a volume holds.
+        for _ in 0..26 {
+            sandbox.holdfast(&["switchover", "db", "--timeout=3m"]).await.unwrap();
+            db.settled().await;
+        }
+        judge.assert_nothing_lost().await;
+    }
+}

@@ -49,7 +49,7 @@ pub enum Duty {
 }
 
 impl Config {
-    pub fn server_file(&self, data: &Path, run: &Path, memory: Option<u64>) -> String {
+    pub fn server_file(&self, data: Option<&Path>, run: &Path, memory: Option<u64>) -> String {
         let mut values = self.defaults(memory);
         let parameters = self.settings.parameters.iter();
         values.extend(parameters.map(|(name, value)| (name.to_ascii_lowercase(), value.clone())));
@@ -61,10 +61,8 @@ impl Config {
         values.extend(self.fixed(run).into_iter().map(|(name, value)| (name.to_owned(), value)));
 
         // initdb's file comes first, for the locale and the time zone that it chose.
-        let mut text = format!(
-            "include_if_exists {}\n",
-            quote(&data.join("postgresql.conf").to_string_lossy())
-        );
+        let base = data.map(|data| quote(&data.join("postgresql.conf").to_string_lossy()));
+        let mut text = base.map_or(String::new(), |file| format!("include_if_exists {file}\n"));
         for (name, value) in values {
             let _ = writeln!(text, "{name} = {}", quote(&value));
         }
@@ -249,7 +247,7 @@ mod tests {
     }
 
     fn assert_lines(config: &Config, memory: Option<u64>, expected: &[&str]) {
-        let text = config.server_file(Path::new("/d"), Path::new("/r"), memory);
+        let text = config.server_file(None, Path::new("/r"), memory);
         for line in expected {
             assert!(text.lines().any(|found| found == *line), "no `{line}` in\n{text}");
         }

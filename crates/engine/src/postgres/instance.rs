@@ -29,6 +29,8 @@ pub struct Instance {
     pub restart_unknown: AtomicBool,
     /// Commits waited for nobody before, and the server may not yet know that they now must.
     pub waiting_unproven: AtomicBool,
+    /// The log is still in the segment where this timeline forked.
+    pub segment_is_shared: AtomicBool,
     session: Mutex<Option<Arc<Client>>>,
     /// A server that is told to reload before it has set up its signals dies of it.
     starting: tokio::sync::Mutex<()>,
@@ -50,6 +52,7 @@ impl Instance {
             config: Mutex::new(Config { major, ..Config::default() }),
             restart_unknown: AtomicBool::new(true),
             waiting_unproven: AtomicBool::new(false),
+            segment_is_shared: AtomicBool::new(false),
             session: Mutex::default(),
             starting: tokio::sync::Mutex::new(()),
         })
@@ -121,7 +124,7 @@ impl Instance {
             let run = &self.home.run;
             files::replace(
                 &run.join("postgresql.conf"),
-                config.server_file(&self.data, run, self.home.memory),
+                config.server_file(Some(&self.data), run, self.home.memory),
             )?;
             files::replace(&run.join("pg_hba.conf"), config.access_file())?;
             config.revision

@@ -50,7 +50,7 @@ pub async fn promote(
     instance.reloaded(revision).await?;
     instance.change(|config| config.floors.clear()).await?;
 
-    let forks = forks(instance, wal, epoch).await?;
+    let forks = forks(instance, wal.clone(), epoch).await?;
     let began = forks.last().map_or(0, |fork| fork.offset);
     let mismatch = || {
         format!(
@@ -61,7 +61,23 @@ pub async fn promote(
     };
     ensure!(began >= end.offset, LogLost(mismatch()));
     ensure!(began == end.offset, mismatch());
+
+    instance.segment_is_shared.store(true, Ordering::SeqCst);
+    // Primaries that come and go this quickly never get to their chores.
+    if forks.iter().filter(|fork| wal.same_segment(fork.offset, began)).count() >= 3 {
+        leave_shared_segment(instance).await?;
+    }
     Ok(forks)
+}
+
+/// Each promotion copies the current segment, and the server drops the copies only once the log
+/// has moved on. On a quiet database they would fill the volume.
+pub async fn leave_shared_segment(instance: &Instance) -> Result<()> {
+    if instance.segment_is_shared.load(Ordering::SeqCst) {
+        instance.connect().await?.batch_execute("SELECT pg_switch_wal()").await?;
+        instance.segment_is_shared.store(false, Ordering::SeqCst);
+    }
+    Ok(())
 }
 
 /// Asks as `pg_ctl promote` does, since a replica that has just started may admit no session yet.

@@ -80,7 +80,7 @@ impl Server for Instance {
         candidate.check()?;
         if !settings.parameters.is_empty() {
             let (run, file) = (&self.home.run, self.home.run.join("candidate.conf"));
-            files::replace(&file, candidate.server_file(&run.join("none"), run, self.home.memory))?;
+            files::replace(&file, candidate.server_file(None, run, self.home.memory))?;
             let mut check = Command::new("postgres");
             check
                 .args(["-C", "port", "-D"])
@@ -276,6 +276,10 @@ impl Replicated for Instance {
 
     async fn retain_log_for(&self, replicas: &[Ordinal]) -> Result<()> {
         primary::keep_slots(self, replicas).await
+    }
+
+    async fn tidy_log(&self) -> Result<()> {
+        primary::leave_shared_segment(self).await
     }
 
     async fn oldest_offset(&self) -> Result<u64> {

@@ -56,6 +56,10 @@ impl Wal {
         numbers.map(|number| self.segment_name(timeline, number * self.segment_size)).collect()
     }
 
+    pub fn same_segment(&self, one: u64, other: u64) -> bool {
+        one / self.segment_size == other / self.segment_size
+    }
+
     fn segment_name(&self, timeline: Epoch, offset: u64) -> String {
         format!(
             "{timeline:08X}{:08X}{:08X}",

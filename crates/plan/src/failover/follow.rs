@@ -21,10 +21,18 @@ pub(super) fn follow(view: &View, record: &Record) -> Step {
     // A log is given up only once a later epoch, which holds all its acknowledged writes, is on
     // enough other volumes.
     let established = record.established == record.epoch;
+    // Unless that can never be without this very volume, as with two instances under Strict.
+    let quorum = record.quorum();
+    let indispensable =
+        quorum.voters.contains(&view.me.member) && quorum.voters.len() <= quorum.acks;
     match (view.me.volume, sealed) {
         (Volume::Empty, _) => Step::Clone,
         (Volume::Whole, Some(end)) if leader.continues(end) => Step::Follow,
-        (Volume::Whole, Some(end)) if established || record.established > end.epoch => Step::Rewind,
+        (Volume::Whole, Some(end))
+            if established || indispensable || record.established > end.epoch =>
+        {
+            Step::Rewind
+        }
         (Volume::Whole, Some(_)) => Step::Wait(Wait::Marker(record.primary.ordinal)),
         (Volume::Whole, None) if view.stranded && established => Step::Wipe,
         (Volume::Whole, None) => Step::Rest,
