@@ -65,7 +65,11 @@ pub async fn saturation(minutes: u32) {
     let (judge, epoch, started) = (db.judge().await, db.epoch().await, Instant::now());
     let burners = 2 * std::thread::available_parallelism().unwrap().get();
     for _ in 0..burners {
-        std::thread::spawn(|| while BURNING.load(Ordering::Relaxed) {});
+        std::thread::spawn(|| {
+            while BURNING.load(Ordering::Relaxed) {
+                std::hint::spin_loop();
+            }
+        });
     }
     let report = pgbench(&db, "db-1", &["--client=8", "--time", &(minutes * 60).to_string()]).await;
     BURNING.store(false, Ordering::Relaxed);
