@@ -81,6 +81,8 @@ impl Server for Instance {
         if !settings.parameters.is_empty() {
             let (run, file) = (&self.home.run, self.home.run.join("candidate.conf"));
             files::replace(&file, candidate.server_file(None, run, self.home.memory))?;
+            // The server would first complain that this is missing.
+            files::replace(&run.join("postgresql.auto.conf"), "")?;
             let mut check = Command::new("postgres");
             check
                 .args(["-C", "port", "-D"])
