@@ -121,7 +121,9 @@ impl Server for Instance {
         }
         let config = self.config.lock().clone();
         self.reloaded(config.revision).await?;
-        let query = "SELECT name, setting FROM pg_settings WHERE pending_restart";
+        // The server keeps the flag of a parameter that was added to the file and taken out again.
+        let query = "SELECT name, setting FROM pg_settings WHERE pending_restart AND
+                     (source = 'configuration file' OR lower(name) IN (SELECT lower(name) FROM pg_file_settings))";
         let pending = self.session().await?.query_typed(query, &[]).await?;
         let lowered = pending.iter().any(|row| {
             let (name, current): (&str, &str) = (row.get(0), row.get(1));
