@@ -127,6 +127,8 @@ pub enum Restart {
     Needed,
     /// The replicas cannot take the change until this primary has.
     NeededFirst,
+    /// This replica cannot take the change until its primary has.
+    AfterPrimary,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

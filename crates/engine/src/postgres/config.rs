@@ -90,7 +90,9 @@ impl Config {
     }
 
     pub fn is_raised_by_floors(&self) -> bool {
-        self.floors.iter().any(|(name, floor)| self.capacity(name) < Some(*floor))
+        self.floors
+            .iter()
+            .any(|(name, floor)| self.capacity(name).is_some_and(|value| value < *floor))
     }
 
     /// Refuses values that the server would accept, but that would stop replication.

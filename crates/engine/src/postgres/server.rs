@@ -116,10 +116,12 @@ impl Server for Instance {
         if !is_primary {
             replica::track_capacities(self).await?;
         }
-        if !self.restart_unknown.load(Ordering::SeqCst) {
-            return Ok(Restart::NotNeeded);
-        }
         let config = self.config.lock().clone();
+        let none_now =
+            if config.is_raised_by_floors() { Restart::AfterPrimary } else { Restart::NotNeeded };
+        if !self.restart_unknown.load(Ordering::SeqCst) {
+            return Ok(none_now);
+        }
         self.reloaded(config.revision).await?;
         // The server keeps the flag of a parameter that was added to the file and taken out again.
         let query = "SELECT name, setting FROM pg_settings WHERE pending_restart AND
@@ -134,7 +136,7 @@ impl Server for Instance {
             self.restart_unknown.store(false, Ordering::SeqCst);
         }
         Ok(match pending.len() {
-            0 => Restart::NotNeeded,
+            0 => none_now,
             _ if lowered && is_primary => Restart::NeededFirst,
             _ => Restart::Needed,
         })

@@ -184,8 +184,9 @@ fn roll(fleet: &Fleet, record: &Record, actions: &mut Vec<Action>) -> Option<Ver
     let needs_pod = |instance: &Instance| {
         instance.pod.as_ref().is_some_and(|pod| pod.outdated || volume_deleted(instance))
     };
-    let due =
-        fleet.instances.iter().filter(|one| needs_pod(one) || restart(one) != Restart::NotNeeded);
+    let due = fleet.instances.iter().filter(|one| {
+        needs_pod(one) || matches!(restart(one), Restart::Needed | Restart::NeededFirst)
+    });
     // Replicas before the primary, and of them first one that is down anyway.
     let next = due.max_by_key(|one| (!fleet.is_primary(one), !fleet.is_ready(one), one.ordinal))?;
     let name = fleet.names.instance(next.ordinal);
@@ -256,7 +257,7 @@ fn hand_over(fleet: &Fleet, record: &Record) -> Option<Action> {
 fn settling(fleet: &Fleet) -> Verdict {
     let arrived = |instance: &&Instance| {
         let report = fleet.report(instance).filter(|report| report.revision == fleet.revision);
-        report.is_some_and(|report| report.has_data)
+        report.is_some_and(|report| report.has_data && report.restart == Restart::NotNeeded)
     };
     match fleet.instances.iter().find(|instance| !arrived(instance)) {
         Some(instance) => Verdict::yes("Starting", fleet.describe(instance)),

@@ -115,7 +115,12 @@ fn replicas_roll_one_at_a_time_and_then_the_primary_hands_over() {
 fn a_lowered_capacity_restarts_the_primary_in_place() {
     let mut case = Case::new();
     case.report(1).restart = Restart::NeededFirst;
+    case.report(2).restart = Restart::AfterPrimary;
     assert_eq!(case.actions(), [request(1)]);
+
+    // The change is not done until the replicas have noticed that it is their turn.
+    case.report(1).restart = Restart::NotNeeded;
+    assert!(case.actions().is_empty() && plan(&case.fleet()).progressing.holds);
 }
 
 #[test]
