@@ -1,5 +1,6 @@
 //! A database under pgbench: its speed, and whether mere load makes it fail over.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
@@ -30,7 +31,7 @@ fn figure<'a>(report: &'a str, label: &str) -> &'a str {
     report.lines().find_map(|line| line.strip_prefix(label)?.split_whitespace().next()).unwrap()
 }
 
-pub async fn throughput(seconds: u32) {
+pub async fn throughput(seconds: u32, runs: usize) {
     let sandbox = Sandbox::alone().await;
     let db = prepared(&sandbox).await;
     for pod in ["db-1", "db-2"] {
@@ -40,22 +41,27 @@ pub async fn throughput(seconds: u32) {
             "The idle agent of {pod}: {resident} resident, of which {own} is not the binary's own pages"
         );
     }
-    println!(
-        "\n| Durability | Clients | Transactions a second | Mean latency |\n|---|---|---|---|"
-    );
-    for durability in ["Strict", "Async"] {
+    // The modes take turns, since the database and the machine drift over a run.
+    let mut rates = BTreeMap::<(u32, &str), Vec<f64>>::new();
+    for durability in ["Strict", "Async", "Async", "Strict"].into_iter().cycle().take(2 * runs) {
         db.edit(json!({"durability": durability})).await;
         db.settled().await;
         assert_eq!(db.status().await["durability"], durability);
-        for clients in ["1", "8"] {
-            let report =
-                pgbench(&db, "db-1", &["--client", clients, "--time", &seconds.to_string()]).await;
-            let rate: f64 = figure(&report, "tps = ").parse().unwrap();
-            println!(
-                "| {durability} | {clients} | {rate:.0} | {} ms |",
-                figure(&report, "latency average = ")
-            );
+        for clients in [1, 8] {
+            let options = ["--client", &clients.to_string(), "--time", &seconds.to_string()];
+            let rate = figure(&pgbench(&db, "db-1", &options).await, "tps = ").parse().unwrap();
+            rates.entry((clients, durability)).or_default().push(rate);
         }
+    }
+    println!("\n| Clients | Durability | Transactions a second | Range | Mean latency |");
+    println!("|---|---|---|---|---|");
+    for ((clients, durability), mut rates) in rates {
+        rates.sort_by(f64::total_cmp);
+        let [least, median, most] = [0, rates.len() / 2, rates.len() - 1].map(|at| rates[at]);
+        let latency = 1000.0 * f64::from(clients) / median;
+        println!(
+            "| {clients} | {durability} | {median:.0} | {least:.0} to {most:.0} | {latency:.2} ms |"
+        );
     }
 }
 

@@ -29,8 +29,10 @@ enum Bench {
     },
     /// pgbench under Strict and under Async, and the agent's memory
     Throughput {
-        #[arg(long, default_value_t = 20)]
+        #[arg(long, default_value_t = 8)]
         seconds: u32,
+        #[arg(long, default_value_t = 5)]
+        runs: usize,
     },
     /// Random faults under load: no write may be lost, and no help may be needed
     Soak {
@@ -51,7 +53,7 @@ async fn main() {
     match Bench::parse() {
         Bench::Start { runs } => start(runs).await,
         Bench::Failover { runs, without_patroni } => failover::run(runs, !without_patroni).await,
-        Bench::Throughput { seconds } => load::throughput(seconds).await,
+        Bench::Throughput { seconds, runs } => load::throughput(seconds, runs).await,
         Bench::Soak { faults, seed } => soak::run(faults, seed).await,
         Bench::Saturation { minutes } => load::saturation(minutes).await,
     }
