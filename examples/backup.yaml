@@ -4,4 +4,3 @@ metadata:
   name: before-migration
 spec:
   target: {kind: Postgres, name: orders}
-  repository: main

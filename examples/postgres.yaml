@@ -1,4 +1,5 @@
 # Three instances. Applications find what they need in the Secret orders-app.
+# It waits for the Repository main, and then archives its log there.
 apiVersion: holdfast.dev/v1
 kind: Postgres
 metadata:
@@ -13,3 +14,5 @@ spec:
     limits: {memory: 512Mi}
   parameters:
     max_connections: 200
+  backup:
+    repository: main

@@ -1,9 +1,11 @@
 //! What the end-to-end tests, the demo and the benchmarks share. All of it runs under
 //! `cargo xtask lab exec`, and stops at the first surprise with a panic.
 
+pub mod bucket;
 mod client;
 mod database;
 pub mod faults;
+pub mod gateway;
 mod judge;
 mod sandbox;
 

@@ -25,6 +25,8 @@ enum Turn {
     Alone {
         _guard: RwLockWriteGuard<'static, ()>,
     },
+    /// A test's second namespace.
+    Neighbour,
     /// The demo's namespace, which stays.
     Kept,
 }
@@ -57,6 +59,16 @@ impl Sandbox {
         Self::create(name.into(), Turn::Kept).await
     }
 
+    pub async fn neighbour(&self) -> Self {
+        Self::create(Self::fresh_name(), Turn::Neighbour).await
+    }
+
+    /// Deletes the namespace with all that is in it, and makes it again.
+    pub async fn wipe(&self) {
+        self.delete("namespace", &self.namespace).await;
+        self.make_namespace().await;
+    }
+
     fn fresh_name() -> String {
         format!("test-{:08x}", rand::random::<u32>())
     }
@@ -70,9 +82,13 @@ impl Sandbox {
         config.default_retry = false;
         let sandbox =
             Sandbox { namespace, client: config.try_into().unwrap(), turn, undo: Mutex::default() };
-        let labels = json!({"pod-security.kubernetes.io/enforce": "restricted"});
-        sandbox.apply(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": sandbox.namespace, "labels": labels}})).await;
+        sandbox.make_namespace().await;
         sandbox
+    }
+
+    async fn make_namespace(&self) {
+        let labels = json!({"pod-security.kubernetes.io/enforce": "restricted"});
+        self.apply(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": self.namespace, "labels": labels}})).await;
     }
 
     /// Runs `undo` when the test ends, however it does.
@@ -87,7 +103,7 @@ impl Sandbox {
 
     pub fn assert_alone(&self) {
         assert!(
-            !matches!(self.turn, Turn::Shared { .. }),
+            !matches!(self.turn, Turn::Shared { .. } | Turn::Neighbour),
             "this fault would hit other tests: use Sandbox::alone"
         );
     }
@@ -137,7 +153,7 @@ impl Sandbox {
 
     /// An object of Holdfast's or of the core group, if it exists.
     pub async fn find(&self, kind: &str, name: &str) -> Result<Option<Value>> {
-        let ours = ["Postgres", "Repository", "Backup"].contains(&kind);
+        let ours = ["Postgres", "Repository", "Backup", "Restore"].contains(&kind);
         let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(
             if ours { holdfast_api::GROUP } else { "" },
             "v1",

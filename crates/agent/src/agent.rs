@@ -8,6 +8,7 @@ use anyhow::Result;
 use holdfast_api::names::{Names, path};
 use holdfast_engine::{Home, Replicated, files};
 use holdfast_net::Identity;
+use holdfast_repo::Meter;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
@@ -100,6 +101,29 @@ impl Agent {
     pub async fn until_or(&self, limit: Duration, mut condition: impl FnMut(&World) -> bool) {
         let _ =
             tokio::time::timeout(limit, self.until(|world| condition(world).then_some(()))).await;
+    }
+
+    /// Does `work`, and meanwhile gives `note` the meter's percentage, and at last none.
+    pub async fn metered<T>(
+        &self,
+        meter: &Meter,
+        note: impl Fn(&mut World, Option<u8>),
+        work: impl Future<Output = T>,
+    ) -> T {
+        struct Finally<F: Fn()>(F);
+        impl<F: Fn()> Drop for Finally<F> {
+            fn drop(&mut self) {
+                self.0();
+            }
+        }
+        let _finally = Finally(|| self.update(|world| note(world, None)));
+        let tell = async {
+            loop {
+                self.update(|world| note(world, Some(meter.percent())));
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+        };
+        tokio::select! { outcome = work => outcome, never = tell => never }
     }
 
     /// Changes the volume's state. The world sees the change only once it is durable.

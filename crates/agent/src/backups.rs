@@ -5,10 +5,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use holdfast_api::backup::Stored;
-use holdfast_api::instance::{BackupOutcome, BackupTask};
-use holdfast_repo::Description;
+use holdfast_api::instance::{BackupOutcome, BackupTask, Build};
+use holdfast_api::restore::Address;
+use holdfast_repo::{Description, Folder, Meter, Repository};
 use tokio::task::JoinHandle;
 
+use crate::world::World;
 use crate::{Agent, repository};
 
 /// A backup runs once, and its outcome is reported for as long as its task is listed.
@@ -32,7 +34,17 @@ pub async fn run(agent: &Arc<Agent>) {
 }
 
 async fn take_and_report(agent: Arc<Agent>, task: BackupTask) {
-    let outcome = match take(&agent, &task).await {
+    let meter = Meter::default();
+    let work = async {
+        let repository = repository::open_with_api(&agent, &task.repository).await?;
+        let folder = begin_lineage(&agent, &repository).await?;
+        take(&agent, &repository, &folder, &task.id, &task.image, &meter).await
+    };
+    let note = |world: &mut World, percent: Option<u8>| {
+        let running = percent.map(|percent| (task.id.clone(), BackupOutcome::Running(percent)));
+        world.progress.backups.extend(running);
+    };
+    let outcome = match agent.metered(&meter, note, work).await {
         Ok(stored) => BackupOutcome::Completed(stored),
         Err(error) => BackupOutcome::Failed(format!("{error:#}")),
     };
@@ -40,29 +52,46 @@ async fn take_and_report(agent: Arc<Agent>, task: BackupTask) {
     agent.update(|world| world.progress.backups.insert(task.id, outcome));
 }
 
-async fn take(agent: &Agent, task: &BackupTask) -> Result<Stored> {
+/// Returns the folder that this database writes to, once that says where its data came from.
+pub async fn begin_lineage(agent: &Agent, repository: &Repository) -> Result<Folder> {
     let (kind, record) = agent.read(|world| (world.config.kind, world.record().cloned()));
-    let lineage = record.context("the database has no data")?.lineage;
-    let options = &agent.options;
-    let path = holdfast_repo::backup_path(
-        &options.namespace,
-        &kind.to_string(),
-        &options.database,
-        &lineage,
-        &task.id,
-    );
+    let record = record.context("the database has no data")?;
+    let (namespace, name) = (agent.options.namespace.clone(), agent.options.database.clone());
+    let folder = Folder {
+        database: Address { namespace, kind, name },
+        lineage: record.archive_lineage().into(),
+    };
+    let replaced = record.switch.as_ref().map(|switch| &switch.replaced);
+    repository.begin_lineage(&folder, &record.origin, replaced).await?;
+    Ok(folder)
+}
 
-    let repository = repository::open_with_api(agent, &task.repository).await?;
+pub async fn take(
+    agent: &Agent,
+    repository: &Repository,
+    folder: &Folder,
+    id: &str,
+    image: &Build,
+    meter: &Meter,
+) -> Result<Stored> {
+    let path = folder.backup(id);
     let mut writer = repository.begin_backup(&path).await?;
-    let description = agent.server.back_up(&mut writer).await?;
-    let manifest =
-        writer.finish(Description { image: task.image.resolved.clone(), ..description }).await?;
+    writer.meter = meter.clone();
+    let description = Description {
+        image: image.resolved.clone(),
+        requested_image: image.requested.clone(),
+        volume_bytes: agent.read(|world| world.config.volume_bytes),
+        ..agent.server.back_up(&mut writer).await?
+    };
+    let manifest = writer.finish(description).await?;
     Ok(Stored {
         path,
+        lineage: folder.lineage.clone(),
         data_bytes: manifest.data_bytes,
         stored_bytes: manifest.stored_bytes,
-        position: holdfast_engine::engine(kind).format_offset(manifest.description.log_end),
+        position: holdfast_engine::engine(folder.database.kind)
+            .format_offset(manifest.description.log_end),
         version: manifest.description.version,
-        image: task.image.clone(),
+        image: image.clone(),
     })
 }

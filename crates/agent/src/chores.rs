@@ -1,9 +1,9 @@
-//! Upkeep that must never delay a failover: settings, passwords, and the replicas' log.
+//! Upkeep that must never delay a failover: settings, passwords, and the log that others still need.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use holdfast_api::instance::Restart;
@@ -23,11 +23,12 @@ pub async fn run(agent: &Arc<Agent>) {
         agent.update(|world| world.progress.error = Some(format!("{error:#}")));
         tokio::time::sleep(10 * PERIOD).await;
     }
-    let mut parameters = Parameters::default();
+    let (mut parameters, mut unarchived) = (Parameters::default(), Unarchived::default());
     tokio::join!(
         repeat(agent, async || parameters.apply(agent).await),
         repeat(agent, async || apply_accounts(agent).await),
         repeat(agent, async || look_after_replicas(agent).await),
+        repeat(agent, async || unarchived.retain(agent).await),
     );
 }
 
@@ -132,6 +133,34 @@ async fn apply_accounts(agent: &Agent) -> Result<()> {
     agent.server.ensure_account(&account).await?;
     agent.update(|world| world.progress.accounts = revision);
     Ok(())
+}
+
+/// Any instance may be the next primary, which must then ship what this one has not.
+#[derive(Default)]
+struct Unarchived {
+    /// In which term the server was last told to keep the log from where, and when.
+    told: Option<((u64, Option<u64>), Instant)>,
+}
+
+impl Unarchived {
+    async fn retain(&mut self, agent: &Agent) -> Result<()> {
+        let wanted = agent.read(|world| {
+            let settled = world.watch.vitals.is_some() && world.role_age() > PERIOD / 2;
+            settled.then(|| {
+                (world.watch.term, world.config.archive.as_ref().map(|_| world.archived.offset))
+            })
+        });
+        let is_due = |wanted: &(u64, Option<u64>)| {
+            self.told.is_none_or(|(told, at)| {
+                told != *wanted && (told.0 != wanted.0 || at.elapsed() > 3 * PERIOD)
+            })
+        };
+        if let Some(wanted) = wanted.filter(is_due) {
+            agent.server.retain_unarchived(wanted.1).await?;
+            self.told = Some((wanted, Instant::now()));
+        }
+        Ok(())
+    }
 }
 
 async fn look_after_replicas(agent: &Agent) -> Result<()> {

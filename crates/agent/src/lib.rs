@@ -4,6 +4,7 @@
 //! `driver` asks `holdfast_plan` what follows from it, and does that.
 
 mod agent;
+mod archive;
 mod backups;
 mod chores;
 mod cluster;
@@ -13,6 +14,7 @@ mod peers;
 mod probe;
 mod report;
 pub mod repository;
+mod seed;
 mod steps;
 mod volume;
 mod world;
@@ -83,6 +85,7 @@ async fn work(agent: &Arc<Agent>) -> Result<()> {
         () = probe::run(agent) => Ok(()),
         () = chores::run(agent) => Ok(()),
         () = backups::run(agent) => Ok(()),
+        () = archive::run(agent) => Ok(()),
         () = report::publish(agent) => Ok(()),
     }
 }

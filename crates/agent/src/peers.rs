@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use axum::extract::{Query, State};
 use axum::{Json, Router, routing};
 use holdfast_api::names::port;
-use holdfast_api::record::{Cause, Member, Ordinal, Record};
+use holdfast_api::record::{Cause, Member, Ordinal, Position, Record};
 use holdfast_net::INTERNAL_NAME;
 use holdfast_plan::failover::Beat;
 use serde::{Deserialize, Serialize};
@@ -32,6 +32,8 @@ pub struct Heartbeat {
     pub fault: Option<Cause>,
     pub streaming: Vec<Member>,
     pub oldest_offset: u64,
+    /// How far the log has been archived, as far as it knows.
+    pub archived: Position,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -48,6 +48,7 @@ async fn watch_server(agent: &Arc<Agent>) {
         let consistent = agent.update(|world| {
             answered = answer.map(|vitals| world.note_vitals(vitals)).is_ok();
             world.watch.server_unanswered.observe(!answered, world.now);
+            world.watch.lacks_log = !answered && !leading && agent.server.lacks_log();
             answered && matches!(world.volume.content, Volume::Copied(_))
         });
         if consistent {

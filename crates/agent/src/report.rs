@@ -66,6 +66,8 @@ fn report(agent: &Agent, world: &World) -> Report {
             .filter(|(of, _)| *of == epoch)
             .map(|(_, outage)| outage.as_millis() as u64),
         backups: progress.backups.clone(),
+        archive: progress.archive.clone(),
+        progress: progress.measured.clone(),
     }
 }
 
@@ -84,6 +86,7 @@ fn activity(agent: &Agent, world: &World) -> (Activity, String) {
         (Some(fault @ (Cause::ServerHung | Cause::DiskFailed)), _) => fault.to_string(),
         (_, Step::Wait(wait)) => wait.explain(agent.names()),
         (_, Step::Rest) => "replica, not streaming".into(),
+        _ if let Some(measured) = &progress.measured => measured.step.clone(),
         _ => progress.doing.clone(),
     };
     (if progress.seed_failed { Activity::SeedFailed } else { Activity::Other }, message)

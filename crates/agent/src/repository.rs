@@ -1,18 +1,28 @@
-//! Opening a Repository from inside its namespace, checking one, and serving a `volume` one.
+//! Opening a Repository from inside its namespace, looking into one, and serving a `volume` one.
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
+use holdfast_api::instance::Build;
 use holdfast_api::names::{self, path, port};
 use holdfast_api::repository::Location;
+use holdfast_api::restore::{Finding, Found, Goal, Query};
 use holdfast_engine::files;
 use holdfast_net::Identity;
+use holdfast_plan::recovery::{self, Refusal};
 use holdfast_repo::store::{self, Patience, S3, volume};
-use holdfast_repo::{Key, Repository};
+use holdfast_repo::{Key, Recovery, Repository};
+use jiff::{SignedDuration, Timestamp};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::Agent;
+
+/// An archive that was written to this recently may be about to reach a time that has just passed.
+const CATCH_UP: SignedDuration = SignedDuration::from_secs(15);
+/// A termination message holds 4 KiB.
+const LONGEST_REFUSAL: usize = 1800;
 
 pub(crate) struct SecretData {
     name: String,
@@ -72,7 +82,8 @@ fn open(
         }
     };
     let key = encryption.map(|secret| Key::parse(&secret.text("identity")?)).transpose()?;
-    Ok(Repository::new(store, key))
+    let repository = Repository::new(store, key);
+    Ok(if location.spec.read_only { repository.read_only() } else { repository })
 }
 
 pub(crate) async fn open_with_api(agent: &Agent, location: &Location) -> Result<Repository> {
@@ -84,16 +95,57 @@ pub(crate) async fn open_with_api(agent: &Agent, location: &Location) -> Result<
     open(location, &agent.options.namespace, &credentials, encryption.as_ref(), Patience::Long)
 }
 
-/// Tries a repository with the Secrets that are mounted in this pod.
-pub async fn check(location: &Location, namespace: &str) -> Result<()> {
+fn open_with_mounts(location: &Location, namespace: &str) -> Result<Repository> {
     let credentials = SecretData::mounted(location.credentials_secret(), path::CREDENTIALS)?;
     let encryption = location
         .encryption_secret()
         .map(|name| SecretData::mounted(name, path::ENCRYPTION))
         .transpose()?;
-    open(location, namespace, &credentials, encryption.as_ref(), Patience::Brief)?
-        .check(&crate::random_id())
-        .await
+    open(location, namespace, &credentials, encryption.as_ref(), Patience::Brief)
+}
+
+/// Tries a repository with the Secrets that are mounted in this pod.
+pub async fn check(location: &Location, namespace: &str) -> Result<()> {
+    let repository = open_with_mounts(location, namespace)?;
+    if !location.spec.read_only {
+        repository.check_writing(&crate::random_id()).await?;
+    }
+    repository.check_reading().await
+}
+
+/// Plans a restore in the same way, and leaves the finding as this pod's termination message.
+pub async fn survey(location: &Location, namespace: &str, query: Query) -> Result<()> {
+    let repository = open_with_mounts(location, namespace)?.read_only();
+    let engine = holdfast_engine::engine(query.database.kind);
+    let finding = loop {
+        let now = Timestamp::now();
+        break match repository.plan(&query, |offset| engine.format_offset(offset)).await? {
+            Ok(recovery) => Finding::Found(Box::new(found(query, recovery))),
+            Err(Refusal::Missing) => Finding::Missing,
+            Err(Refusal::Later { until, .. })
+                if now.duration_since(until) < CATCH_UP
+                    && matches!(query.goal, Goal::Time(time) if time <= now) =>
+            {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                continue;
+            }
+            Err(Refusal::Later { why, .. } | Refusal::Other(why)) => {
+                Finding::Refused(why[..why.floor_char_boundary(LONGEST_REFUSAL)].into())
+            }
+        };
+    };
+    std::fs::write(path::ANSWER, serde_json::to_vec(&finding)?).context("cannot leave the answer")
+}
+
+fn found(query: Query, recovery: Recovery) -> Found {
+    let (log_bytes, Recovery { manifest, plan, .. }) = (recovery.log_bytes(), recovery);
+    let backup = manifest.description;
+    Found {
+        query: Query { lineage: Some(plan.lineage), backup_id: Some(plan.base.id), ..query },
+        version: backup.version,
+        image: Build { requested: backup.requested_image, resolved: backup.image },
+        volume_bytes: recovery::volume_bytes(manifest.data_bytes, log_bytes, backup.volume_bytes),
+    }
 }
 
 /// Serves this pod's volume as a store, until the pod is told to stop.

@@ -3,15 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
-use holdfast_api::database::{Origin, OriginKind};
-use holdfast_api::instance::{Restart, Seed};
+use anyhow::{Context, Result};
+use holdfast_api::instance::Restart;
 use holdfast_api::record::{Cause, Epoch, Position, Record};
 use holdfast_engine::{LogLost, Upstream, files};
-use holdfast_plan::failover::{self, Lead, Role, Step, Volume};
+use holdfast_plan::failover::{Lead, Role, Step, Volume};
 
 use crate::world::World;
-use crate::{Agent, cluster, repository};
+use crate::{Agent, archive, cluster, seed};
 
 /// Less than the pod's grace period.
 const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(50);
@@ -68,7 +67,7 @@ pub async fn perform(agent: &Arc<Agent>, step: &Step) -> Result<()> {
             .await?;
         }
         Step::DropRequest => cluster::drop_request(agent).await?,
-        Step::Seed => seed(agent).await?,
+        Step::Seed => seed::run(agent).await?,
         Step::Wipe => wipe(agent).await?,
         Step::Clone => {
             let upstream = agent.read(upstream)?;
@@ -129,7 +128,10 @@ pub async fn perform(agent: &Arc<Agent>, step: &Step) -> Result<()> {
         }
         Step::Route => route(agent, &record()?).await?,
         Step::Retire => retire(agent, record()?.epoch).await?,
-        Step::Exit => server.stop(SHUTDOWN_PATIENCE).await,
+        Step::Exit => {
+            archive::flushed(agent).await;
+            server.stop(SHUTDOWN_PATIENCE).await;
+        }
     }
     Ok(())
 }
@@ -167,57 +169,6 @@ pub async fn retain_log(agent: &Agent) -> Result<()> {
     let mut replicas = agent.read(|world| world.config.peers.clone());
     replicas.retain(|ordinal| *ordinal != agent.options.ordinal);
     agent.server.retain_log_for(&replicas).await
-}
-
-async fn seed(agent: &Arc<Agent>) -> Result<()> {
-    let config = agent.read(|world| world.config.clone());
-    agent.save(|volume| volume.content = Volume::Torn).await?;
-    let (epoch, origin) = match &config.seed {
-        None => bail!("there is nothing to create the database from"),
-        Some(Seed::Empty) => (
-            agent.server.initialize().await?,
-            Origin { kind: OriginKind::Initialized, backup_id: None, position: None },
-        ),
-        Some(Seed::Backup { repository, path }) => {
-            let restored = async {
-                let repository = repository::open_with_api(agent, repository).await?;
-                let manifest =
-                    repository.manifest(path).await?.context("the repository does not hold it")?;
-                let backup = &manifest.description;
-                ensure!(
-                    backup.kind == config.kind.to_string() && backup.version == agent.options.major,
-                    "it is of {} {}",
-                    backup.kind,
-                    backup.version
-                );
-                repository.restore(path, &manifest, agent.server.data_folder()).await?;
-                let position = holdfast_engine::engine(config.kind).format_offset(backup.log_end);
-                anyhow::Ok((agent.server.recover(backup).await?, position))
-            };
-            let (epoch, position) =
-                restored.await.with_context(|| format!("cannot restore the backup {path}"))?;
-            let backup_id = path.rsplit('/').next().map(str::to_owned);
-            (epoch, Origin { kind: OriginKind::Restored, backup_id, position: Some(position) })
-        }
-    };
-    let record = failover::first_record(
-        agent.read(World::me),
-        epoch,
-        config.mode,
-        crate::random_id(),
-        origin,
-    );
-    agent
-        .save(|volume| {
-            (volume.content, volume.led, volume.record) =
-                (Volume::Whole, epoch, Some(record.clone()))
-        })
-        .await?;
-    agent.update(|world| {
-        world.learn(&record);
-        (world.progress.seed_failed, world.progress.error) = (false, None);
-    });
-    Ok(())
 }
 
 async fn wipe(agent: &Arc<Agent>) -> Result<()> {

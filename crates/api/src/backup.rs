@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::condition::Condition;
-use crate::database::{Kind, ObjectName};
+use crate::database::{Kind, ObjectName, Progress};
 use crate::instance::Build;
 
 /// What to back up, and where to.
@@ -22,7 +22,7 @@ use crate::instance::Build;
     selectable = ".spec.target.name",
     selectable = ".status.phase",
     printcolumn = r#"{"name":"Target","type":"string","jsonPath":".spec.target.name"}"#,
-    printcolumn = r#"{"name":"Repository","type":"string","jsonPath":".spec.repository"}"#,
+    printcolumn = r#"{"name":"Repository","type":"string","jsonPath":".status.repository"}"#,
     printcolumn = r#"{"name":"Phase","type":"string","jsonPath":".status.phase"}"#,
     printcolumn = r#"{"name":"Message","type":"string","priority":1,"jsonPath":".status.conditions[?(@.type==\"Completed\")].message"}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
@@ -34,12 +34,18 @@ use crate::instance::Build;
 pub struct BackupSpec {
     /// The database to back up.
     pub target: Target,
-    /// The name of the Repository that stores it.
-    #[schemars(with = "ObjectName")]
-    pub repository: String,
+    /// The name of the Repository that stores it. Default: the target's spec.backup.repository.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<ObjectName>")]
+    pub repository: Option<String>,
     /// Full: a copy of the running server's files, with the log that makes them consistent.
     #[serde(default)]
     pub method: Method,
+}
+
+/// The name in a repository of a backup that starts `now`. Names sort by age.
+pub fn new_id(now: jiff::Timestamp, unique: &str) -> String {
+    format!("{}-{unique:.8}", now.strftime("%Y%m%dT%H%M%SZ"))
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -66,6 +72,12 @@ pub enum Phase {
     Failed,
 }
 
+impl Phase {
+    pub fn is_finished(self) -> bool {
+        matches!(self, Phase::Completed | Phase::Failed)
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct BackupStatus {
@@ -77,6 +89,12 @@ pub struct BackupStatus {
     /// Completed: all of the backup is stored. While it is false, the message says why.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
+    /// How far it is, while it is Running.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub progress: Option<Progress>,
+    /// The Repository that stores it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub repository: Option<String>,
     /// The backup's name in the repository.
     #[serde(rename = "backupID", default, skip_serializing_if = "Option::is_none")]
     pub backup_id: Option<String>,
@@ -102,6 +120,8 @@ pub struct BackupStatus {
 pub struct Stored {
     /// The backup's folder in the repository.
     pub path: String,
+    /// The history of the database that it is part of.
+    pub lineage: String,
     /// The size of the files that a restore writes.
     pub data_bytes: u64,
     /// Its size in the repository.

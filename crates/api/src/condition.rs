@@ -7,6 +7,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 pub const READY: &str = "Ready";
 pub const HEALTHY: &str = "Healthy";
 pub const DURABLE: &str = "Durable";
+pub const RECOVERABLE: &str = "Recoverable";
 pub const PROGRESSING: &str = "Progressing";
 pub const COMPLETED: &str = "Completed";
 

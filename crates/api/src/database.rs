@@ -8,8 +8,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::Postgres;
+use crate::archive::{Archiving, Recovery};
 use crate::condition::Condition;
 use crate::replication::Mode;
+use crate::restore::FirstData;
 use crate::scalar::{Scalar, Size, Version};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -91,9 +93,12 @@ pub struct DatabaseSpec {
     /// Settings of the server, as strings, numbers or booleans.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub parameters: BTreeMap<String, Scalar>,
+    /// Takes a base backup at once, and archives the log continuously.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backup: Option<Archiving>,
     /// Where the first data comes from. It is read only while there is no data.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub restore: Option<Restore>,
+    pub restore: Option<FirstData>,
     /// What deleting this resource does to its volumes and Secrets: Retain keeps them, and
     /// applying the resource again adopts them. Delete removes them. Backups are always kept.
     #[serde(default)]
@@ -131,13 +136,6 @@ impl Resources {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct Restore {
-    /// The name of a Backup in this namespace.
-    #[schemars(with = "ObjectName")]
-    pub backup: String,
-}
-
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub enum DeletionPolicy {
     #[default]
@@ -160,7 +158,8 @@ pub struct DatabaseStatus {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     /// Ready: a client can write through the Service now. Healthy: Ready, and so is every
-    /// instance. Durable: commits survive the loss of any node. Progressing: a change is under way.
+    /// instance. Durable: commits survive the loss of any node. Recoverable: it can be restored to
+    /// the present. Progressing: a change is under way.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
     /// The pod that takes writes.
@@ -175,6 +174,18 @@ pub struct DatabaseStatus {
     /// Where the data came from.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub origin: Option<Origin>,
+    /// The name of its present history in a repository.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lineage: Option<String>,
+    /// What spec.backup.repository holds of it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub recovery: Option<Recovery>,
+    /// The restore or the base backup that is under way.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub progress: Option<Progress>,
+    /// Where it differs from what the spec suggests, and why.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
     /// The build that the instances run.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
@@ -186,21 +197,53 @@ pub struct DatabaseStatus {
     pub instances: Vec<InstanceStatus>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Progress {
+    /// What is being done.
+    pub step: String,
+    /// How much of it is done.
+    pub percent: u8,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Origin {
     /// Initialized: created empty. Restored: from a backup. Adopted: found on existing volumes.
     #[serde(rename = "type")]
     pub kind: OriginKind,
+    /// The database that it was restored from, as NAMESPACE/NAME.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
+    /// That database's lineage.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lineage: Option<String>,
     /// The backup that was restored.
     #[serde(rename = "backupID", default, skip_serializing_if = "Option::is_none")]
     pub backup_id: Option<String>,
     /// The position in the log up to which it was restored.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub position: Option<String>,
+    /// The time up to which it has every commit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub time: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+impl fmt::Display for Origin {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{:?}", self.kind)?;
+        let parts = [
+            ("from", &self.source),
+            ("as of", &self.time),
+            ("at position", &self.position),
+            ("by way of the backup", &self.backup_id),
+        ];
+        let mut known = parts.iter().filter_map(|(words, value)| Some((words, value.as_ref()?)));
+        known.try_for_each(|(words, value)| write!(out, " {words} {value}"))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub enum OriginKind {
+    #[default]
     Initialized,
     Restored,
     Adopted,

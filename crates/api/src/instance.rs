@@ -9,12 +9,15 @@ use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::archive::Recovery;
 use crate::backup::Stored;
-use crate::database::Kind;
+use crate::database::{Kind, Progress};
 use crate::names::key;
 use crate::record::{self, Epoch, Member, Ordinal, Record, Request};
 use crate::replication::Mode;
 use crate::repository::Location;
+use crate::restore::Query;
+use crate::volumes::{Kept, VolumeSet};
 
 /// The version of [`Config`], [`Report`] and the agents' heartbeats.
 pub const PROTOCOL: u32 = 1;
@@ -40,6 +43,8 @@ pub struct Config {
     /// Where the first data comes from. With none, no database may be created.
     pub seed: Option<Seed>,
     pub backups: Vec<BackupTask>,
+    /// With one, every instance keeps the log that has not been archived.
+    pub archive: Option<ArchiveTask>,
 }
 
 impl Config {
@@ -52,7 +57,32 @@ impl Config {
 #[serde(rename_all = "camelCase")]
 pub enum Seed {
     Empty,
-    Backup { repository: Box<Location>, path: String },
+    Restore {
+        repository: Box<Location>,
+        query: Query,
+        /// Also read all of the data back, and test it.
+        check: bool,
+    },
+}
+
+/// What a look into a repository decided about the first data.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Decision {
+    /// Fingerprints of the spec's request, and of what that stood for.
+    pub request: String,
+    pub inputs: String,
+    pub seed: Seed,
+    /// The build that wrote the backup.
+    pub image: Option<Build>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ArchiveTask {
+    /// `None` while it does not exist.
+    pub repository: Option<Location>,
+    /// Changes whenever one of its Secrets does.
+    pub revision: Option<String>,
+    pub image: Build,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -105,6 +135,17 @@ pub struct Report {
     /// From the primary: how long writes were away when it took over.
     pub outage_millis: Option<u64>,
     pub backups: BTreeMap<String, BackupOutcome>,
+    /// From the primary, once it has looked into the repository or failed to.
+    pub archive: Option<ArchiveReport>,
+    /// Of a restore, or of the archive's base backup.
+    pub progress: Option<Progress>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ArchiveReport {
+    pub recovery: Recovery,
+    /// Why the log is not being archived, or a base backup that is needed has failed.
+    pub trouble: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -134,6 +175,8 @@ pub enum Restart {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum BackupOutcome {
+    /// So many percent are done.
+    Running(u8),
     Completed(Stored),
     Failed(String),
 }
@@ -150,6 +193,10 @@ pub struct Board {
     pub founder: Option<Ordinal>,
     pub created_for: Option<String>,
     pub build: Option<Build>,
+    pub decision: Option<Decision>,
+    pub volumes: Option<VolumeSet>,
+    pub switched_by: Option<String>,
+    pub kept: Vec<Kept>,
     pub reports: BTreeMap<Ordinal, Report>,
 }
 
@@ -158,6 +205,7 @@ impl Board {
         let text = |name: &str| map.data.as_ref()?.get(name).cloned();
         let record = text(key::RECORD).map(|text| read_record(&text)).transpose();
         let names = map.data.iter().flat_map(BTreeMap::keys);
+        let kept = names.clone().filter(|name| name.starts_with(key::KEPT_PREFIX));
         let ordinals = names.filter_map(|name| name.strip_prefix(key::REPORT_PREFIX)?.parse().ok());
         Board {
             unreadable: record.as_ref().err().cloned(),
@@ -167,6 +215,10 @@ impl Board {
             founder: decode(map, key::FOUNDER),
             created_for: text(key::CREATED_FOR),
             build: decode(map, key::IMAGE),
+            decision: decode(map, key::DECISION),
+            volumes: decode(map, key::VOLUMES),
+            switched_by: text(key::SWITCHED_BY),
+            kept: kept.filter_map(|name| decode(map, name)).collect(),
             reports: ordinals
                 .filter_map(|ordinal| Some((ordinal, decode(map, &key::report(ordinal))?)))
                 .collect(),

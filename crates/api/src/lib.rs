@@ -1,6 +1,7 @@
 //! Holdfast's resource types, their defaults and validation, and the formats that its processes
 //! exchange through the API server. Nothing here does I/O.
 
+pub mod archive;
 pub mod backup;
 pub mod condition;
 pub mod database;
@@ -11,7 +12,9 @@ pub mod quantity;
 pub mod record;
 pub mod replication;
 pub mod repository;
+pub mod restore;
 pub mod scalar;
+pub mod volumes;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::CustomResourceExt;
@@ -20,12 +23,13 @@ use sha2::{Digest, Sha256};
 pub use backup::Backup;
 pub use postgres::Postgres;
 pub use repository::Repository;
+pub use restore::Restore;
 
 pub const GROUP: &str = "holdfast.dev";
 pub const API_VERSION: &str = "holdfast.dev/v1";
 
 pub fn crds() -> Vec<CustomResourceDefinition> {
-    vec![Postgres::crd(), Repository::crd(), Backup::crd()]
+    vec![Postgres::crd(), Repository::crd(), Backup::crd(), Restore::crd()]
 }
 
 /// A short hash that is the same in every build, for telling one content from another.

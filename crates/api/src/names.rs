@@ -10,6 +10,8 @@ pub mod label {
     pub const INSTANCE: &str = "holdfast.dev/instance";
     /// `primary` or `replica`.
     pub const ROLE: &str = "holdfast.dev/role";
+    /// On a claim that an in-place restore has set aside.
+    pub const KEPT: &str = "holdfast.dev/kept";
 }
 
 pub mod annotation {
@@ -20,6 +22,8 @@ pub mod annotation {
     pub const REVISION: &str = "holdfast.dev/revision";
     /// On a pod: the image as the spec names it, before its tag was resolved.
     pub const IMAGE: &str = "holdfast.dev/image";
+    /// On a database that prepares another's new volumes: the name of the first of those.
+    pub const PREPARES: &str = "holdfast.dev/prepares";
 }
 
 /// Keys of the ConfigMap `NAME-record`.
@@ -35,9 +39,19 @@ pub mod key {
     /// The UID of the resource for which the data was created.
     pub const CREATED_FOR: &str = "createdFor";
     pub const IMAGE: &str = "image";
+    /// Where the first data comes from, once a repository has been consulted.
+    pub const DECISION: &str = "decision";
+    pub const VOLUMES: &str = "volumes";
+    /// The UID of the Restore that last switched the volumes.
+    pub const SWITCHED_BY: &str = "switchedBy";
+    pub const KEPT_PREFIX: &str = "kept-";
     pub const REPORT_PREFIX: &str = "report-";
     /// The one key of the ConfigMap `NAME-config`.
     pub const CONFIG: &str = "config";
+
+    pub fn kept(first: Ordinal) -> String {
+        format!("{KEPT_PREFIX}{first}")
+    }
 
     pub fn report(ordinal: Ordinal) -> String {
         format!("{REPORT_PREFIX}{ordinal}")
@@ -53,6 +67,8 @@ pub mod path {
     pub const RUN: &str = "/holdfast-run";
     pub const CREDENTIALS: &str = "/holdfast-credentials";
     pub const ENCRYPTION: &str = "/holdfast-encryption";
+    /// What a pod writes here becomes its termination message.
+    pub const ANSWER: &str = "/dev/termination-log";
 }
 
 pub mod port {
@@ -101,6 +117,11 @@ impl Names<'_> {
 
     pub fn record(self) -> String {
         format!("{}-record", self.0)
+    }
+
+    /// The pods that look at its source, and at its own archive, before it is created.
+    pub fn surveys(self) -> [String; 2] {
+        ["source", "archive"].map(|what| format!("{}-{what}-survey", self.0))
     }
 
     pub fn config(self) -> String {

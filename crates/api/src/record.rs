@@ -55,6 +55,9 @@ pub struct Record {
     pub generation: u64,
     /// Names this database's history. Volumes of another lineage are never used or wiped.
     pub lineage: String,
+    /// Since a Restore switched the database to these volumes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub switch: Option<Switch>,
     pub origin: Origin,
     pub epoch: Epoch,
     pub primary: Member,
@@ -70,7 +73,18 @@ pub struct Record {
     pub succession: Option<Succession>,
 }
 
+/// The lineages under which a database is archived after a switch of volumes, and was before it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Switch {
+    pub lineage: String,
+    pub replaced: String,
+}
+
 impl Record {
+    pub fn archive_lineage(&self) -> &str {
+        self.switch.as_ref().map_or(&self.lineage, |switch| &switch.lineage)
+    }
+
     pub fn quorum(&self) -> &Quorum {
         static ALONE: Quorum = Quorum { voters: Vec::new(), acks: 0 };
         self.quorums.last().unwrap_or(&ALONE)

@@ -29,6 +29,7 @@ use crate::names;
     "rule": "has(self.volume) != has(self.s3)",
     "message": "name one store: set either volume or s3",
 }]))]
+#[serde(rename_all = "camelCase")]
 pub struct RepositorySpec {
     /// A volume in this namespace, served by a small pod. Deleting the namespace destroys it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -39,6 +40,9 @@ pub struct RepositorySpec {
     /// Encrypts what is stored, with age. Keep a copy of the key outside the cluster.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub encryption: Option<Encryption>,
+    /// Restore from it, and never write to it or delete from it.
+    #[serde(default)]
+    pub read_only: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -77,7 +81,8 @@ pub struct Credentials {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Encryption {
-    /// A Secret whose key `identity` is a file as age-keygen writes it.
+    /// A Secret whose key `identity` is a file as age-keygen writes it. Of several identities,
+    /// the first encrypts and all decrypt.
     #[schemars(with = "ObjectName")]
     pub secret: String,
 }
@@ -88,7 +93,8 @@ pub struct RepositoryStatus {
     /// The generation of the spec that this status describes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// Ready: a test object was written, read back and deleted with the current settings.
+    /// Ready: with the current settings it was listed and, unless it is read-only, a test object
+    /// was written, read back and deleted.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
     /// A fingerprint of the settings and Secrets that were last tried.

@@ -95,7 +95,7 @@ schema!(Period, {
     "x-kubernetes-validations": [{
         "rule": "self.matches('^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}([.][0-9]{1,3})?s|([0-9]{1,5}s)?[0-9]{1,5}ms)?$') \
                  && self != '' && duration(self) >= duration('500ms')",
-        "message": "must be a time of at least 500ms with its unit, such as 2s, 10m or 1h30m",
+        "message": "must be a time of at least 500ms with its unit and at most five digits before each, such as 2s, 10m or 1h30m",
     }],
 });
 
@@ -109,9 +109,47 @@ impl Period {
     }
 }
 
+/// A point in time, with its zone.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Moment(pub String);
+
+schema!(Moment, {
+    "type": "string",
+    "maxLength": 40,
+    "x-kubernetes-validations": [{
+        "rule": "self.matches('^[0-9]{4}-[0-9]{2}-[0-9]{2}[Tt ][0-9]{2}:[0-9]{2}(:[0-9]{2}([.][0-9]{1,9})?)?([Zz]|[-+][0-9]{2}(:[0-9]{2})?)$')",
+        "message": "must be a date, a time and its zone, such as 2026-03-01T09:30:00Z or 2026-03-01T10:30:00+01:00; \
+                    `holdfast backups` shows the times that can be restored",
+    }],
+});
+
+impl Moment {
+    pub fn timestamp(&self) -> Result<jiff::Timestamp, String> {
+        let text = self.0.trim();
+        text.parse().map_err(|_| match text.parse::<jiff::civil::DateTime>() {
+            Ok(time) => format!(
+                "the time {text:?} has no zone: write {time}Z for UTC, or such as {time}+01:00"
+            ),
+            Err(_) => format!("{text:?} is not a time: write one such as 2026-03-01T09:30:00Z"),
+        })
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_time_is_read_as_servers_print_it_and_needs_its_zone() {
+        let read = |text: &str| Moment(text.into()).timestamp();
+        for text in
+            ["2026-03-01T09:30:00Z", "2026-03-01 10:30:00.000+01", "2026-03-01t04:00-05:30\n"]
+        {
+            assert_eq!(read(text).unwrap().to_string(), "2026-03-01T09:30:00Z", "{text}");
+        }
+        assert!(read("2026-03-01 09:30").unwrap_err().contains("write 2026-03-01T09:30:00Z"));
+        assert!(read("2026-02-30T09:30:00Z").unwrap_err().contains("is not a time"));
+    }
 
     #[test]
     fn a_version_needs_no_quotes() {

@@ -17,7 +17,9 @@ use holdfast_api::database::Kind;
 use holdfast_api::instance::Restart;
 use holdfast_api::record::{Epoch, Member, Ordinal, Position, Quorum};
 use holdfast_net::Identity;
-use holdfast_repo::{BackupWriter, Description};
+use holdfast_plan::recovery::History;
+use holdfast_repo::{BackupWriter, Description, Recovery};
+use jiff::Timestamp;
 
 pub fn engine(kind: Kind) -> &'static dyn Engine {
     match kind {
@@ -25,7 +27,21 @@ pub fn engine(kind: Kind) -> &'static dyn Engine {
     }
 }
 
-/// Facts about a kind of database and its official image.
+/// Writes a recovery's backup into `data`, and settles where its log stops.
+pub async fn unpack(engine: &dyn Engine, recovery: &mut Recovery, data: &Path) -> Result<()> {
+    recovery.meter.expect(recovery.manifest.data_bytes.saturating_add(recovery.log_bytes()));
+    recovery.restore_backup(data).await?;
+    if let Some((from, time)) = recovery.plan.search_from.zip(recovery.plan.time) {
+        let (bytes, offset) =
+            (recovery.log_bytes(), engine.find_time(data, recovery, from, time).await?);
+        recovery.plan.stop_at(offset);
+        recovery.meter.advance(bytes - recovery.log_bytes());
+    }
+    Ok(())
+}
+
+/// Facts about a kind of database, its official image and its files.
+#[async_trait]
 pub trait Engine: Sync {
     fn official_image(&self, version: &str) -> String;
     /// The user and group that the image's server runs as.
@@ -41,7 +57,19 @@ pub trait Engine: Sync {
     fn superuser(&self) -> &'static str;
     /// A position in the log, as the database's own tools print it.
     fn format_offset(&self, offset: u64) -> String;
+    fn parse_offset(&self, text: &str) -> Option<u64>;
     fn server(&self, home: Home) -> Result<Arc<dyn Replicated>>;
+
+    /// The offset, from `from` on, at which the log has the commits up to `time` and no later one.
+    async fn find_time(
+        &self,
+        data: &Path,
+        recovery: &Recovery,
+        from: u64,
+        time: Timestamp,
+    ) -> Result<u64>;
+    /// Adds the log to an unpacked backup, for the database's own server to replay. Returns its end.
+    async fn add_log(&self, data: &Path, recovery: &Recovery) -> Result<u64>;
 }
 
 /// Where a server lives.
@@ -81,9 +109,26 @@ pub trait Server: Send + Sync {
 
     /// Creates an empty database, and returns the epoch of its log.
     async fn initialize(&self) -> Result<Epoch>;
-    /// Makes restored files consistent, and returns the epoch of their log.
-    async fn recover(&self, backup: &Description) -> Result<Epoch>;
+    /// Replays the log onto an unpacked backup, and fails unless that reaches the plan's end.
+    /// Returns that end, and the epoch that begins there.
+    async fn recover(&self, recovery: &Recovery) -> Result<Position>;
+    /// Reads all of a stopped server's data, and fails if any is damaged.
+    async fn check_data(&self) -> Result<()>;
     async fn back_up(&self, writer: &mut BackupWriter) -> Result<Description>;
+
+    async fn history(&self, epoch: Epoch) -> Result<History>;
+    /// A few megabytes at most of the log from `start` up to `end`, and where they end. `None` if
+    /// the server no longer has them.
+    async fn read_log(
+        &self,
+        history: &History,
+        start: u64,
+        end: u64,
+    ) -> Result<Option<(u64, Vec<u8>)>>;
+    /// Keeps, within a bound, the log from this offset on. With `None`, nothing is archived.
+    async fn retain_unarchived(&self, from: Option<u64>) -> Result<()>;
+    /// The offset from which it keeps the log for that reason.
+    async fn unarchived_from(&self) -> Result<Option<u64>>;
 
     /// Fails with the server's own words, changing nothing, if it refuses the settings.
     async fn configure(&self, settings: &Settings) -> Result<()>;
@@ -143,6 +188,8 @@ pub trait Replicated: Server {
     async fn tidy_log(&self) -> Result<()>;
     /// The offset from which the log is still there.
     async fn oldest_offset(&self) -> Result<u64>;
+    /// On a replica that does not answer yet: the primary has refused it the log that it needs.
+    fn lacks_log(&self) -> bool;
     /// Asks the server how it is. A hung server does not answer; `afresh` also tries a new connection.
     async fn vitals(&self, afresh: bool) -> Result<Vitals>;
 }

@@ -7,6 +7,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
+use holdfast_agent::repository;
 
 /// Runs databases on Kubernetes. Linked as `kubectl-holdfast`, it is also `kubectl holdfast`.
 #[derive(Parser)]
@@ -38,8 +39,10 @@ enum Agent {
     Copy { target: PathBuf },
     /// Serve this pod's volume as a repository
     ServeRepository,
-    /// Write, read and delete an object in the repository that this JSON describes
+    /// Try the repository that this JSON describes
     CheckRepository { location: String },
+    /// Plan the restore that a query asks of a repository, both as JSON
+    Survey { location: String, query: String },
 }
 
 fn main() -> ExitCode {
@@ -73,6 +76,7 @@ fn run(Arguments { global, command }: Arguments) -> Result<()> {
             .with_max_level(tracing::Level::INFO)
             .init();
     }
+    let namespace = global.namespace.clone().context("--namespace is required");
     match command {
         Command::Cli(command) => block_on(cli::run(global, command)),
         Command::Operator(options) => block_on(holdfast_operator::run(options)),
@@ -82,13 +86,14 @@ fn run(Arguments { global, command }: Arguments) -> Result<()> {
             std::fs::copy(std::env::current_exe()?, &partial)?;
             Ok(std::fs::rename(partial, target)?)
         }
-        Command::Agent(Agent::ServeRepository) => block_on(holdfast_agent::repository::serve()),
+        Command::Agent(Agent::ServeRepository) => block_on(repository::serve()),
         Command::Agent(Agent::CheckRepository { location }) => {
-            let namespace = global.namespace.context("--namespace is required")?;
-            block_on(holdfast_agent::repository::check(
-                &serde_json::from_str(&location)?,
-                &namespace,
-            ))
+            block_on(repository::check(&serde_json::from_str(&location)?, &namespace?))
+        }
+        Command::Agent(Agent::Survey { location, query }) => {
+            let (location, query) =
+                (serde_json::from_str(&location)?, serde_json::from_str(&query)?);
+            block_on(repository::survey(&location, &namespace?, query))
         }
     }
 }

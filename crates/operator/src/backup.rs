@@ -2,14 +2,13 @@
 //!
 //! A Running backup appears as a task in its database's config, and the agent reports its outcome.
 
-use std::time::Duration;
-
 use anyhow::Result;
-use holdfast_api::backup::{BackupStatus, Phase};
-use holdfast_api::condition::{self, COMPLETED, READY, Verdict};
+use holdfast_api::backup::{self, BackupStatus, Phase};
+use holdfast_api::condition::{COMPLETED, READY, Verdict};
+use holdfast_api::database::Progress;
 use holdfast_api::instance::{BackupOutcome, Board};
 use holdfast_api::names::{Names, label};
-use holdfast_api::{Backup, Repository, quantity};
+use holdfast_api::{Backup, quantity};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ConfigMap, Pod};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -18,12 +17,12 @@ use kube::api::DynamicObject;
 use serde_json::json;
 
 use crate::cluster::{Namespace, parse, resource};
-use crate::controllers::Recheck;
-use crate::{Context, objects};
+use crate::controllers::{self, Recheck};
+use crate::{Context, objects, repository};
 
 struct Observed {
     database: Option<DynamicObject>,
-    repository: Option<Repository>,
+    repository: Option<repository::Known>,
     board: Board,
 }
 
@@ -34,14 +33,23 @@ pub async fn reconcile(context: &Context, namespace: &str, name: &str) -> Result
     };
     let backup: Backup = parse(&object)?;
     let mut status = backup.status.clone().unwrap_or_default();
-    if matches!(status.phase, Phase::Completed | Phase::Failed) {
+    if status.phase.is_finished() {
         return Ok(None);
     }
     let target = &backup.spec.target;
     let record = namespace.get_as::<ConfigMap>(&Names(&target.name).record()).await?;
+    let database = namespace.get(&target.kind.resource(), &target.name).await?;
+    if status.phase == Phase::Pending {
+        let default =
+            database.as_ref().and_then(|one| one.data["spec"]["backup"]["repository"].as_str());
+        status.repository = backup.spec.repository.as_deref().or(default).map(str::to_owned);
+    }
     let observed = Observed {
-        database: namespace.get(&target.kind.resource(), &target.name).await?,
-        repository: namespace.get_as(&backup.spec.repository).await?,
+        database,
+        repository: match &status.repository {
+            Some(name) => repository::find(namespace, name).await?,
+            None => None,
+        },
         board: record.as_ref().map(Board::read).unwrap_or_default(),
     };
     // These wake the database's controller whenever the backup changes.
@@ -54,22 +62,21 @@ pub async fn reconcile(context: &Context, namespace: &str, name: &str) -> Result
     }
 
     let now = Timestamp::now();
+    status.progress = None;
     let verdict = match status.phase {
         Phase::Pending => {
             start(&backup, &observed, &mut status, now).unwrap_or_else(|waiting| waiting)
         }
         _ => follow(namespace, &backup, &observed, &mut status).await?,
     };
-    let finished = matches!(status.phase, Phase::Completed | Phase::Failed);
+    let finished = status.phase.is_finished();
     status.finished_at = finished.then_some(Time(now));
     status.observed_generation = object.metadata.generation;
     status.conditions =
         vec![verdict.to_condition(COMPLETED, &status.conditions, object.metadata.generation, now)];
     namespace.set_status(&resource::<Backup>(), &object, &status).await?;
 
-    // The longer it has taken, the less a second matters.
-    let age = objects::age(&json!(object.metadata.creation_timestamp)).unwrap_or_default();
-    Ok((!finished).then(|| (age / 20).clamp(Duration::from_millis(500), Duration::from_secs(15))))
+    Ok((!finished).then(|| controllers::pace(&object)))
 }
 
 /// Assigns the backup, or says what it waits for.
@@ -79,23 +86,28 @@ fn start(
     status: &mut BackupStatus,
     now: Timestamp,
 ) -> Result<Verdict, Verdict> {
-    let (target, repository) = (&backup.spec.target, &backup.spec.repository);
+    let target = &backup.spec.target;
     let for_database = |why: &str| {
         Verdict::no("WaitingForDatabase", format!("the {} {} {why}", target.kind, target.name))
     };
-    let for_repository = |why: &str| {
-        Verdict::no("WaitingForRepository", format!("the Repository {repository} {why}"))
-    };
 
     let database = observed.database.as_ref().ok_or_else(|| for_database("does not exist"))?;
+    let name = status.repository.as_ref().ok_or_else(|| {
+        for_database(
+            "has no spec.backup.repository: set that, or create a Backup that names a repository",
+        )
+    })?;
     let repository =
-        observed.repository.as_ref().ok_or_else(|| for_repository("does not exist"))?;
-    let ready =
-        repository.status.as_ref().and_then(|status| condition::find(&status.conditions, READY));
-    match ready.filter(|ready| ready.observed_generation == repository.metadata.generation) {
-        Some(ready) if ready.status == "True" => {}
-        Some(ready) => return Err(for_repository(&format!("is not ready: {}", ready.message))),
-        None => return Err(for_repository("has not been checked yet")),
+        observed.repository.as_ref().ok_or_else(|| repository::waiting(name, "does not exist"))?;
+    if repository.location.spec.read_only {
+        status.phase = Phase::Failed;
+        return Ok(Verdict::no(
+            "Failed",
+            format!("the Repository {name} is read-only: name another"),
+        ));
+    }
+    if let Some(why) = &repository.why_not_ready {
+        return Err(repository::waiting(name, why));
     }
     let board = &observed.board;
     let primary = board.record.as_ref().map(|record| record.primary.ordinal);
@@ -106,9 +118,8 @@ fn start(
         .zip(primary.and_then(|ordinal| board.reports.get(&ordinal)))
         .ok_or_else(|| for_database("is not ready"))?;
 
-    let unique: String = backup.uid().unwrap_or_default().chars().take(8).collect();
     status.phase = Phase::Running;
-    status.backup_id = Some(format!("{}-{unique}", now.strftime("%Y%m%dT%H%M%SZ")));
+    status.backup_id = Some(backup::new_id(now, &backup.uid().unwrap_or_default()));
     status.instance = Some(Names(&target.name).instance(ordinal));
     status.agent = Some(report.agent.clone());
     status.started_at = Some(Time(now));
@@ -134,24 +145,29 @@ async fn follow(
     let report = report.filter(|report| Some(&report.agent) == status.agent.as_ref());
     let is_primary = observed.board.record.as_ref().map(|record| record.primary.ordinal) == ordinal;
 
-    let failure = match report.and_then(|report| report.backups.get(status.backup_id.as_ref()?)) {
+    let outcome = report.and_then(|report| report.backups.get(status.backup_id.as_ref()?));
+    let failure = match outcome {
         Some(BackupOutcome::Completed(stored)) => {
             let [data, size] = [stored.data_bytes, stored.stored_bytes].map(quantity::display);
             (status.phase, status.stored) = (Phase::Completed, Some(stored.clone()));
             return Ok(Verdict::yes(
                 "Stored",
-                format!("{data} stored as {size} in {}", backup.spec.repository),
+                format!(
+                    "{data} stored as {size} in {}",
+                    status.repository.as_deref().unwrap_or_default()
+                ),
             ));
         }
         Some(BackupOutcome::Failed(why)) => why.clone(),
-        None if observed.database.is_none() => "the database was deleted during the backup".into(),
-        None if observed.repository.is_none() => {
-            "the Repository was deleted during the backup".into()
-        }
-        None if report.is_none() => format!("the agent of {instance} restarted during the backup"),
-        None if !is_primary => format!("{instance} stopped being the primary during the backup"),
-        None => match namespace.get(&resource::<Pod>(), &instance).await? {
+        _ if observed.database.is_none() => "the database was deleted during the backup".into(),
+        _ if observed.repository.is_none() => "the Repository was deleted during the backup".into(),
+        _ if report.is_none() => format!("the agent of {instance} restarted during the backup"),
+        _ if !is_primary => format!("{instance} stopped being the primary during the backup"),
+        _ => match namespace.get(&resource::<Pod>(), &instance).await? {
             Some(pod) if objects::condition(&pod, "Ready")["status"] == "True" => {
+                if let Some(&BackupOutcome::Running(percent)) = outcome {
+                    status.progress = Some(Progress { step: "copying the files".into(), percent });
+                }
                 return Ok(running(status));
             }
             _ => format!("{instance} went down during the backup"),

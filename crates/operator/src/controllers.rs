@@ -8,7 +8,7 @@ use futures::future::{BoxFuture, join_all};
 use futures::{FutureExt, StreamExt};
 use holdfast_api::database::Kind;
 use holdfast_api::names::label;
-use holdfast_api::{Backup, Repository};
+use holdfast_api::{Backup, Repository, Restore};
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{
     ConfigMap, PersistentVolumeClaim, Pod, Secret, Service, ServiceAccount,
@@ -23,7 +23,7 @@ use kube::runtime::watcher;
 use kube::{Api, ResourceExt};
 
 use crate::cluster::resource;
-use crate::{Context, backup, database, repository};
+use crate::{Context, backup, database, objects, repository, restore};
 
 /// Only metadata is watched, which any object decodes to.
 type Meta = PartialObjectMeta<DynamicObject>;
@@ -47,6 +47,8 @@ pub async fn run(context: Arc<Context>) {
             resource::<Backup>(),
         ];
         let controller = controller(&context, kind.resource(), label::DATABASE, &owned);
+        let controller =
+            with_neighbours(&context, controller, kind.resource(), resource::<Repository>());
         running.push(drive(
             &context,
             controller,
@@ -64,24 +66,9 @@ pub async fn run(context: Arc<Context>) {
         resource::<Deployment>(),
     ];
     let repositories = controller(&context, resource::<Repository>(), label::REPOSITORY, &owned);
-    let known = repositories.store();
     // A repository's Secrets are the user's, and carry no label to select them by.
-    let in_its_namespace = move |secret: Meta| {
-        let neighbours = known
-            .state()
-            .into_iter()
-            .filter(|repository| repository.namespace() == secret.namespace());
-        neighbours
-            .map(|repository| ObjectRef::from_obj_with(&*repository, resource::<Repository>()))
-            .collect::<Vec<_>>()
-    };
-    let secrets = resource::<Secret>();
-    let repositories = repositories.watches_with(
-        all(&context, &secrets),
-        secrets,
-        watcher::Config::default(),
-        in_its_namespace,
-    );
+    let repositories =
+        with_neighbours(&context, repositories, resource::<Repository>(), resource::<Secret>());
     running.push(drive(
         &context,
         repositories,
@@ -93,7 +80,38 @@ pub async fn run(context: Arc<Context>) {
     running.push(drive(&context, backups, resource::<Backup>(), |context, namespace, name| {
         backup::reconcile(context, namespace, name).boxed()
     }));
+    let restores = controller(&context, resource::<Restore>(), "", &[]);
+    running.push(drive(&context, restores, resource::<Restore>(), |context, namespace, name| {
+        restore::reconcile(context, namespace, name).boxed()
+    }));
     join_all(running).await;
+}
+
+/// How soon to look again at a run that goes on. The longer it has taken, the less a second matters.
+pub fn pace(object: &DynamicObject) -> Duration {
+    let age =
+        objects::age(&serde_json::json!(object.metadata.creation_timestamp)).unwrap_or_default();
+    (age / 20).clamp(Duration::from_millis(500), Duration::from_secs(15))
+}
+
+/// Also wakes each `main` for any change of a `neighbour` in its namespace.
+fn with_neighbours(
+    context: &Context,
+    controller: Controller<Meta>,
+    main: ApiResource,
+    neighbour: ApiResource,
+) -> Controller<Meta> {
+    let known = controller.store();
+    let affected = move |changed: Meta| {
+        let near = known.state().into_iter().filter(|one| one.namespace() == changed.namespace());
+        near.map(|one| ObjectRef::from_obj_with(&*one, main.clone())).collect::<Vec<_>>()
+    };
+    controller.watches_with(
+        all(context, &neighbour),
+        neighbour,
+        watcher::Config::default(),
+        affected,
+    )
 }
 
 fn all(context: &Context, resource: &ApiResource) -> Api<Meta> {

@@ -7,11 +7,13 @@ mod backup;
 mod cluster;
 mod controllers;
 mod database;
+mod errand;
 pub mod install;
 mod leader;
 mod metrics;
 mod objects;
 mod repository;
+mod restore;
 
 use std::sync::Arc;
 

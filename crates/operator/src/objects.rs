@@ -20,6 +20,8 @@ pub const OWN_USER: i64 = 65532;
 /// The resource on whose behalf objects are made.
 pub struct Owner {
     reference: OwnerReference,
+    /// Owns what outlives this resource.
+    pub heir: Option<OwnerReference>,
     pub labels: BTreeMap<String, String>,
 }
 
@@ -37,6 +39,7 @@ impl Owner {
             labels: [(label::KIND.into(), kind.into()), (name_label.into(), object.name_any())]
                 .into(),
             reference,
+            heir: None,
         }
     }
 
@@ -44,6 +47,10 @@ impl Owner {
         let terms: Vec<_> =
             self.labels.iter().map(|(name, value)| format!("{name}={value}")).collect();
         ListParams::default().labels(&terms.join(","))
+    }
+
+    pub fn reference(&self) -> OwnerReference {
+        self.reference.clone()
     }
 
     /// An object that is deleted with its owner.
@@ -57,6 +64,7 @@ impl Owner {
     pub fn kept_object(&self, resource: &ApiResource, name: &str, body: Value) -> DynamicObject {
         let mut object = DynamicObject::new(name, resource).data(body);
         object.metadata.labels = Some(self.labels.clone());
+        object.metadata.owner_references = self.heir.clone().map(|heir| vec![heir]);
         object
     }
 
@@ -222,6 +230,10 @@ pub fn from_field(name: &str, field: &str) -> Value {
 pub fn condition<'a>(object: &'a DynamicObject, name: &str) -> &'a Value {
     let mut conditions = object.data["status"]["conditions"].as_array().into_iter().flatten();
     conditions.find(|condition| condition["type"] == name).unwrap_or(&Value::Null)
+}
+
+pub fn is_ready(object: &DynamicObject) -> bool {
+    condition(object, "Ready")["status"] == "True"
 }
 
 /// What keeps a pod from running, in Kubernetes' words.

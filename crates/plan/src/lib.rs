@@ -2,4 +2,5 @@
 
 pub mod failover;
 pub mod fleet;
+pub mod recovery;
 pub mod timers;

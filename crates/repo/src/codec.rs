@@ -9,25 +9,48 @@ use sha2::{Digest, Sha256};
 
 const LEVEL: i32 = 1;
 
-/// An identity file, as `age-keygen` writes it.
+/// The length of an X25519 public key. A longer one is known by as much of its beginning.
+const NAME_LENGTH: usize = 62;
+
+/// An identity file, as `age-keygen` writes it. The first identity encrypts, and all decrypt.
 #[derive(Clone)]
-pub struct Key(Arc<str>);
+pub struct Key {
+    text: Arc<str>,
+    names: Vec<String>,
+}
 
 impl Key {
     pub fn parse(text: &str) -> Result<Self> {
-        let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
-        let key = Key(lines.collect::<Vec<_>>().join("\n").into());
-        ensure!(
-            !key.file()?.to_recipients()?.is_empty(),
-            "the encryption key is empty: make one with age-keygen"
-        );
-        Ok(key)
+        let lines = text.trim_start_matches('\u{feff}').split(['\r', '\n']).map(str::trim);
+        let key = Key { text: lines.collect::<Vec<_>>().join("\n").into(), names: Vec::new() };
+        let mut public = Vec::new();
+        key.file()?
+            .write_recipients_file(&mut public)
+            .ok()
+            .context("the encryption key is empty: make one with age-keygen")?;
+        let name = |line: &str| line.chars().take(NAME_LENGTH).collect();
+        Ok(Key { names: String::from_utf8(public)?.lines().map(name).collect(), ..key })
+    }
+
+    /// The public key that new objects are encrypted to.
+    pub fn name(&self) -> Option<&String> {
+        self.names.first()
+    }
+
+    /// Whether one of its identities has this [`tag`].
+    pub(crate) fn opens(&self, wanted: u32) -> bool {
+        self.names.iter().any(|name| tag(name) == wanted)
     }
 
     fn file(&self) -> Result<IdentityFile<NoCallbacks>> {
-        IdentityFile::from_buffer(self.0.as_bytes())
+        IdentityFile::from_buffer(self.text.as_bytes())
             .context("the encryption key is not an age identity: make one with age-keygen")
     }
+}
+
+/// A public key's name, short enough for the name of an object.
+pub fn tag(name: &str) -> u32 {
+    Sha256::digest(name).first_chunk().copied().map_or(0, u32::from_be_bytes)
 }
 
 pub fn extension(encrypted: bool) -> &'static str {
@@ -39,15 +62,15 @@ pub fn encode(plain: &[u8], key: Option<&Key>) -> Result<Vec<u8>> {
     let Some(key) = key else { return Ok(compressed) };
     let recipients = key.file()?.to_recipients()?;
     let encryptor =
-        Encryptor::with_recipients(recipients.iter().map(|recipient| &**recipient as _))?;
+        Encryptor::with_recipients(recipients.iter().take(1).map(|recipient| &**recipient as _))?;
     let mut writer = encryptor
         .wrap_output(Vec::with_capacity(largest_encoding(compressed.len() as u64) as usize))?;
     writer.write_all(&compressed)?;
     Ok(writer.finish()?)
 }
 
-/// Fails unless the object holds exactly `size` bytes.
-pub fn decode(stored: &[u8], size: u64, key: Option<&Key>) -> Result<Vec<u8>> {
+/// Fails if the object holds more than `limit` bytes.
+pub fn decode(stored: &[u8], limit: u64, key: Option<&Key>) -> Result<Vec<u8>> {
     let mut decrypted = Vec::new();
     if let Some(key) = key {
         let identities = key.file()?.into_identities()?;
@@ -55,16 +78,17 @@ pub fn decode(stored: &[u8], size: u64, key: Option<&Key>) -> Result<Vec<u8>> {
             .decrypt(identities.iter().map(|identity| &**identity as _));
         let mut reader = reader.map_err(|error| match error {
             DecryptError::NoMatchingKeys => {
-                anyhow!("wrong key: the backup was encrypted with another one")
+                anyhow!("wrong key: it was encrypted with another one")
             }
             other => other.into(),
         })?;
         reader.read_to_end(&mut decrypted)?;
     }
-    let plain =
-        zstd::bulk::decompress(if key.is_some() { &decrypted } else { stored }, size.try_into()?)?;
-    ensure!(plain.len() as u64 == size, "it holds {} bytes in place of {size}", plain.len());
-    Ok(plain)
+    let compressed = if key.is_some() { &decrypted } else { stored };
+    let size = zstd::zstd_safe::get_frame_content_size(compressed).ok().flatten();
+    let size = size.context("it is not a zstd frame that states its size")?;
+    ensure!(size <= limit, "it holds {size} bytes, and should hold at most {limit}");
+    Ok(zstd::bulk::decompress(compressed, size.try_into()?)?)
 }
 
 /// An upper bound on the stored size of `size` bytes.

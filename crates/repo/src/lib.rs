@@ -1,10 +1,16 @@
 //! The backup repository: its format, the pipelines that write and read it, and the stores that
 //! hold it. It knows no database engine and no Kubernetes. `docs/repository.md` has the format.
 
+mod catalog;
 mod codec;
+mod document;
+mod log;
 mod manifest;
+mod meter;
+mod recovery;
 mod restore;
 pub mod store;
+mod verify;
 mod writer;
 
 use std::sync::Arc;
@@ -12,8 +18,11 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 
+pub use catalog::{Contents, Folder};
 pub use codec::Key;
 pub use manifest::{Description, Manifest};
+pub use meter::Meter;
+pub use recovery::Recovery;
 use store::Store;
 pub use writer::BackupWriter;
 
@@ -28,8 +37,22 @@ impl Repository {
         Repository { store, key }
     }
 
+    /// The same, but every write and delete fails.
+    pub fn read_only(self) -> Self {
+        Repository { store: Arc::new(store::ReadOnly(self.store)), ..self }
+    }
+
+    pub fn key(&self) -> Option<&Key> {
+        self.key.as_ref()
+    }
+
+    /// Lists the top of the repository.
+    pub async fn check_reading(&self) -> Result<()> {
+        self.folders("").await.map(drop)
+    }
+
     /// Writes, reads and deletes a small object under `name`, which nobody else may be using.
-    pub async fn check(&self, name: &str) -> Result<()> {
+    pub async fn check_writing(&self, name: &str) -> Result<()> {
         let path = format!(".checks/{name}");
         let content =
             Bytes::from_static(b"Holdfast wrote this to check its access. It can be deleted.\n");
@@ -38,11 +61,6 @@ impl Repository {
         ensure!(read == Some(content), "the store did not return what was just written");
         self.store.delete(&path).await.context("cannot delete")
     }
-}
-
-/// The folder of one backup.
-pub fn backup_path(namespace: &str, kind: &str, database: &str, lineage: &str, id: &str) -> String {
-    format!("{namespace}/{kind}/{database}/{lineage}/backups/{id}")
 }
 
 /// How many parts are in memory at once. One more than the cores keeps them busy during uploads.

@@ -3,15 +3,15 @@
 use std::path::{Component, Path};
 
 use anyhow::{Context, Result, ensure};
+use holdfast_api::record::Position;
+use holdfast_plan::recovery::Base;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::codec;
 
-pub const FORMAT: u32 = 1;
 pub const STARTED: &str = "started.json";
 pub const MANIFEST: &str = "manifest.json";
-pub const LARGEST_MANIFEST: u64 = 1 << 20;
 pub const LARGEST_INDEX: u64 = 512 << 20;
 pub const LARGEST_PART: u64 = 64 << 20;
 
@@ -19,12 +19,12 @@ pub const LARGEST_PART: u64 = 64 << 20;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Manifest {
-    pub format: u32,
     pub started_at: Timestamp,
     pub finished_at: Timestamp,
     #[serde(flatten)]
     pub description: Description,
-    pub encrypted: bool,
+    /// The public key that the other objects are encrypted to, if they are.
+    pub recipient: Option<String>,
     pub data_bytes: u64,
     pub stored_bytes: u64,
     pub(crate) index: Object,
@@ -37,7 +37,11 @@ pub struct Description {
     pub kind: String,
     /// The server's major version.
     pub version: String,
+    /// The build that ran, and the image as the spec named it.
     pub image: String,
+    pub requested_image: String,
+    /// The size of the volume that it was on.
+    pub volume_bytes: u64,
     /// The stretch of the log that the backup carries, in the epoch that wrote it.
     pub epoch: u64,
     pub log_start: u64,
@@ -77,22 +81,10 @@ pub fn part_name(number: usize, encrypted: bool) -> String {
 }
 
 impl Manifest {
-    pub(crate) fn parse(json: &[u8]) -> Result<Self> {
-        let value: serde_json::Value =
-            serde_json::from_slice(json).context("the manifest is damaged")?;
-        let format =
-            value["format"].as_u64().context("the manifest is damaged: it names no format")?;
-        ensure!(
-            format == u64::from(FORMAT),
-            "the backup has format {format}, and this build reads format {FORMAT}: upgrade Holdfast"
-        );
-        let manifest: Manifest =
-            serde_json::from_value(value).context("the manifest is damaged")?;
-        ensure!(
-            manifest.index.size <= LARGEST_INDEX,
-            "the manifest is damaged: its index is too large"
-        );
-        Ok(manifest)
+    pub fn base(&self, id: &str) -> Base {
+        let Description { epoch, log_end, .. } = self.description;
+        let end = Position { epoch, offset: log_end };
+        Base { id: id.into(), end, finished_at: self.finished_at, stored_bytes: self.stored_bytes }
     }
 }
 
@@ -149,16 +141,6 @@ mod tests {
         for path in ["../x", "/etc/x", "a/../../x", "", "."] {
             assert!(parse(path, 512, 1).unwrap_err().to_string().contains("leaves"), "{path}");
         }
-    }
-
-    #[test]
-    fn a_newer_format_asks_for_an_upgrade() {
-        assert!(
-            Manifest::parse(br#"{"format": 2}"#)
-                .unwrap_err()
-                .to_string()
-                .contains("upgrade Holdfast")
-        );
     }
 
     proptest! {

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use tokio::task::JoinHandle;
 
 use crate::manifest::{self, Description, Index, IndexedFile, Manifest, Object};
-use crate::{Repository, codec};
+use crate::{Meter, Repository, codec};
 
 const PART_BYTES: u64 = 8 << 20;
 /// Bounds the files that are open at once.
@@ -25,6 +25,8 @@ enum Piece {
 pub struct BackupWriter {
     repository: Repository,
     path: String,
+    /// Counts what is stored. Whoever adds the files says how much to expect.
+    pub meter: Meter,
     started_at: Timestamp,
     index: Index,
     /// The part that is being filled.
@@ -40,15 +42,12 @@ impl Repository {
     /// Announces a backup in the folder `path`, which must be new.
     pub async fn begin_backup(&self, path: &str) -> Result<BackupWriter> {
         let started_at = Timestamp::now();
-        let announcement = serde_json::json!({"format": manifest::FORMAT, "startedAt": started_at});
-        let name = format!("{path}/{}", manifest::STARTED);
-        self.store
-            .put(&name, announcement.to_string().into())
-            .await
-            .context("cannot write to the repository")?;
+        let announcement = serde_json::json!({"startedAt": started_at});
+        self.put_document(&format!("{path}/{}", manifest::STARTED), &announcement).await?;
         Ok(BackupWriter {
             repository: self.clone(),
             path: path.into(),
+            meter: Meter::default(),
             started_at,
             index: Index::default(),
             pieces: Vec::new(),
@@ -109,18 +108,16 @@ impl BackupWriter {
         let (index, index_bytes) =
             store(self.repository.clone(), name, vec![Piece::Bytes(json)]).await?;
         let manifest = Manifest {
-            format: manifest::FORMAT,
             started_at: self.started_at,
             finished_at: Timestamp::now(),
             description,
-            encrypted,
+            recipient: self.repository.key.as_ref().and_then(|key| key.name().cloned()),
             data_bytes: self.index.files.iter().map(|file| file.size).sum(),
             stored_bytes: self.stored_bytes + index_bytes,
             index,
         };
         let name = format!("{}/{}", self.path, manifest::MANIFEST);
-        let json = serde_json::to_vec_pretty(&manifest)?;
-        self.repository.store.put(&name, json.into()).await.context("cannot store the manifest")?;
+        self.repository.put_document(&name, &manifest).await?;
         Ok(manifest)
     }
 
@@ -183,6 +180,7 @@ impl BackupWriter {
             && let Some(upload) = self.uploads.pop_front()
         {
             let (part, stored_bytes) = upload.await??;
+            self.meter.advance(part.size);
             self.index.parts.push(part);
             self.stored_bytes += stored_bytes;
         }

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use holdfast_net::Authority;
 use holdfast_repo::store::{self, Patience, volume};
-use holdfast_repo::{Description, Key, Repository};
+use holdfast_repo::{Description, Key, Meter, Repository};
 use tempfile::TempDir;
 
 const BACKUP: &str = "ns/Postgres/db/lineage/backups/1";
@@ -67,8 +67,8 @@ impl Fixture {
 
     async fn restore(&self, repository: &Repository) -> anyhow::Result<()> {
         let _ = fs::remove_dir_all(self.path("out"));
-        let manifest = repository.manifest(BACKUP).await?.unwrap();
-        repository.restore(BACKUP, &manifest, &self.path("out")).await
+        let manifest = repository.manifest(BACKUP).await?.unwrap().map_err(anyhow::Error::msg)?;
+        repository.restore(BACKUP, &manifest, &self.path("out"), &Meter::default()).await
     }
 }
 
@@ -124,16 +124,53 @@ async fn a_wrong_or_missing_key_is_named() {
 }
 
 #[tokio::test]
-async fn a_flipped_truncated_or_missing_object_fails_the_restore() {
+async fn after_a_rotation_the_first_key_encrypts_and_both_decrypt() {
+    let (old, new) = (identity(), identity());
+    let [mut before, mut after] =
+        [old.clone(), format!("{new}{old}")].map(|keys| Fixture::new(Some(keys)));
+    for fixture in [&mut before, &mut after] {
+        fixture.back_up(&fixture.repository()).await;
+        fixture.identity = Some(format!("{new}{old}"));
+        fixture.restore(&fixture.repository()).await.unwrap();
+    }
+    let part = after.path("store").join(BACKUP).join("part-00000000.tar.zst.age");
+    let opens = |key: &str| {
+        fs::write(after.path("key"), key).unwrap();
+        Command::new("age")
+            .args(["-d", "-i"])
+            .args([&after.path("key"), &part])
+            .output()
+            .unwrap()
+            .status
+            .success()
+    };
+    assert_eq!([opens(&new), opens(&old)], [true, false]);
+}
+
+#[tokio::test]
+async fn a_read_only_repository_takes_no_write() {
+    let fixture = Fixture::new(None);
+    let error = fixture.repository().read_only().begin_backup(BACKUP).await.err().unwrap();
+    assert!(format!("{error:#}").contains("read-only"));
+    assert_eq!(fs::read_dir(fixture.path("store")).unwrap().count(), 0);
+}
+
+#[tokio::test]
+async fn a_flipped_truncated_oversized_or_missing_object_fails_the_restore() {
     let fixture = Fixture::new(None);
     let repository = fixture.repository();
     fixture.back_up(&repository).await;
-    for name in ["part-00000001.tar.zst", "index.json.zst"] {
+    for name in ["part-00000001.tar.zst", "index.json.zst", "manifest.json"] {
         let object = fixture.path("store").join(BACKUP).join(name);
         let good = fs::read(&object).unwrap();
         let mut flipped = good.clone();
         flipped[good.len() / 2] ^= 1;
-        for damaged in [Some(&flipped[..]), Some(&good[..good.len() - 1]), None] {
+        for damaged in
+            [Some(&flipped[..]), Some(&good[..good.len() - 1]), Some(&vec![b' '; 10 << 20]), None]
+        {
+            if damaged.is_none() && name == "manifest.json" {
+                continue;
+            }
             damaged
                 .map_or_else(|| fs::remove_file(&object), |content| fs::write(&object, content))
                 .unwrap();
@@ -172,10 +209,18 @@ async fn a_served_volume_admits_only_its_own_certificates() {
 
     let store = volume::connect(&address, &own, Patience::Brief).unwrap();
     let repository = Repository::new(store.clone(), None);
-    repository.check("me").await.unwrap();
+    repository.check_writing("me").await.unwrap();
     fixture.back_up(&repository).await;
     fixture.restore(&repository).await.unwrap();
     assert_holds_the_files(&fixture.path("out"));
+    assert_eq!(repository.databases().await.unwrap()[0].to_string(), "ns/db");
+    assert!(
+        store
+            .list("ns/Postgres/db")
+            .await
+            .unwrap()
+            .contains(&"lineage/backups/1/manifest.json".into())
+    );
 
     let stranger = holdfast_net::Identity { authority: own.authority, ..issue() };
     let stranger =

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use holdfast_api::database::{Origin, OriginKind};
+use holdfast_api::database::Origin;
 use holdfast_api::record::{Epoch, Member, Position, Quorum, Record};
 use holdfast_api::replication::Mode;
 use holdfast_plan::failover::{self, Beat, Lead, Role, Step, Volume};
@@ -119,7 +119,7 @@ impl State {
     pub fn settled(model: &Database) -> Self {
         let members: Vec<_> =
             (1..=model.instances).map(|ordinal| Member { ordinal, nonce: 0 }).collect();
-        let origin = Origin { kind: OriginKind::Initialized, backup_id: None, position: None };
+        let origin = Origin::default();
         let acks = if model.mode == Mode::Async { 0 } else { members.len() / 2 };
         let record = Arc::new(Record {
             established: 1,

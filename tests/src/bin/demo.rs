@@ -1,4 +1,4 @@
-//! `cargo xtask demo`: takes a database through a backup, a restore and the loss of its node.
+//! `cargo xtask demo`: takes a database through a dropped table and the loss of its node.
 
 use std::time::Instant;
 
@@ -11,14 +11,15 @@ const DIGEST: &str = "SELECT count(*) || ' rows, md5 ' || md5(string_agg(orders:
 async fn main() {
     let sandbox = Sandbox::kept(NAMESPACE).await;
     let orders = create(&sandbox).await;
-    back_up_and_restore(&orders).await;
+    drop_a_table(&orders).await;
     lose_a_node(&orders).await;
 
     step("The lab is still up. Try these next");
     for command in [
         format!("exec -- holdfast -n {NAMESPACE} status orders"),
         format!("exec -- holdfast -n {NAMESPACE} connect orders"),
-        format!("exec -- holdfast -n {NAMESPACE} switchover orders"),
+        format!("exec -- holdfast -n {NAMESPACE} backups orders"),
+        format!("exec -- holdfast -n {NAMESPACE} restore orders --undo"),
         format!("exec -- kubectl -n {NAMESPACE} get holdfast,pods"),
         "down".into(),
     ] {
@@ -34,6 +35,7 @@ async fn create(sandbox: &Sandbox) -> Database<'_> {
     let orders = sandbox.database("orders");
     orders.settled().await;
     println!("  Healthy after {:.1} s.", started.elapsed().as_secs_f64());
+    orders.wait_for("Recoverable", "InsideNamespace", "").await;
     holdfast(sandbox, &["status", "orders"]).await;
 
     step("Write rows, with the URI from the Secret orders-app");
@@ -42,19 +44,22 @@ async fn create(sandbox: &Sandbox) -> Database<'_> {
     orders
 }
 
-async fn back_up_and_restore(orders: &Database<'_>) {
-    let sandbox = orders.sandbox;
-    step("Back it up while it runs");
-    holdfast(sandbox, &["backup", "orders", "--name", "first"]).await;
-    holdfast(sandbox, &["backups"]).await;
+async fn drop_a_table(orders: &Database<'_>) {
+    let (sandbox, before, time) = (orders.sandbox, orders.sql(DIGEST).await, orders.now().await);
+    step("Drop the table");
+    orders.sql("DROP TABLE orders").await;
+    let lost = orders.login().await.query(DIGEST).await.unwrap_err();
+    println!("  A query now gets: {}", lost.root_cause());
+    holdfast(sandbox, &["backups", "orders"]).await;
 
-    step("Restore the backup into a second database, and compare");
-    holdfast(sandbox, &["restore", "orders-copy", "--backup", "first", "--instances", "1"]).await;
-    let (original, copy) =
-        (orders.sql(DIGEST).await, sandbox.database("orders-copy").sql(DIGEST).await);
-    println!("  orders      has {}\n  orders-copy has {}", original[0], copy[0]);
-    assert_eq!(original, copy, "the copy differs");
+    step("Get it back, behind the same Service and with the same Secret");
+    holdfast(sandbox, &["restore", "orders", "--in-place", "--time", &time.replace(' ', "T")])
+        .await;
+    let after = orders.sql(DIGEST).await;
+    println!("  Through orders-rw, orders has {}", after[0]);
+    assert_eq!(before, after, "the rows differ");
     println!("  The rows are the same.");
+    orders.settled().await;
 }
 
 async fn lose_a_node(orders: &Database<'_>) {

@@ -49,6 +49,27 @@ async fn a_wrong_spec_is_refused_with_the_field_and_the_mend() {
             json!({"resources": {"limits": {"cpu": 1}, "requests": {"cpu": 2}}}),
             ["spec.resources.requests.cpu", "lower it"],
         ),
+        (json!({"restore": {}}), ["spec.restore", "set backup or repository"]),
+        (
+            json!({"restore": {"backup": "b", "source": "s"}}),
+            ["spec.restore", "remove repository, source"],
+        ),
+        (
+            json!({"restore": {"backup": "b", "time": "2026-03-01 09:30"}}),
+            ["spec.restore.time", "its zone"],
+        ),
+        (
+            json!({"restore": {"backup": "b", "position": "0/1", "to": "EndOfLog"}}),
+            ["spec.restore", "only one of"],
+        ),
+        (
+            json!({"restore": {"repository": "r", "source": "../x"}}),
+            ["spec.restore.source", "NAMESPACE/NAME"],
+        ),
+        (
+            json!({"restore": {"repository": "r", "time": "2026-03-01T09:30:00Z", "ifMissing": "Initialize"}}),
+            ["spec.restore", "takes whatever the repository holds"],
+        ),
         (json!({"replicas": 3}), ["spec.replicas", "unknown field"]),
     ] {
         assert_refused(&sandbox, Sandbox::postgres_manifest("db", fields), &expected).await;
@@ -61,6 +82,13 @@ async fn a_wrong_spec_is_refused_with_the_field_and_the_mend() {
         )
         .await;
     }
+    let undo = json!({"target": {"kind": "Postgres", "name": "db"}, "undo": "r", "to": "EndOfLog"});
+    assert_refused(
+        &sandbox,
+        Sandbox::manifest("Restore", "r", undo),
+        &["remove every other field"],
+    )
+    .await;
     let s3 = |bucket: &str| json!({"bucket": bucket, "credentials": {"secret": "aws"}});
     for (spec, expected) in [
         (json!({}), ["spec", "either volume or s3"]),

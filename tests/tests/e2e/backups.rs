@@ -1,42 +1,18 @@
 //! Repositories, backups and restores.
 
-use std::path::PathBuf;
+use std::collections::HashSet;
 
 use anyhow::ensure;
+use axum::http::{Method, StatusCode};
+use holdfast_tests::bucket::{new_key, stored};
 use holdfast_tests::faults::Signal;
+use holdfast_tests::gateway::{Gateway, Treatment};
 use holdfast_tests::{Database, Sandbox, eventually};
 use serde_json::{Value, json};
-use xtask::cmd;
-use xtask::lab::{Host, S3_ACCESS_KEY, S3_BUCKET, S3_ENDPOINT, S3_SECRET_KEY, network};
-use xtask::shell::Run;
+use xtask::lab::{S3_ACCESS_KEY, S3_BUCKET, S3_ENDPOINT, S3_SECRET_KEY, network};
 
 const FILL: &str = "CREATE TABLE t AS SELECT n, md5(n::text) FROM generate_series(1, 50000) n";
 const DIGEST: &str = "SELECT md5(string_agg(t::text, ',' ORDER BY n)) FROM t";
-
-/// The lab's bucket, with credentials that end in a newline as a file's would.
-async fn s3_repository(sandbox: &Sandbox, extra: Value) {
-    let keys = json!({"AWS_ACCESS_KEY_ID": format!("{S3_ACCESS_KEY}\n"), "AWS_SECRET_ACCESS_KEY": format!("{S3_SECRET_KEY}\n")});
-    sandbox.secret("aws", keys).await;
-    let s3 = json!({"bucket": S3_BUCKET, "prefix": "/a $(b)/", "endpoint": format!("{S3_ENDPOINT}/"), "credentials": {"secret": "aws"}});
-    sandbox
-        .apply(Sandbox::manifest(
-            "Repository",
-            "main",
-            json!({"s3": s3, "encryption": extra["encryption"]}),
-        ))
-        .await;
-}
-
-async fn new_key(sandbox: &Sandbox) -> String {
-    let identity = cmd!("age-keygen").read().unwrap();
-    sandbox.secret("key", json!({"identity": identity})).await;
-    identity
-}
-
-/// The S3 server keeps each object as a folder of its name.
-fn stored(path: &str) -> PathBuf {
-    Host::Hub.dir().join("s3").join(S3_BUCKET).join("a $(b)").join(path)
-}
 
 async fn back_up(db: &Database<'_>, name: &str) -> Value {
     let backup = db
@@ -66,7 +42,13 @@ async fn a_backup_under_load_restores_every_write_from_before_it() {
     let copy = sandbox.database("copy");
     assert_eq!(copy.sql(DIGEST).await, db.sql(DIGEST).await);
     assert!(before.verdict_at(&copy.login().await).await.lost.is_empty());
-    let origin = json!({"type": "Restored", "backupID": backup["backupID"], "position": backup["stored"]["position"]});
+    let origin = json!({
+        "type": "Restored",
+        "source": format!("{}/db", sandbox.namespace),
+        "lineage": db.status().await["lineage"],
+        "backupID": backup["backupID"],
+        "position": backup["stored"]["position"],
+    });
     assert_eq!(copy.status().await["origin"], origin);
     assert_ne!(copy.login().await.config.get_password(), db.login().await.config.get_password());
     let check =
@@ -83,8 +65,9 @@ async fn a_backup_under_load_restores_every_write_from_before_it() {
 #[tokio::test]
 async fn an_encrypted_backup_in_s3_outlives_its_database_and_needs_its_key() {
     let sandbox = Sandbox::shared().await;
-    let key = new_key(&sandbox).await;
-    s3_repository(&sandbox, json!({"encryption": {"secret": "key"}})).await;
+    let key = new_key();
+    sandbox.secret("key", json!({"identity": key})).await;
+    sandbox.bucket(json!({"encryption": {"secret": "key"}})).await;
     let db = sandbox.postgres("db", json!({"instances": 1, "deletionPolicy": "Delete"})).await;
     db.sql(FILL).await;
     let digest = db.sql(DIGEST).await;
@@ -96,7 +79,7 @@ async fn an_encrypted_backup_in_s3_outlives_its_database_and_needs_its_key() {
             .exists()
     );
 
-    new_key(&sandbox).await;
+    sandbox.secret("key", json!({"identity": new_key()})).await;
     let refused = sandbox
         .holdfast(&["restore", "copy", "--backup", "last", "--instances=1", "--timeout=3m"])
         .await;
@@ -115,7 +98,7 @@ async fn a_wrong_store_shows_its_own_error_until_it_is_mended() {
     };
     let edit =
         async |s3: Value| sandbox.patch("repository", "main", json!({"spec": {"s3": s3}})).await;
-    s3_repository(&sandbox, json!({})).await;
+    sandbox.bucket(json!({})).await;
 
     edit(json!({"bucket": "missing"})).await;
     fails_with("NoSuchBucket").await;
@@ -142,12 +125,11 @@ async fn a_restore_waits_for_its_backup_and_refuses_a_failed_or_damaged_one() {
         .start_postgres("copy", json!({"instances": 1, "restore": {"backup": "failing"}}))
         .await;
     copy.wait_for("Ready", "WaitingForBackup", "failing does not exist").await;
-    s3_repository(&sandbox, json!({})).await;
+    sandbox.bucket(json!({})).await;
     let db = sandbox.postgres("db", json!({"instances": 1})).await;
 
     // With the store out of reach, the backup is still running when its agent dies.
-    let (node, address) = (db.node_of("db-1").await, db.address_of("db-1").await);
-    let block = sandbox.block(node, &address, network::HUB, "--dport 9000").await;
+    db.block_store(&["db-1"]).await;
     sandbox.holdfast(&["backup", "db", "--name=failing", "--no-wait"]).await.unwrap();
     sandbox.wait_for("Backup", "failing", "Completed", "Running", "db-1").await;
     db.agent("db-1").await.signal(Signal::SIGKILL);
@@ -155,7 +137,7 @@ async fn a_restore_waits_for_its_backup_and_refuses_a_failed_or_damaged_one() {
     copy.wait_for("Ready", "RestoreRefused", "failing failed").await;
     assert_eq!(sandbox.find("PersistentVolumeClaim", "copy-1").await.unwrap(), None);
 
-    block.lift().await;
+    sandbox.mend();
     db.settled().await;
     let path = back_up(&db, "damaged").await["stored"]["path"].as_str().unwrap().to_owned();
     std::fs::remove_dir_all(stored(&path).join("part-00000001.tar.zst")).unwrap();
@@ -167,6 +149,65 @@ async fn a_restore_waits_for_its_backup_and_refuses_a_failed_or_damaged_one() {
     copy.edit(json!({"restore": {"backup": "good"}})).await;
     copy.settled().await;
     assert_eq!(copy.sql(DIGEST).await, db.sql(DIGEST).await);
+}
+
+#[tokio::test]
+async fn a_backup_that_is_cut_short_fails_with_the_cause_and_leaves_no_manifest() {
+    let (sandbox, gateway) = (Sandbox::shared().await, Gateway::start().await);
+    sandbox.bucket(json!({"s3": {"endpoint": gateway.endpoint}})).await;
+    let db = sandbox.postgres("db", json!({"instances": 1})).await;
+
+    gateway.treat(|request| match request.uri.path().ends_with("part-00000002.tar.zst") {
+        true => Treatment::Hold,
+        false => Treatment::Pass,
+    });
+    sandbox.holdfast(&["backup", "db", "--name=killed", "--no-wait"]).await.unwrap();
+    eventually("the backup to be under way", async || {
+        let status = sandbox.get("Backup", "killed").await?["status"].take();
+        ensure!(status["progress"]["percent"].as_u64() > Some(0), "{status}");
+        Ok(())
+    })
+    .await;
+    let server = db.server("db-1").await;
+    server.signal(Signal::SIGKILL);
+    server.ended().await;
+    gateway.treat(|request| {
+        match request.method == Method::PUT && request.uri.path().ends_with("manifest.json") {
+            true => Treatment::Refuse(StatusCode::FORBIDDEN),
+            false => Treatment::Pass,
+        }
+    });
+    sandbox.wait_for("Backup", "killed", "Completed", "Failed", "during the backup").await;
+
+    db.settled().await;
+    let error = sandbox.holdfast(&["backup", "db", "--timeout=3m"]).await.unwrap_err().to_string();
+    assert!(error.contains("manifest.json: the store answered Refused"), "{error}");
+    assert!(db.archive().await.unwrap().lineage.is_empty());
+}
+
+#[tokio::test]
+async fn a_plain_store_will_do_even_if_it_fails_each_read_once() {
+    let (sandbox, gateway) = (Sandbox::shared().await, Gateway::start().await);
+    let mut seen = HashSet::new();
+    gateway.treat(move |request| {
+        let has =
+            |name: &str| request.headers.keys().any(|header| header.as_str().starts_with(name));
+        let multipart = request.uri.query().is_some_and(|query| query.contains("upload"));
+        if multipart
+            || ["if-", "x-amz-trailer", "x-amz-checksum", "x-amz-sdk-checksum"].into_iter().any(has)
+        {
+            Treatment::Refuse(StatusCode::BAD_REQUEST)
+        } else if request.method == Method::GET && seen.insert(request.uri.to_string()) {
+            Treatment::Refuse(StatusCode::SERVICE_UNAVAILABLE)
+        } else {
+            Treatment::Pass
+        }
+    });
+    sandbox.bucket(json!({"s3": {"endpoint": gateway.endpoint}})).await;
+    let db = sandbox.archived_postgres("db", json!({"instances": 1})).await;
+    db.sql(FILL).await;
+    db.archived().await;
+    assert_eq!(db.copy("copy", &[]).await.unwrap().sql(DIGEST).await, db.sql(DIGEST).await);
 }
 
 mod long_tail {

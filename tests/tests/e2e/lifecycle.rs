@@ -230,6 +230,6 @@ mod long_tail {
         sandbox.kubectl(&["delete", "pvc", "db-1", "--wait=false"]).await.unwrap();
         db.wait_for("Progressing", "LastCopy", "db-1").await;
         sandbox.delete("pod", "db-1").await;
-        db.wait_for("Ready", "VolumesLost", "db-record").await;
+        db.wait_for("Ready", "VolumesLost", "--in-place").await;
     }
 }

@@ -1,8 +1,11 @@
 //! End-to-end tests, on the lab. `cargo xtask test` leaves out the modules named `long_tail`.
 
 mod admission;
+mod archive;
 mod backups;
+mod disaster;
 mod failover;
+mod in_place;
 mod lifecycle;
 mod operator;
 mod rejoin;

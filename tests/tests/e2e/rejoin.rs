@@ -71,6 +71,48 @@ async fn a_replica_that_stops_streaming_leaves_the_read_service_and_cannot_fill_
 }
 
 #[tokio::test]
+async fn a_rewind_keeps_the_log_of_a_long_checkpoint_that_the_new_primary_has_dropped() {
+    let sandbox = Sandbox::shared().await;
+    let db = sandbox.postgres("db", json!({"parameters": {"wal_keep_size": "16MB"}})).await;
+    let before = nonce(&db, 1).await;
+    db.sql("CREATE TABLE t AS SELECT generate_series(1, 200000)").await;
+    let spread_over_segments = async {
+        eventually("the checkpoint to begin", async || {
+            let waits = db.sql_in("db-1", "SELECT wait_event FROM pg_stat_activity").await?;
+            ensure!(waits.contains("CheckpointWriteDelay"));
+            Ok(())
+        })
+        .await;
+        let switches =
+            "SELECT pg_logical_emit_message(false, 'churn', ''), pg_switch_wal();".repeat(2);
+        db.sql_in("db-1", &switches).await.unwrap();
+        db.edit(json!({"parameters": {"checkpoint_completion_target": 0}})).await;
+    };
+    tokio::join!(
+        db.sql_in("db-1", "SELECT pg_backup_start('slowly', false)"),
+        spread_over_segments
+    )
+    .0
+    .unwrap();
+    let judge = db.judge().await;
+
+    // Its replicas drop the segments in which that checkpoint began, while it is away.
+    let agent = db.agent("db-1").await;
+    agent.pause(&sandbox);
+    let successor = db.successor_of("db-1").await;
+    judge.writes_flow().await;
+    db.sql_in("db-1", "SET synchronous_commit = local; CREATE TABLE diverged ()").await.unwrap();
+    let release = "SELECT pg_replication_slot_advance('holdfast_replica_1', pg_current_wal_lsn())";
+    for statement in [release, "CHECKPOINT"] {
+        db.sql_in(&successor, statement).await.unwrap();
+    }
+    agent.signal(Signal::SIGCONT);
+    db.settled().await;
+    assert_eq!(nonce(&db, 1).await, before, "it should have been rewound, not cloned");
+    judge.assert_nothing_lost().await;
+}
+
+#[tokio::test]
 async fn a_replica_whose_claim_is_deleted_is_rebuilt() {
     let sandbox = Sandbox::shared().await;
     let db = sandbox.postgres("db", json!({})).await;

@@ -6,7 +6,8 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use holdfast_api::instance::{BackupOutcome, Board, Config, PROTOCOL, Restart};
+use holdfast_api::database;
+use holdfast_api::instance::{ArchiveReport, BackupOutcome, Board, Config, PROTOCOL, Restart};
 use holdfast_api::record::{Epoch, Member, Ordinal, Position, Record};
 use holdfast_plan::failover::{self, Beat, Lead, Role, Step, Stored, View, Volume};
 use holdfast_plan::timers::AwakeClock;
@@ -37,6 +38,8 @@ pub struct World {
     pub sealed_at: Position,
     /// The address that a replica's server was pointed at.
     pub upstream: Option<IpAddr>,
+    /// How far the log has been archived, by this agent or by the last primary that it heard.
+    pub archived: Position,
     pub leaving: bool,
     /// How often in a row the server has exited before it answered.
     pub failed_starts: u32,
@@ -74,6 +77,10 @@ pub struct Progress {
     pub accounts: String,
     pub outage: Option<(Epoch, Duration)>,
     pub backups: BTreeMap<String, BackupOutcome>,
+    pub archive: Option<ArchiveReport>,
+    /// The log is being archived, and an agent that is leaving has yet to ship the last of it.
+    pub shipping: bool,
+    pub measured: Option<database::Progress>,
 }
 
 impl World {
@@ -92,6 +99,7 @@ impl World {
             promoted: false,
             sealed_at: Position::default(),
             upstream: None,
+            archived: Position::default(),
             leaving: false,
             failed_starts: 0,
             watch: Watch::default(),
@@ -248,6 +256,7 @@ impl World {
             fault: self.fault(),
             streaming: self.streaming(),
             oldest_offset: self.watch.oldest_offset,
+            archived: self.archived,
         }
     }
 

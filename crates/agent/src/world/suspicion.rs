@@ -23,6 +23,7 @@ pub struct Watch {
     pub server_unanswered: Spell,
     pub disk_unanswered: Spell,
     pub disk_failed: bool,
+    pub lacks_log: bool,
     /// On a primary with a replica that does not stream: from where it still has the log.
     pub oldest_offset: u64,
     /// When the primary was last known to take writes.
@@ -94,6 +95,10 @@ impl World {
         }
         if let Some(record) = &heartbeat.record {
             self.learn(record);
+            // The volumes before and after a Restore's switch meet for a moment, and have different logs.
+            if self.record().is_some_and(|own| own.lineage == record.lineage) {
+                self.archived = self.archived.max(heartbeat.archived);
+            }
         }
         self.peers.insert(ordinal, Peer { heartbeat, heard_at: self.now });
     }
@@ -186,7 +191,8 @@ impl World {
         let needs_more = |vitals: &Vitals| {
             !vitals.receiving && vitals.flushed.max(self.sealed_at.offset) < oldest
         };
-        let unusable = self.content() != Volume::Whole && self.failed_starts >= STARTS_OF_A_COPY;
+        let unusable = self.content() != Volume::Whole
+            && (self.failed_starts >= STARTS_OF_A_COPY || self.watch.lacks_log);
         unusable
             || self.watch.replay_stalled >= self.config.failover_after()
                 && self.watch.vitals.as_ref().is_some_and(needs_more)

@@ -10,7 +10,6 @@ use holdfast_repo::{BackupWriter, Description};
 use walkdir::WalkDir;
 
 use super::config::Duty;
-use super::control::Control;
 use super::instance::Instance;
 use super::{primary, sql};
 use crate::files;
@@ -47,9 +46,10 @@ pub async fn take(instance: &Instance, writer: &mut BackupWriter) -> Result<Desc
 
     let data = instance.data.clone();
     let entries = files::blocking(move || list(&data)).await?;
-    for (path, is_folder) in entries {
+    writer.meter.expect(entries.iter().filter_map(|(_, size)| *size).sum());
+    for (path, size) in entries {
         ensure!(!session.is_closed(), "the server stopped during the backup");
-        if is_folder {
+        if size.is_none() {
             writer.add_folder(&path).await?;
         } else if let Some(file) = open(&instance.data.join(&path)).await? {
             writer.add_file(&path, file).await?;
@@ -64,7 +64,7 @@ pub async fn take(instance: &Instance, writer: &mut BackupWriter) -> Result<Desc
     let log_end = stop.try_get::<_, i64>(0)?.try_into()?;
     writer.add_bytes("backup_label", stop.try_get::<_, String>(1)?.into()).await?;
 
-    let wal = Control::read(&instance.data).await?.wal;
+    let wal = instance.wal().await?;
     let histories = files::blocking({
         let wal = wal.clone();
         move || wal.timelines()
@@ -93,8 +93,8 @@ pub async fn take(instance: &Instance, writer: &mut BackupWriter) -> Result<Desc
     Ok(Description { kind, version, epoch, log_start, log_end, ..Description::default() })
 }
 
-/// What to copy, and whether each is a folder. The log restores whatever appears later.
-fn list(data: &Path) -> Result<Vec<(String, bool)>> {
+/// What to copy: folders, and files with their sizes. The log restores whatever appears later.
+fn list(data: &Path) -> Result<Vec<(String, Option<u64>)>> {
     let mut entries = Vec::new();
     let mut walk = WalkDir::new(data).min_depth(1).sort_by_file_name().into_iter();
     while let Some(entry) = walk.next() {
@@ -119,13 +119,14 @@ fn list(data: &Path) -> Result<Vec<(String, bool)>> {
             .iter()
             .any(|prefix| entry.file_name().to_string_lossy().starts_with(prefix));
         if !skipped && (kind.is_dir() || kind.is_file()) {
-            entries.push((path.to_owned(), kind.is_dir()));
+            let size = || entry.metadata().map_or(0, |found| found.len());
+            entries.push((path.to_owned(), kind.is_file().then(size)));
         }
         if kind.is_dir() && (skipped || EMPTIED.contains(&path)) {
             walk.skip_current_dir();
         }
     }
-    entries.push(("pg_wal/archive_status".into(), true));
+    entries.push(("pg_wal/archive_status".into(), None));
     Ok(entries)
 }
 

@@ -13,7 +13,9 @@ use tokio::process::Command;
 use tokio_postgres::Client;
 
 use super::config::{self, Config, Duty};
+use super::control::Control;
 use super::sql;
+use super::wal::Wal;
 use crate::process::{self, Process};
 use crate::{Home, Server, files};
 
@@ -31,6 +33,7 @@ pub struct Instance {
     pub waiting_unproven: AtomicBool,
     /// The log is still in the segment where this timeline forked.
     pub segment_is_shared: AtomicBool,
+    wal: tokio::sync::OnceCell<Wal>,
     session: Mutex<Option<Arc<Client>>>,
     /// A server that is told to reload before it has set up its signals dies of it.
     starting: tokio::sync::Mutex<()>,
@@ -53,9 +56,16 @@ impl Instance {
             restart_unknown: AtomicBool::new(true),
             waiting_unproven: AtomicBool::new(false),
             segment_is_shared: AtomicBool::new(false),
+            wal: tokio::sync::OnceCell::new(),
             session: Mutex::default(),
             starting: tokio::sync::Mutex::new(()),
         })
+    }
+
+    /// Its sizes are the same on all of a database's volumes, for good.
+    pub async fn wal(&self) -> Result<Wal> {
+        let read = async || anyhow::Ok(Control::read(&self.data).await?.wal);
+        self.wal.get_or_try_init(read).await.cloned()
     }
 
     pub async fn connect(&self) -> Result<Client, tokio_postgres::Error> {

@@ -1,19 +1,25 @@
 //! PostgreSQL 15 and later, on the layout of the official image.
 
+mod archive;
 mod backup;
 mod config;
 mod control;
 mod instance;
 mod primary;
+mod recovery;
 mod replica;
 mod server;
 mod sql;
 mod wal;
 
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
+use async_trait::async_trait;
 use holdfast_api::names::path;
+use holdfast_repo::Recovery;
+use jiff::Timestamp;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use crate::{Account, Engine, Home, Replicated};
@@ -23,6 +29,7 @@ const SUPERUSER: &str = "postgres";
 
 pub struct Postgres;
 
+#[async_trait]
 impl Engine for Postgres {
     fn official_image(&self, version: &str) -> String {
         format!("docker.io/library/postgres:{version}")
@@ -76,6 +83,24 @@ impl Engine for Postgres {
 
     fn server(&self, home: Home) -> Result<Arc<dyn Replicated>> {
         Ok(Arc::new(instance::Instance::new(home)?))
+    }
+
+    fn parse_offset(&self, text: &str) -> Option<u64> {
+        wal::parse_lsn(text).ok()
+    }
+
+    async fn find_time(
+        &self,
+        data: &Path,
+        recovery: &Recovery,
+        from: u64,
+        time: Timestamp,
+    ) -> Result<u64> {
+        recovery::find_time(data, recovery, from, time).await
+    }
+
+    async fn add_log(&self, data: &Path, recovery: &Recovery) -> Result<u64> {
+        recovery::add_log(data, recovery).await
     }
 }
 

@@ -8,7 +8,6 @@ use holdfast_api::record::{Epoch, Ordinal, Position, Quorum};
 use nix::sys::signal::Signal;
 
 use super::config::{self, Duty};
-use super::control::Control;
 use super::instance::{Instance, Pause, STANDBY_SIGNAL};
 use super::wal::{Wal, format_lsn};
 use super::{replica, sql};
@@ -36,7 +35,7 @@ pub async fn promote(
 
     // The server takes the first number without a history file. Filling the gap makes that the
     // epoch, so two candidates never share a timeline.
-    let wal = Control::read(&instance.data).await?.wal;
+    let wal = instance.wal().await?;
     let gaps: Vec<_> = (end.epoch + 1..epoch).map(|skipped| wal.history_file(skipped)).collect();
     files::blocking(move || {
         let mut missing = gaps.iter().filter(|file| !file.exists());
@@ -111,7 +110,7 @@ pub async fn resume(instance: &Instance, epoch: Epoch, quorum: &Quorum) -> Resul
     files::blocking(move || files::remove(&signal)).await?;
     instance.start(&[]).await?;
     instance.ready().await?;
-    forks(instance, Control::read(&instance.data).await?.wal, epoch).await
+    forks(instance, instance.wal().await?, epoch).await
 }
 
 /// Checks that the server writes on the epoch's timeline, and returns where the earlier ones end.

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use holdfast_api::record::Position;
+use holdfast_plan::recovery::History;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tokio::process::Command;
@@ -13,6 +14,7 @@ use super::config::{self, Duty};
 use super::control::Control;
 use super::instance::{Instance, Pause, STANDBY_SIGNAL};
 use super::sql;
+use super::wal::{self, Wal};
 use crate::{Server, Upstream, Vitals, files, process};
 
 /// A server that takes longer to let go of its primary is killed.
@@ -52,7 +54,7 @@ pub async fn prepare_rewind(
     process::run(Command::new("psql").args(["-Xwc", "CHECKPOINT", &source]), "").await?;
     instance.process.kill().await;
 
-    let wal = Control::read(&instance.data).await?.wal;
+    let wal = instance.wal().await?;
     let kept = instance.home.volume.join("diverged");
     let room = instance.config.lock().settings.volume_bytes / 16;
     let saved = files::blocking(move || {
@@ -80,6 +82,19 @@ pub async fn rewind(instance: &Instance, upstream: Upstream, fork: Position) -> 
         // Its closing checkpoint must not remove the log that pg_rewind reads.
         instance.run_alone(&["--wal_keep_size=1TB"], "").await?;
     }
+    // pg_rewind removes the segments that the primary no longer has, though replay starts in them.
+    let (wal, saved) = (instance.wal().await?, instance.home.volume.join("rewinding"));
+    let (own, links) = (wal.clone(), saved.clone());
+    files::blocking(move || {
+        files::remove(&links)?;
+        std::fs::create_dir(&links)?;
+        let names = files::list(&own.folder)?;
+        let mut segments = names.iter().filter(|name| name.len() == 24);
+        Ok(segments
+            .try_for_each(|name| std::fs::hard_link(own.folder.join(name), links.join(name)))?)
+    })
+    .await?;
+
     let mut rewind = Command::new("pg_rewind");
     rewind.args([
         "--no-ensure-shutdown",
@@ -87,13 +102,43 @@ pub async fn rewind(instance: &Instance, upstream: Upstream, fork: Position) -> 
         "--source-server",
         &connection(instance, upstream, "rewind"),
     ]);
-    process::run(rewind.arg("--target-pgdata").arg(&instance.data), "").await?;
+    let rewound = process::run(rewind.arg("--target-pgdata").arg(&instance.data), "").await;
 
-    // pg_rewind does not check this, and the server would wait for ever for the missing segment.
-    let wal = Control::read(&instance.data).await?.wal;
-    let complete = files::blocking(move || wal.has_segment(upstream.epoch, fork.offset)).await?;
-    ensure!(complete, "the primary no longer has the log from where the two forked");
+    let label = instance.data.join("backup_label");
+    files::blocking(move || {
+        let completed = rewound.and_then(|_| complete_log(&wal, &saved, &label, upstream, fork));
+        files::remove(&saved).and(completed)
+    })
+    .await?;
     files::sync_volume(&instance.data).await
+}
+
+/// Puts back what a replay needs up to the fork. The server would wait for ever for a missing segment.
+fn complete_log(
+    wal: &Wal,
+    saved: &Path,
+    label: &Path,
+    upstream: Upstream,
+    fork: Position,
+) -> Result<()> {
+    // There is none if there was nothing to rewind.
+    let label = std::fs::read_to_string(label).unwrap_or_default();
+    let start =
+        label.strip_prefix("START WAL LOCATION: ").and_then(|rest| rest.split_whitespace().next());
+    let mut offset = start.map_or(Ok(fork.offset), wal::parse_lsn)?;
+    let history = History { epoch: upstream.epoch, forks: wal.history(upstream.epoch)? };
+    while offset <= fork.offset {
+        let segment = wal.segment_in(&history, offset);
+        offset = wal.segment_around(offset).end;
+        // Its own copy is the primary's only where all of it comes before the fork.
+        let own =
+            segment.file_name().map(|name| saved.join(name)).filter(|_| offset <= fork.offset);
+        ensure!(
+            segment.exists() || own.is_some_and(|own| std::fs::rename(own, &segment).is_ok()),
+            "neither has the log from the last checkpoint before the two forked"
+        );
+    }
+    Ok(())
 }
 
 pub async fn follow(instance: &Instance, upstream: Upstream) -> Result<()> {

@@ -9,15 +9,15 @@ use async_trait::async_trait;
 use holdfast_api::instance::Restart;
 use holdfast_api::record::{Epoch, Ordinal, Position, Quorum};
 use holdfast_net::INTERNAL_NAME;
-use holdfast_repo::{BackupWriter, Description};
+use holdfast_plan::recovery::History;
+use holdfast_repo::{BackupWriter, Description, Recovery};
 use nix::sys::signal::Signal;
 use postgres_protocol::escape::{escape_identifier, escape_literal};
 use tokio::process::Command;
 
 use super::config::{CAPACITIES, Config, Duty};
-use super::control::Control;
 use super::instance::Instance;
-use super::{SUPERUSER, backup, primary, replica, sql};
+use super::{SUPERUSER, archive, backup, primary, recovery, replica, sql};
 use crate::{Account, Replicated, Server, Settings, Upstream, Vitals, files, process};
 
 #[async_trait]
@@ -62,17 +62,41 @@ impl Server for Instance {
         Ok(1)
     }
 
-    async fn recover(&self, backup: &Description) -> Result<Epoch> {
-        // The server refuses to finish unless the log reaches the end of the backup.
-        self.run_alone(&["--fsync=off"], "").await?;
-        files::sync_volume(&self.data).await?;
-        let control = Control::read(&self.data).await?;
-        ensure!(control.redo >= backup.log_end, "recovery stopped before the end of the backup");
-        Ok(control.timeline)
+    async fn recover(&self, recovery: &Recovery) -> Result<Position> {
+        recovery::replay(self, recovery).await
+    }
+
+    async fn check_data(&self) -> Result<()> {
+        process::run(Command::new("pg_checksums").arg("--check").arg(&self.data), "")
+            .await
+            .map(drop)
     }
 
     async fn back_up(&self, writer: &mut BackupWriter) -> Result<Description> {
         backup::take(self, writer).await
+    }
+
+    async fn history(&self, epoch: Epoch) -> Result<History> {
+        let wal = self.wal().await?;
+        Ok(History { epoch, forks: files::blocking(move || wal.history(epoch)).await? })
+    }
+
+    async fn read_log(
+        &self,
+        history: &History,
+        start: u64,
+        end: u64,
+    ) -> Result<Option<(u64, Vec<u8>)>> {
+        let (wal, history) = (self.wal().await?, history.clone());
+        files::blocking(move || archive::read(&wal, &history, start, end)).await
+    }
+
+    async fn retain_unarchived(&self, from: Option<u64>) -> Result<()> {
+        archive::keep_slot(self, from).await
+    }
+
+    async fn unarchived_from(&self) -> Result<Option<u64>> {
+        archive::slot_position(self).await
     }
 
     async fn configure(&self, settings: &Settings) -> Result<()> {
@@ -289,8 +313,12 @@ impl Replicated for Instance {
     }
 
     async fn oldest_offset(&self) -> Result<u64> {
-        let wal = Control::read(&self.data).await?.wal;
+        let wal = self.wal().await?;
         files::blocking(move || wal.oldest_offset()).await
+    }
+
+    fn lacks_log(&self) -> bool {
+        self.process.log_tail().iter().any(|line| line.contains("has already been removed"))
     }
 
     async fn vitals(&self, afresh: bool) -> Result<Vitals> {

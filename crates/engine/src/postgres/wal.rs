@@ -4,24 +4,21 @@
 //! the agent finds out as recovery would: it follows valid records until one is not. Holdfast makes
 //! each timeline's number its epoch.
 
+mod reader;
+mod spool;
+
 use std::fs::File;
 use std::io::ErrorKind;
-use std::os::unix::fs::FileExt;
+use std::ops::Range;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use holdfast_api::record::{Epoch, Position};
+use holdfast_plan::recovery::History;
 
 use crate::files;
-
-const RECORD_HEADER: usize = 24;
-const CHECKSUM_AT: usize = 20;
-const SHORT_PAGE_HEADER: u64 = 24;
-const LONG_PAGE_HEADER: u64 = 40;
-const CONTINUES_RECORD: u16 = 0x1;
-const OVERWRITES_RECORD: u16 = 0x8;
-/// The resource manager and the type of the record that skips the rest of a segment.
-const SWITCH: (u8, u8) = (0, 0x40);
+use reader::Reader;
+pub use spool::Spool;
 
 pub fn format_lsn(offset: u64) -> String {
     format!("{:X}/{:X}", offset >> 32, offset & 0xffff_ffff)
@@ -68,14 +65,16 @@ impl Wal {
         )
     }
 
-    /// Whether the segment is there from which a replay towards `timeline` would read `offset`.
-    pub fn has_segment(&self, timeline: Epoch, offset: u64) -> Result<bool> {
-        let segment_end = (offset / self.segment_size + 1) * self.segment_size;
-        let writer = self.history(timeline)?.into_iter().find(|end| end.offset >= segment_end);
-        Ok(self
-            .folder
-            .join(self.segment_name(writer.map_or(timeline, |end| end.epoch), offset))
-            .exists())
+    pub fn segment_around(&self, offset: u64) -> Range<u64> {
+        let start = offset - offset % self.segment_size;
+        start..start.saturating_add(self.segment_size)
+    }
+
+    /// The segment from which a replay of `history` reads `offset`. A timeline has its own copy of
+    /// the one in which it begins.
+    pub fn segment_in(&self, history: &History, offset: u64) -> PathBuf {
+        let timeline = history.writer_before(self.segment_around(offset).end);
+        self.folder.join(self.segment_name(timeline, offset))
     }
 
     pub fn oldest_offset(&self) -> Result<u64> {
@@ -161,138 +160,6 @@ impl Wal {
         }
         Ok(Position { epoch: last.epoch, offset: end })
     }
-}
-
-struct Record {
-    start: u64,
-    end: u64,
-    previous: u64,
-}
-
-struct Reader<'a> {
-    wal: &'a Wal,
-    timeline: Epoch,
-    segment: Option<(u64, File)>,
-    page: Vec<u8>,
-    page_start: Option<u64>,
-}
-
-impl<'a> Reader<'a> {
-    fn new(wal: &'a Wal, timeline: Epoch) -> Self {
-        Reader {
-            wal,
-            timeline,
-            segment: None,
-            page: vec![0; wal.page_size as usize],
-            page_start: None,
-        }
-    }
-
-    /// The record that follows one which ends at `at`, if it is whole and its checksum is right.
-    fn record_at(&mut self, at: u64) -> Result<Option<Record>> {
-        let mut at = at.next_multiple_of(8);
-        'record: loop {
-            if !self.load(at)? {
-                return Ok(None);
-            }
-            if at.is_multiple_of(self.wal.page_size) {
-                if self.flags() & CONTINUES_RECORD != 0 {
-                    return Ok(None);
-                }
-                at += self.header_size(at);
-            }
-            let start = at;
-            let length =
-                u32::from_ne_bytes(field(&self.page, (at % self.wal.page_size) as usize)) as usize;
-            if length < RECORD_HEADER {
-                return Ok(None);
-            }
-
-            let (mut header, mut checksum, mut missing) =
-                (Vec::with_capacity(RECORD_HEADER), 0, length);
-            while missing > 0 {
-                if at.is_multiple_of(self.wal.page_size) {
-                    if !self.load(at)? {
-                        return Ok(None);
-                    }
-                    // Crash recovery abandons a half-written record, and starts this page afresh.
-                    if self.flags() & OVERWRITES_RECORD != 0 {
-                        continue 'record;
-                    }
-                    if self.flags() & CONTINUES_RECORD == 0
-                        || u32::from_ne_bytes(field(&self.page, 16)) as usize != missing
-                    {
-                        return Ok(None);
-                    }
-                    at += self.header_size(at);
-                }
-                let rest = &self.page[(at % self.wal.page_size) as usize..];
-                let piece = &rest[..missing.min(rest.len())];
-                let (of_header, of_body) =
-                    piece.split_at(piece.len().min(RECORD_HEADER - header.len()));
-                header.extend(of_header);
-                checksum = crc32c::crc32c_append(checksum, of_body);
-                missing -= piece.len();
-                at += piece.len() as u64;
-            }
-
-            if crc32c::crc32c_append(checksum, &header[..CHECKSUM_AT])
-                != u32::from_ne_bytes(field(&header, CHECKSUM_AT))
-            {
-                return Ok(None);
-            }
-            let alignment =
-                if (header[17], header[16] & 0xf0) == SWITCH { self.wal.segment_size } else { 8 };
-            let previous = u64::from_ne_bytes(field(&header, 8));
-            return Ok(Some(Record { start, end: at.next_multiple_of(alignment), previous }));
-        }
-    }
-
-    /// Loads the page that holds `at`. False if the log does not reach it.
-    fn load(&mut self, at: u64) -> Result<bool> {
-        let start = at - at % self.wal.page_size;
-        if self.page_start != Some(start) {
-            self.page_start = None;
-            match self.read_page(start) {
-                Err(error)
-                    if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::UnexpectedEof) =>
-                {
-                    return Ok(false);
-                }
-                other => other.context("cannot read the log")?,
-            }
-            self.page_start = Some(start);
-        }
-        Ok(u64::from_ne_bytes(field(&self.page, 8)) == start)
-    }
-
-    fn read_page(&mut self, start: u64) -> std::io::Result<()> {
-        let number = start / self.wal.segment_size;
-        let file = match self.segment.take() {
-            Some((open, file)) if open == number => file,
-            _ => File::open(self.wal.folder.join(self.wal.segment_name(self.timeline, start)))?,
-        };
-        self.segment
-            .insert((number, file))
-            .1
-            .read_exact_at(&mut self.page, start % self.wal.segment_size)
-    }
-
-    fn flags(&self) -> u16 {
-        u16::from_ne_bytes(field(&self.page, 2))
-    }
-
-    fn header_size(&self, page_start: u64) -> u64 {
-        if page_start.is_multiple_of(self.wal.segment_size) {
-            LONG_PAGE_HEADER
-        } else {
-            SHORT_PAGE_HEADER
-        }
-    }
-}
-
-fn field<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
-    std::array::from_fn(|index| bytes[at + index])
 }
 
 #[cfg(test)]

@@ -10,7 +10,8 @@ use kube::{Api, ResourceExt};
 use serde_json::json;
 
 use super::Global;
-use super::session::{self, Progress, Session};
+use super::session::{self, Session};
+use super::wait::{self, Progress};
 
 /// The first release in which a CRD's fields can select objects, without a feature gate.
 const OLDEST_MINOR: u32 = 32;
@@ -27,7 +28,7 @@ pub struct Install {
     #[arg(long)]
     skip_crds: bool,
     /// How long to wait for the operator to run
-    #[arg(long, default_value = "5m", value_parser = session::parse_timeout)]
+    #[arg(long, default_value = "5m", value_parser = wait::parse_timeout)]
     timeout: Duration,
 }
 
@@ -68,13 +69,13 @@ impl Install {
             if !self.skip_crds {
                 apply(&session, crd).await?;
             }
-            session::wait(self.timeout, async || established(&session, crd).await).await?;
+            wait::until(self.timeout, async || established(&session, crd).await).await?;
         }
         for object in &operator {
             apply(&session, object).await?;
         }
         let deployment = operator.last().context("there is nothing to install")?;
-        session::wait(self.timeout, async || rolled_out(&session, deployment, namespace).await)
+        wait::until(self.timeout, async || rolled_out(&session, deployment, namespace).await)
             .await?;
         global.output.print(&list, &format!("Holdfast is running in the namespace {namespace}."))
     }

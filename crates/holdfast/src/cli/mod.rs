@@ -1,13 +1,18 @@
 //! The commands for people.
 
 mod backup;
+mod backups;
 mod connect;
 mod install;
 mod output;
+mod repo;
 mod restore;
+mod selection;
 mod session;
 mod status;
 mod switchover;
+mod timeline;
+mod wait;
 
 use std::path::PathBuf;
 
@@ -46,10 +51,13 @@ pub enum Command {
     Switchover(switchover::Switchover),
     /// Back a database up
     Backup(backup::TakeBackup),
-    /// List backups
-    Backups(backup::ListBackups),
-    /// Create a database from a backup
+    /// List backups, and draw the times that can be restored
+    Backups(backups::ListBackups),
+    /// Restore a database as of any moment, under a new name or in place
     Restore(restore::Restore),
+    /// Read a repository without a cluster. An encrypted one needs its key, so keep that outside the cluster
+    #[command(subcommand)]
+    Repo(repo::Repo),
 }
 
 pub async fn run(global: Global, command: Command) -> Result<()> {
@@ -61,6 +69,7 @@ pub async fn run(global: Global, command: Command) -> Result<()> {
         Command::Switchover(switchover) => switchover.run(&session.await?).await,
         Command::Backup(backup) => backup.run(&session.await?).await,
         Command::Backups(backups) => backups.run(&session.await?).await,
+        Command::Repo(repo) => repo.run(global.output).await,
         Command::Restore(restore) => restore.run(&session.await?).await,
     }
 }

@@ -1,13 +1,12 @@
-//! A command's connection to the cluster, and the look-ups and waits that commands share.
+//! A command's connection to the cluster, and the look-ups that commands share.
 
 use std::fmt::Debug;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use holdfast_api::database::{DatabaseStatus, Kind};
-use holdfast_api::scalar::Period;
 use k8s_openapi::NamespaceResourceScope;
-use kube::api::{DynamicObject, ListParams};
+use kube::api::{DynamicObject, ListParams, ObjectMeta};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Api, Client, Config, ResourceExt};
 use serde::de::DeserializeOwned;
@@ -33,6 +32,11 @@ impl Database {
             status: serde_json::from_value(object.data["status"].clone()).unwrap_or_default(),
             object,
         }
+    }
+
+    /// The Repository that its log is archived to.
+    pub fn archive(&self) -> Option<&str> {
+        self.object.data["spec"]["backup"]["repository"].as_str()
     }
 
     /// The message of a condition that is not true, or `None` if it is.
@@ -128,6 +132,11 @@ pub async fn list<K: Clone + Debug + DeserializeOwned>(
     }
 }
 
+pub fn named_or_dated(name: Option<String>, database: &str) -> ObjectMeta {
+    let stem = format!("{database}-{}-", jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S"));
+    ObjectMeta { generate_name: name.is_none().then_some(stem), name, ..ObjectMeta::default() }
+}
+
 /// Names go into URLs and selectors.
 pub fn check_name(name: &str) -> Result<()> {
     let allowed = |letter: char| {
@@ -138,42 +147,4 @@ pub fn check_name(name: &str) -> Result<()> {
         "{name:?} is not a Kubernetes name: use lower-case letters, digits and dashes"
     );
     Ok(())
-}
-
-pub fn parse_timeout(text: &str) -> Result<Duration, String> {
-    Period(text.into()).duration()
-}
-
-pub enum Progress<T> {
-    Done(T),
-    Waiting(String),
-}
-
-/// Polls until `look` is done, and tells on standard error what it waits for whenever that changes.
-pub async fn wait<T>(
-    timeout: Duration,
-    mut look: impl AsyncFnMut() -> Result<Progress<T>>,
-) -> Result<T> {
-    let (started, mut told) = (Instant::now(), String::new());
-    loop {
-        match look().await? {
-            Progress::Done(value) => return Ok(value),
-            Progress::Waiting(why) if started.elapsed() > timeout => {
-                bail!(
-                    "gave up waiting after {}s, though the work goes on: {why}",
-                    timeout.as_secs()
-                )
-            }
-            // What passes within a moment is not worth a line.
-            Progress::Waiting(why) if why != told && started.elapsed() > Duration::from_secs(1) => {
-                eprintln!("  {why}");
-                told = why;
-            }
-            Progress::Waiting(_) => {}
-        }
-        tokio::time::sleep(
-            (started.elapsed() / 10).clamp(Duration::from_millis(200), Duration::from_secs(2)),
-        )
-        .await;
-    }
 }

@@ -48,9 +48,12 @@ pub fn show(session: &Session, Database { kind, object, status }: &Database) -> 
     writeln!(text, "Durability:\t{}", or_dash(&status.durability))?;
     writeln!(text, "Image:\t{}", or_dash(&status.image))?;
     if let Some(origin) = &status.origin {
-        let backup = origin.backup_id.as_ref().map_or(String::new(), |id| format!(" from {id}"));
-        writeln!(text, "Origin:\t{:?}{backup}", origin.kind)?;
+        writeln!(text, "Origin:\t{}", one_line(&origin.to_string()))?;
     }
+    if let Some(progress) = &status.progress {
+        writeln!(text, "Progress:\t{}: {}%", one_line(&progress.step), progress.percent)?;
+    }
+    status.notes.iter().try_for_each(|note| writeln!(text, "Note:\t{note}"))?;
     if status.observed_generation != object.metadata.generation {
         text += "\nThe operator has not seen the latest spec. If this lasts, check that it is running.\n";
     }

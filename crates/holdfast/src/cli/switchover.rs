@@ -11,7 +11,8 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::{Patch, PatchParams};
 use serde_json::json;
 
-use super::session::{self, Progress, Session};
+use super::session::Session;
+use super::wait::{self, Progress};
 
 #[derive(clap::Args)]
 pub struct Switchover {
@@ -27,7 +28,7 @@ pub struct Switchover {
     #[arg(long, requires = "force")]
     yes: bool,
     /// How long to wait for the new primary
-    #[arg(long, default_value = "5m", value_parser = session::parse_timeout)]
+    #[arg(long, default_value = "5m", value_parser = wait::parse_timeout)]
     timeout: Duration,
 }
 
@@ -68,7 +69,7 @@ impl Switchover {
         self.request(session, Request { epoch: record.epoch, cause, to }).await?;
 
         let primary =
-            session::wait(self.timeout, async || self.outcome(session, &record).await).await?;
+            wait::until(self.timeout, async || self.outcome(session, &record).await).await?;
         ensure!(
             to.is_none_or(|to| to == primary),
             "{} became the primary instead, as the safe choice",
@@ -99,7 +100,7 @@ impl Switchover {
             let waiting = Progress::Waiting("waiting for an agent to put the record back".into());
             Ok(self.board(session).await?.record.map_or(waiting, Progress::Done))
         };
-        session::wait(self.timeout, recovered).await
+        wait::until(self.timeout, recovered).await
     }
 
     fn confirm(&self) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
-use holdfast_api::instance::{Build, Report};
+use holdfast_api::instance::Report;
 use holdfast_api::names::{annotation, key, label};
 use holdfast_api::record::Ordinal;
 use holdfast_plan::fleet::{self, Action};
@@ -17,60 +17,7 @@ use super::pod;
 use super::spec::Database;
 use crate::Context;
 use crate::cluster::{Namespace, resource};
-use crate::objects::{self, age, condition};
-
-/// Creates the record's ConfigMap, and notes in it which build the image's tag stands for.
-pub async fn ensure_record(
-    namespace: Namespace<'_>,
-    database: &Database,
-    observed: &mut Observed,
-    restored: Option<&Build>,
-) -> Result<()> {
-    let name = database.names().record();
-    let mut map = match observed.get::<ConfigMap>(&name) {
-        Some(map) => map.clone(),
-        None => {
-            let mut data = json!({key::GENERATION: "0"});
-            // Where there are volumes, only their agents can tell whether they hold data.
-            if observed.claims.is_empty() {
-                data[key::FOUNDER] = json!("1");
-                data[key::CREATED_FOR] = json!(database.uid);
-            }
-            namespace
-                .create(&database.owner.kept_object(
-                    &resource::<ConfigMap>(),
-                    &name,
-                    json!({"data": data}),
-                ))
-                .await?
-        }
-    };
-    let board = &observed.board;
-    if board.build.as_ref().is_none_or(|build| build.requested != database.image) {
-        // A database that has a build moves on only to one that has worked.
-        let proven =
-            |pod: &&DynamicObject| board.build.is_none() || board.record.is_none() || is_ready(pod);
-        let tried = observed
-            .pods
-            .values()
-            .filter(|pod| pod.annotations().get(annotation::IMAGE) == Some(&database.image));
-        let resolved =
-            tried.filter(proven).find_map(|pod| pod::resolved_image(pod, &database.image));
-        let build = restored
-            .cloned()
-            .or(resolved.map(|resolved| Build { requested: database.image.clone(), resolved }));
-        if let Some(build) = build {
-            map = namespace
-                .merge(&map, json!({"data": {key::IMAGE: serde_json::to_string(&build)?}}))
-                .await?;
-        }
-    }
-    observed.set_record(map)
-}
-
-fn is_ready(pod: &DynamicObject) -> bool {
-    condition(pod, "Ready")["status"] == "True"
-}
+use crate::objects::{self, age, condition, is_ready};
 
 pub async fn describe(
     context: &Context,
@@ -165,14 +112,11 @@ pub async fn perform(
     let claim = |ordinal: &Ordinal| observed.claims.get(ordinal).context("the claim is gone");
     match action {
         Action::CreateClaim(ordinal) => {
-            namespace
-                .create(
-                    &database
-                        .owner
-                        .claim(&database.names().instance(*ordinal), &database.spec.storage),
-                )
-                .await?;
+            let name = database.claim_names().instance(*ordinal);
+            namespace.create(&database.owner.claim(&name, &observed.storage(database))).await?;
         }
+        // The primary of the volumes that a Restore has set aside must be gone before the next routes.
+        Action::CreatePod { .. } if observed.outgoing.values().any(is_ready) => {}
         Action::CreatePod { ordinal, requested, image } => {
             let claim_uid = &claim(ordinal)?.uid().unwrap_or_default();
             let instance = pod::Instance {
@@ -218,6 +162,21 @@ pub async fn maintain(
             namespace.merge(pod, json!({"metadata": {"labels": {label::ROLE: role}}})).await?;
         }
     }
+    for pod in observed.outgoing.values().filter(staying).collect::<Vec<_>>() {
+        namespace.delete(pod, false).await?;
+    }
+    for (claims, kept) in [(&observed.claims, false), (&observed.kept, true)] {
+        for claim in claims.values() {
+            if claim.labels().contains_key(label::KEPT) != kept {
+                namespace
+                    .merge(
+                        claim,
+                        json!({"metadata": {"labels": {label::KEPT: kept.then_some("true")}}}),
+                    )
+                    .await?;
+            }
+        }
+    }
     let names = database.names();
     let secrets = [names.app_secret(), names.authority_secret(), names.tls_secret()]
         .map(|name| observed.get::<Secret>(&name));
@@ -225,13 +184,15 @@ pub async fn maintain(
         .into_iter()
         .flatten()
         .chain(observed.get::<ConfigMap>(&names.record()))
-        .chain(observed.claims.values());
+        .chain(observed.claims.values())
+        .chain(observed.kept.values());
     for object in data.filter(staying).collect::<Vec<_>>() {
         database.owner.set_owns(namespace, object, database.deletes_data()).await?;
     }
     let mut refusal = None;
     for claim in observed.claims.values().filter(staying).collect::<Vec<_>>() {
-        refusal = refusal.or(objects::fit_claim(namespace, claim, &database.spec.storage).await?);
+        refusal =
+            refusal.or(objects::fit_claim(namespace, claim, &observed.storage(database)).await?);
     }
     Ok(refusal)
 }

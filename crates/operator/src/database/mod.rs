@@ -1,8 +1,10 @@
 //! The controller of every kind of database.
 
+pub mod first_data;
 mod instances;
-mod observe;
+pub mod observe;
 mod pod;
+mod record;
 mod secrets;
 mod spec;
 mod status;
@@ -15,10 +17,12 @@ use anyhow::Result;
 use holdfast_api::condition::Verdict;
 use holdfast_api::database::Kind;
 use holdfast_plan::fleet::{self, Fleet};
+use k8s_openapi::api::core::v1::Pod;
 
-use crate::Context;
 use crate::cluster::Namespace;
 use crate::controllers::Recheck;
+use crate::{Context, errand, repository};
+use first_data::Inquiry;
 use observe::Observed;
 use spec::Database;
 
@@ -62,19 +66,41 @@ async fn converge(
     observed: &mut Observed,
     status: &status::Writer<'_>,
 ) -> Result<Recheck> {
-    let work = work::gather(namespace, database, observed).await?;
-    // With no volume yet, none is made until the backup is known to fit it.
-    if let Some(waiting) = work.obstacle.clone().filter(|_| observed.claims.is_empty()) {
-        return status.blocked(waiting).await.map(|()| Some(WAITING));
-    }
+    let has_data = observed.board.record.is_some()
+        || observed.board.reports.values().any(|report| report.has_data);
+    let (first_data, obstacle) = match has_data {
+        true => (None, None),
+        false => match (Inquiry { context, namespace, database, observed, ready: status.ready() })
+            .decide()
+            .await?
+        {
+            Ok(first_data) => (Some(first_data), None),
+            // With no volume yet, none is made until it is known what goes on it.
+            Err(waiting) if observed.claims.is_empty() => {
+                return status.blocked(waiting).await.map(|()| Some(WAITING));
+            }
+            Err(waiting) => (None, Some(waiting)),
+        },
+    };
     let accounts = secrets::ensure(namespace, database, observed).await?;
-    instances::ensure_record(namespace, database, observed, work.build.as_ref()).await?;
-    let config = work.config(database, observed, accounts);
+    record::ensure(namespace, database, observed, first_data.as_ref()).await?;
+    if obstacle.is_none() {
+        for pod in database.names().surveys() {
+            errand::dismiss(namespace, observed.get::<Pod>(&pod)).await?;
+        }
+    }
+    let archive = match &database.spec.backup {
+        Some(backup) => repository::find(namespace, &backup.repository).await?,
+        None => None,
+    };
+    let seed = first_data.map(|first| first.decision.seed);
+    let config =
+        work::config(namespace, database, observed, accounts, seed, archive.as_ref()).await?;
     supporting::ensure(namespace, database, observed, &config).await?;
 
     let fleet = Fleet {
         names: database.names(),
-        size: database.spec.instances,
+        last: *observed.wanted(database).end(),
         mode: config.mode,
         rebuild_after: database.rebuild_after,
         image: &database.image,
@@ -100,12 +126,13 @@ async fn converge(
         .map(|why| Verdict::no("StorageNotChanged", why));
 
     let mut health = fleet::health(&fleet);
-    if let Some(waiting) =
-        work.obstacle.or(trouble.clone().filter(|_| observed.board.record.is_none()))
+    if let Some(waiting) = obstacle.or(trouble.clone().filter(|_| observed.board.record.is_none()))
     {
         (health.ready, health.healthy) = (waiting.clone(), waiting);
     }
     let settled = health.healthy.holds && !plan.progressing.holds && trouble.is_none();
-    status.report(&fleet, health, trouble.or(storage).unwrap_or(plan.progressing)).await?;
+    let progressing = trouble.or(storage).unwrap_or(plan.progressing);
+    let archive = archive.map(|known| known.location);
+    status.report(database, observed, &fleet, health, progressing, archive.as_ref()).await?;
     Ok((!settled).then_some(WAITING))
 }

@@ -2,10 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use futures::future::try_join_all;
+use holdfast_api::database::Storage;
 use holdfast_api::instance::Board;
+use holdfast_api::names::{Names, label};
 use holdfast_api::record::Ordinal;
+use holdfast_api::scalar::{Scalar, Size};
+use holdfast_api::volumes::VolumeSet;
+use k8s_openapi::Resource;
 use k8s_openapi::api::core::v1::{
     ConfigMap, PersistentVolumeClaim, Pod, Secret, Service, ServiceAccount,
 };
@@ -16,17 +21,25 @@ use kube::api::{ApiResource, DynamicObject};
 
 use super::spec::Database;
 use crate::cluster::{Namespace, parse, resource};
+use crate::objects::Owner;
+
+type Instances = BTreeMap<Ordinal, DynamicObject>;
 
 pub struct Observed {
     /// By kind and name.
     named: BTreeMap<(String, String), DynamicObject>,
-    pub pods: BTreeMap<Ordinal, DynamicObject>,
-    pub claims: BTreeMap<Ordinal, DynamicObject>,
+    pub volumes: VolumeSet,
+    pub pods: Instances,
+    pub claims: Instances,
+    /// The pods and the claims of the other sets of volumes.
+    pub outgoing: Instances,
+    pub kept: Instances,
     pub board: Board,
 }
 
 pub async fn observe(namespace: Namespace<'_>, database: &Database) -> Result<Observed> {
     let names = database.names();
+    let [source_survey, archive_survey] = names.surveys();
     let wanted = [
         (resource::<ConfigMap>(), names.record()),
         (resource::<ConfigMap>(), names.config()),
@@ -35,6 +48,8 @@ pub async fn observe(namespace: Namespace<'_>, database: &Database) -> Result<Ob
         (resource::<Secret>(), names.tls_secret()),
         (resource::<Service>(), names.write_service()),
         (resource::<Service>(), names.read_service()),
+        (resource::<Pod>(), source_survey),
+        (resource::<Pod>(), archive_survey),
         (resource::<ServiceAccount>(), database.name.clone()),
         (resource::<Role>(), database.name.clone()),
         (resource::<RoleBinding>(), database.name.clone()),
@@ -42,47 +57,67 @@ pub async fn observe(namespace: Namespace<'_>, database: &Database) -> Result<Ob
     ];
     let (found, pods, claims) = futures::try_join!(
         try_join_all(wanted.iter().map(|(resource, name)| namespace.get(resource, name))),
-        by_ordinal(namespace, database, resource::<Pod>()),
-        by_ordinal(namespace, database, resource::<PersistentVolumeClaim>()),
+        by_ordinal(namespace, &database.owner, names, resource::<Pod>()),
+        by_ordinal(
+            namespace,
+            &database.owner,
+            database.claim_names(),
+            resource::<PersistentVolumeClaim>()
+        ),
     )?;
     let named = wanted
         .into_iter()
         .zip(found)
         .filter_map(|((resource, name), live)| Some(((resource.kind, name), live?)));
-    let mut observed = Observed { named: named.collect(), pods, claims, board: Board::default() };
-    if let Some(record) = observed.get::<ConfigMap>(&names.record()).cloned() {
-        observed.set_record(record)?;
+    let named: BTreeMap<_, _> = named.collect();
+    let record = named.get(&(ConfigMap::KIND.into(), names.record())).map(parse).transpose()?;
+    let board = record.as_ref().map(Board::read).unwrap_or_default();
+
+    let volumes = board.volumes.unwrap_or_else(|| infer_volumes(database, &claims));
+    let in_use = |(ordinal, _): &(Ordinal, DynamicObject)| volumes.contains(*ordinal);
+    let (pods, outgoing) = pods.into_iter().partition(in_use);
+    let (claims, kept) = claims.into_iter().partition(in_use);
+    let mut observed = Observed { named, pods, claims, outgoing, kept, volumes, board };
+
+    // A stranger may hold a name that is needed.
+    for ordinal in observed.wanted(database) {
+        for (found, resource, names) in [
+            (&mut observed.pods, resource::<Pod>(), names),
+            (&mut observed.claims, resource::<PersistentVolumeClaim>(), database.claim_names()),
+        ] {
+            if !found.contains_key(&ordinal) {
+                let stranger = namespace.get(&resource, &names.instance(ordinal)).await?;
+                found.extend(stranger.map(|object| (ordinal, object)));
+            }
+        }
     }
     Ok(observed)
 }
 
-/// The database's own, and any stranger that holds a name which it needs.
-async fn by_ordinal(
+/// The set in use, with no ConfigMap to say so. One that was set aside never comes back by itself.
+fn infer_volumes(database: &Database, claims: &Instances) -> VolumeSet {
+    let in_use = claims.iter().find(|(_, claim)| !claim.labels().contains_key(label::KEPT));
+    let known =
+        database.prepares.as_ref().map(|(_, first)| first).or(in_use.map(|(ordinal, _)| ordinal));
+    let vacant = || VolumeSet::vacant(1, &claims.keys().copied().collect::<Vec<_>>());
+    known.copied().map(VolumeSet::containing).or_else(vacant).unwrap_or(VolumeSet::containing(1))
+}
+
+pub async fn by_ordinal(
     namespace: Namespace<'_>,
-    database: &Database,
+    owner: &Owner,
+    names: Names<'_>,
     resource: ApiResource,
-) -> Result<BTreeMap<Ordinal, DynamicObject>> {
-    let names = database.names();
-    let own = namespace.list(&resource, &database.owner.selection()).await?;
-    let mut found: BTreeMap<_, _> = own
+) -> Result<Instances> {
+    let own = namespace.list(&resource, &owner.selection()).await?;
+    Ok(own
         .into_iter()
         .filter_map(|object| Some((names.ordinal(&object.name_any())?, object)))
-        .collect();
-    for ordinal in 1..=database.spec.instances {
-        if !found.contains_key(&ordinal) {
-            found.extend(
-                namespace
-                    .get(&resource, &names.instance(ordinal))
-                    .await?
-                    .map(|object| (ordinal, object)),
-            );
-        }
-    }
-    Ok(found)
+        .collect())
 }
 
 impl Observed {
-    pub fn get<K: k8s_openapi::Resource>(&self, name: &str) -> Option<&DynamicObject> {
+    pub fn get<K: Resource>(&self, name: &str) -> Option<&DynamicObject> {
         self.named.get(&(K::KIND.to_owned(), name.to_owned()))
     }
 
@@ -92,7 +127,10 @@ impl Observed {
     }
 
     pub fn set_record(&mut self, map: DynamicObject) -> Result<()> {
-        self.board = Board::read(&parse(&map)?);
+        let board = Board::read(&parse(&map)?);
+        let volumes = board.volumes.unwrap_or(self.volumes);
+        ensure!(volumes.first == self.volumes.first, "a Restore has just switched the volumes");
+        (self.board, self.volumes) = (board, volumes);
         self.named.insert(("ConfigMap".into(), map.name_any()), map);
         Ok(())
     }
@@ -101,9 +139,22 @@ impl Observed {
         self.named.values().chain(self.pods.values()).chain(self.claims.values())
     }
 
+    pub fn wanted(&self, database: &Database) -> std::ops::RangeInclusive<Ordinal> {
+        self.volumes.ordinals(database.spec.instances)
+    }
+
+    /// The spec's, or as much more as the restored data needed.
+    pub fn storage(&self, database: &Database) -> Storage {
+        let (mut storage, least) = (database.spec.storage.clone(), self.volumes.least_bytes);
+        if least > database.volume_bytes {
+            storage.size = Size(Scalar::Text(format!("{}Mi", least >> 20)));
+        }
+        storage
+    }
+
     /// The wanted instances, and any others that still exist.
     pub fn ordinals(&self, database: &Database) -> BTreeSet<Ordinal> {
-        (1..=database.spec.instances)
+        self.wanted(database)
             .chain(self.claims.keys().copied())
             .chain(self.pods.keys().copied())
             .collect()

@@ -43,7 +43,7 @@ pub fn build(database: &Database, instance: &Instance) -> DynamicObject {
         "initContainers": [install],
         "containers": [container(database, instance, resources)],
         "volumes": [
-            {"name": "data", "persistentVolumeClaim": {"claimName": name}},
+            {"name": "data", "persistentVolumeClaim": {"claimName": database.claim_names().instance(instance.ordinal)}},
             {"name": "tls", "secret": {"secretName": names.tls_secret(), "defaultMode": 0o440}},
             {"name": "programs", "emptyDir": {}},
             {"name": "run", "emptyDir": {"medium": "Memory"}},

@@ -42,7 +42,14 @@ pub async fn ensure(
     };
 
     let live = observed.get::<Secret>(&names.app_secret());
-    let stored = live.map(secret_entries).transpose()?.unwrap_or_default();
+    // Volumes that another database will switch to must already take its password.
+    let inherited = match (live, &database.prepares) {
+        (None, Some(_)) => {
+            namespace.get(&resource::<Secret>(), &database.claim_names().app_secret()).await?
+        }
+        _ => None,
+    };
+    let stored = live.or(inherited.as_ref()).map(secret_entries).transpose()?.unwrap_or_default();
     // A password that was put there from a file ends in a newline, which nobody would type.
     let password = stored
         .get("password")

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use holdfast_api::database::{DatabaseSpec, DeletionPolicy, Kind};
-use holdfast_api::names::{Names, label};
+use holdfast_api::names::{Names, annotation, label};
 use holdfast_api::postgres::PostgresSpec;
+use holdfast_api::record::Ordinal;
 use holdfast_api::replication::Mode;
 use holdfast_api::{fingerprint, quantity};
 use holdfast_engine::Engine;
@@ -20,6 +21,8 @@ pub struct Database {
     pub name: String,
     pub uid: String,
     pub owner: Owner,
+    /// For a Restore's own database: whose volumes it makes, and the number of the first.
+    pub prepares: Option<(String, Ordinal)>,
     pub spec: DatabaseSpec,
     /// As the spec names it, before its tag is resolved.
     pub image: String,
@@ -44,12 +47,19 @@ impl Database {
         let engine = holdfast_engine::engine(kind);
         let memory = spec.resources.as_ref().and_then(|resources| resources.memory());
         let memory = memory.map(|amount| quantity::bytes(&amount.to_string())).transpose();
+        let prepares = object.annotations().get(annotation::PREPARES).and_then(|claim| {
+            let (database, first) = claim.rsplit_once('-')?;
+            Some((database.to_owned(), first.parse().ok()?))
+        });
+        let mut owner = Owner::new(&kind.to_string(), object, label::DATABASE);
+        owner.heir = prepares.as_ref().and(object.owner_references().first().cloned());
         Ok(Database {
             kind,
             engine,
             name: object.name_any(),
             uid: object.uid().unwrap_or_default(),
-            owner: Owner::new(&kind.to_string(), object, label::DATABASE),
+            owner,
+            prepares,
             image: spec
                 .image
                 .clone()
@@ -69,6 +79,15 @@ impl Database {
 
     pub fn names(&self) -> Names<'_> {
         Names(&self.name)
+    }
+
+    pub fn claim_names(&self) -> Names<'_> {
+        self.prepares.as_ref().map_or(self.names(), |(database, _)| Names(database))
+    }
+
+    /// Differs for each resource of this name, and each `spec.restore` of it.
+    pub fn restore_request(&self) -> String {
+        fingerprint(json!([self.uid, self.spec.restore]).to_string())
     }
 
     pub fn deletes_data(&self) -> bool {

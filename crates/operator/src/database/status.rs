@@ -2,15 +2,21 @@
 
 use anyhow::Result;
 use holdfast_api::API_VERSION;
-use holdfast_api::condition::{self, DURABLE, HEALTHY, PROGRESSING, READY, Verdict};
+use holdfast_api::condition::{
+    self, Condition, DURABLE, HEALTHY, PROGRESSING, READY, RECOVERABLE, Verdict,
+};
 use holdfast_api::database::{DatabaseStatus, InstanceStatus, Kind, Origin, OriginKind};
-use holdfast_plan::fleet::{Fleet, Health};
+use holdfast_api::repository::Location;
+use holdfast_api::restore::Choice;
+use holdfast_plan::fleet::{self, Fleet, Health};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Event;
 use kube::ResourceExt;
 use kube::api::DynamicObject;
 use serde_json::json;
 
+use super::observe::Observed;
+use super::spec::Database;
 use crate::cluster::{self, MANAGER, Namespace, resource};
 
 pub struct Writer<'a> {
@@ -26,9 +32,15 @@ impl<'a> Writer<'a> {
         Writer { namespace, kind, object, previous }
     }
 
+    /// The condition Ready, if it is about the present spec.
+    pub fn ready(&self) -> Option<&Condition> {
+        condition::find(&self.previous.conditions, READY)
+            .filter(|ready| ready.observed_generation == self.object.metadata.generation)
+    }
+
     /// Says why the controller goes no further. A database that runs is then of unknown health.
     pub async fn blocked(&self, why: Verdict) -> Result<()> {
-        let names = [READY, HEALTHY, DURABLE, PROGRESSING];
+        let names = [READY, HEALTHY, DURABLE, RECOVERABLE, PROGRESSING];
         let mut status = self.status(names.map(|name| (name, why.clone())), self.previous.clone());
         if self.previous.primary.is_some() {
             for condition in
@@ -46,9 +58,12 @@ impl<'a> Writer<'a> {
 
     pub async fn report(
         &self,
+        database: &Database,
+        observed: &Observed,
         fleet: &Fleet<'_>,
         health: Health,
         progressing: Verdict,
+        archive: Option<&Location>,
     ) -> Result<()> {
         let record = fleet.record();
         let instances = fleet.instances.iter().map(|instance| InstanceStatus {
@@ -60,18 +75,42 @@ impl<'a> Writer<'a> {
         let instances: Vec<_> = instances.collect();
         let adopted = fleet.board.created_for != self.object.uid();
         let origin = record.map(|record| match adopted {
-            true => Origin { kind: OriginKind::Adopted, backup_id: None, position: None },
+            true => Origin { kind: OriginKind::Adopted, ..Origin::default() },
             false => record.origin.clone(),
         });
-        let epoch = fleet.serving().map(|report| report.epoch).or(self.previous.epoch);
-        if self.previous.epoch.is_some() && epoch != self.previous.epoch {
+        let lineage = record
+            .map(|record| record.archive_lineage().to_owned())
+            .or(self.previous.lineage.clone());
+        // Nothing that was said of other volumes holds for these.
+        let earlier = Some(self.previous.clone())
+            .filter(|status| status.lineage == lineage)
+            .unwrap_or_default();
+        let epoch = fleet.serving().map(|report| report.epoch).or(earlier.epoch);
+        if earlier.epoch.is_some() && epoch != earlier.epoch {
             self.announce(fleet).await;
         }
+        let wanted = database.spec.backup.as_ref().map(|backup| backup.repository.as_str());
+        let report = fleet.primary().and_then(|primary| fleet.report(primary)?.archive.as_ref());
+        let recovery = report.map(|report| report.recovery.clone()).or(earlier.recovery);
+        let recovery =
+            recovery.filter(|recovery| archive.is_some_and(|one| one.name == recovery.repository));
+        let was_recoverable =
+            condition::find(&earlier.conditions, RECOVERABLE).filter(|one| one.status == "True");
+        let recoverable = fleet::recoverable(
+            wanted,
+            archive,
+            report,
+            recovery.is_some() && was_recoverable.is_some(),
+        );
         let facts = DatabaseStatus {
             primary: record.map(|record| fleet.names.instance(record.primary.ordinal)),
             epoch,
             durability: health.mode,
-            origin: self.previous.origin.clone().or(origin),
+            origin: earlier.origin.or(origin),
+            lineage,
+            recovery,
+            progress: fleet.instances.iter().find_map(|one| fleet.report(one)?.progress.clone()),
+            notes: notes(database, observed),
             image: fleet.board.build.as_ref().map(|build| build.resolved.clone()),
             ready_instances: instances
                 .iter()
@@ -86,6 +125,7 @@ impl<'a> Writer<'a> {
             (READY, health.ready),
             (HEALTHY, health.healthy),
             (DURABLE, health.durable),
+            (RECOVERABLE, recoverable),
             (PROGRESSING, progressing),
         ];
         self.namespace
@@ -93,7 +133,7 @@ impl<'a> Writer<'a> {
             .await
     }
 
-    fn status(&self, verdicts: [(&str, Verdict); 4], facts: DatabaseStatus) -> DatabaseStatus {
+    fn status(&self, verdicts: [(&str, Verdict); 5], facts: DatabaseStatus) -> DatabaseStatus {
         let (generation, now) = (self.object.metadata.generation, Timestamp::now());
         let conditions = verdicts.map(|(name, verdict)| {
             verdict.to_condition(name, &self.previous.conditions, generation, now)
@@ -148,4 +188,41 @@ impl<'a> Writer<'a> {
             _ => {}
         }
     }
+}
+
+fn notes(database: &Database, observed: &Observed) -> Vec<String> {
+    let (board, mut notes) = (&observed.board, Vec::new());
+    let followed = board.created_for.as_ref() == Some(&database.uid)
+        && board
+            .decision
+            .as_ref()
+            .is_some_and(|decision| decision.request == database.restore_request());
+    if database.spec.restore.is_some() && board.record.is_some() && !followed {
+        let name = &database.name;
+        notes.push(format!("spec.restore is ignored, because the database has data. To replace that, run `holdfast restore {name} --in-place`"));
+    }
+    if let (Some(restore), Some(backup), Some(_)) =
+        (&database.spec.restore, &database.spec.backup, &board.record)
+        && restore.choice
+            != (Choice { repository: Some(backup.repository.clone()), ..Choice::default() })
+    {
+        notes.push(format!(
+            "were this manifest applied to a new cluster, spec.restore would not bring back the latest data: set it to {{repository: {}}}",
+            backup.repository
+        ));
+    }
+    if observed.volumes.least_bytes > database.volume_bytes {
+        let size = observed.storage(database).size.0;
+        notes.push(format!(
+            "the volumes have {size}, more than spec.storage.size, to fit the restored data"
+        ));
+    }
+    let kept: Vec<_> = observed.kept.values().map(ResourceExt::name_any).collect();
+    if !kept.is_empty() {
+        notes.push(format!(
+            "a Restore has set these claims aside, and they stay until you delete them: {}",
+            kept.join(", ")
+        ));
+    }
+    notes
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use holdfast_api::instance::{Config, Seed};
 use holdfast_api::names::{key, label};
+use holdfast_api::repository::Location;
 use k8s_openapi::api::core::v1::{ConfigMap, Service, ServiceAccount};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::api::rbac::v1::{Role, RoleBinding};
@@ -53,7 +54,10 @@ fn rights(database: &Database, config: &Config) -> [DynamicObject; 3] {
     let (names, owner, name) = (database.names(), &database.owner, &database.name);
     let mut secrets = BTreeSet::from([names.app_secret()]);
     secrets.extend(config.backups.iter().flat_map(|task| task.repository.secrets()));
-    if let Some(Seed::Backup { repository, .. }) = &config.seed {
+    secrets.extend(
+        config.archive.iter().flat_map(|task| &task.repository).flat_map(Location::secrets),
+    );
+    if let Some(Seed::Restore { repository, .. }) = &config.seed {
         secrets.extend(repository.secrets());
     }
     let rule = |resource: &str, names: Vec<String>, verbs: &[&str]| json!({"apiGroups": [""], "resources": [resource], "resourceNames": names, "verbs": verbs});

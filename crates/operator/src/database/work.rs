@@ -1,102 +1,49 @@
-//! What the agents are asked to do: where the first data comes from, and which backups to take.
+//! What the agents are asked to do, as their config.
 
 use anyhow::Result;
-use holdfast_api::backup::Phase;
-use holdfast_api::condition::{self, COMPLETED, Verdict};
-use holdfast_api::instance::{BackupTask, Build, Config, PROTOCOL, Seed};
-use holdfast_api::repository::Location;
-use holdfast_api::{Backup, Repository, fingerprint, quantity};
+use holdfast_api::instance::{ArchiveTask, BackupTask, Config, PROTOCOL, Seed};
+use holdfast_api::{Backup, fingerprint};
 use kube::api::ListParams;
 use serde_json::json;
 
 use super::observe::Observed;
 use super::spec::Database;
 use crate::cluster::{Namespace, parse, resource};
+use crate::repository::{self, Known};
 
-#[derive(Default)]
-pub struct Work {
-    seed: Option<Seed>,
-    /// Why the restore cannot begin.
-    pub obstacle: Option<Verdict>,
-    /// The build that wrote the backup, if the spec names the same image.
-    pub build: Option<Build>,
-    backups: Vec<BackupTask>,
-}
-
-pub async fn gather(
+/// `archive` is the Repository that the spec names, if it exists.
+pub async fn config(
     namespace: Namespace<'_>,
     database: &Database,
     observed: &Observed,
-) -> Result<Work> {
-    if observed.board.record.is_some() {
-        return Ok(Work {
-            backups: backups(namespace, database, observed).await?,
-            ..Work::default()
+    accounts: String,
+    seed: Option<Seed>,
+    archive: Option<&Known>,
+) -> Result<Config> {
+    let parameters = database.spec.parameters.iter();
+    let mut config = Config {
+        protocol: PROTOCOL,
+        revision: String::new(),
+        kind: database.kind,
+        instances: observed.wanted(database).collect(),
+        peers: observed.ordinals(database).into_iter().collect(),
+        mode: database.mode,
+        failover_after_millis: database.failover_after.as_millis() as u64,
+        volume_bytes: database.volume_bytes.max(observed.volumes.least_bytes),
+        parameters: parameters.map(|(name, value)| (name.clone(), value.to_string())).collect(),
+        accounts,
+        seed: None,
+        backups: Vec::new(),
+        archive: None,
+    };
+    config.revision = fingerprint(json!(config).to_string());
+    let archive =
+        database.spec.backup.as_ref().and(observed.board.build.clone()).map(|image| ArchiveTask {
+            repository: archive.map(|known| known.location.clone()),
+            revision: archive.and_then(|known| known.revision.clone()),
+            image,
         });
-    }
-    let Some(restore) = &database.spec.restore else {
-        return Ok(Work { seed: Some(Seed::Empty), ..Work::default() });
-    };
-    let has_data = observed.board.reports.values().any(|report| report.has_data);
-    Ok(restoring(namespace, database, &restore.backup).await?.unwrap_or_else(|obstacle| Work {
-        obstacle: Some(obstacle).filter(|_| !has_data),
-        ..Work::default()
-    }))
-}
-
-async fn restoring(
-    namespace: Namespace<'_>,
-    database: &Database,
-    name: &str,
-) -> Result<Result<Work, Verdict>> {
-    let waiting = |why: &str| {
-        Ok(Err(Verdict::no(
-            "WaitingForBackup",
-            format!("spec.restore.backup: the Backup {name} {why}"),
-        )))
-    };
-    let refused = |why: &str| {
-        Ok(Err(Verdict::no(
-            "RestoreRefused",
-            format!("spec.restore.backup: the Backup {name} {why}"),
-        )))
-    };
-
-    let Some(backup) = namespace.get_as::<Backup>(name).await? else {
-        return waiting("does not exist");
-    };
-    let status = backup.status.unwrap_or_default();
-    let why = condition::find(&status.conditions, COMPLETED)
-        .map_or("it has not started", |condition| &condition.message);
-    let stored = match (status.phase, status.stored) {
-        (Phase::Completed, Some(stored)) => stored,
-        (Phase::Failed, _) => return refused(&format!("failed, so name another ({why})")),
-        _ => return waiting(&format!("has not completed: {why}")),
-    };
-    let kind = backup.spec.target.kind;
-    if kind != database.kind || stored.version != database.spec.version.major() {
-        return refused(&format!(
-            "is of {kind} {}: restore it into that kind and version",
-            stored.version
-        ));
-    }
-    if stored.data_bytes > database.volume_bytes {
-        return refused(&format!(
-            "holds {}: raise spec.storage.size",
-            quantity::display(stored.data_bytes)
-        ));
-    }
-    let Some(repository) = location(namespace, &backup.spec.repository).await? else {
-        return waiting(&format!(
-            "is in the Repository {}, which does not exist",
-            backup.spec.repository
-        ));
-    };
-    Ok(Ok(Work {
-        seed: Some(Seed::Backup { repository: Box::new(repository), path: stored.path }),
-        build: Some(stored.image).filter(|build| build.requested == database.image),
-        ..Work::default()
-    }))
+    Ok(Config { seed, backups: backups(namespace, database, observed).await?, archive, ..config })
 }
 
 async fn backups(
@@ -109,51 +56,15 @@ async fn backups(
     let running = namespace.list(&resource::<Backup>(), &running).await?;
     let mut tasks = Vec::new();
     for backup in running.iter().filter_map(|object| parse::<Backup>(object).ok()) {
-        let repository = location(namespace, &backup.spec.repository).await?;
+        let status =
+            backup.status.filter(|_| backup.spec.target.kind == database.kind).unwrap_or_default();
+        let Some(name) = &status.repository else { continue };
+        let repository = repository::find(namespace, name).await?;
         let task = || {
-            let status = backup.status.filter(|_| backup.spec.target.kind == database.kind)?;
-            let image = observed.board.build.clone()?;
-            Some(BackupTask {
-                id: status.backup_id?,
-                agent: status.agent?,
-                repository: repository?,
-                image,
-            })
+            let (repository, image) = (repository?.location, observed.board.build.clone()?);
+            Some(BackupTask { id: status.backup_id?, agent: status.agent?, repository, image })
         };
         tasks.extend(task());
     }
     Ok(tasks)
-}
-
-async fn location(namespace: Namespace<'_>, name: &str) -> Result<Option<Location>> {
-    Ok(namespace
-        .get_as::<Repository>(name)
-        .await?
-        .map(|repository| Location { name: name.into(), spec: repository.spec }))
-}
-
-impl Work {
-    pub fn config(&self, database: &Database, observed: &Observed, accounts: String) -> Config {
-        let mut config = Config {
-            protocol: PROTOCOL,
-            revision: String::new(),
-            kind: database.kind,
-            instances: (1..=database.spec.instances).collect(),
-            peers: observed.ordinals(database).into_iter().collect(),
-            mode: database.mode,
-            failover_after_millis: database.failover_after.as_millis() as u64,
-            volume_bytes: database.volume_bytes,
-            parameters: database
-                .spec
-                .parameters
-                .iter()
-                .map(|(name, value)| (name.clone(), value.to_string()))
-                .collect(),
-            accounts,
-            seed: None,
-            backups: Vec::new(),
-        };
-        config.revision = fingerprint(json!(config).to_string());
-        Config { seed: self.seed.clone(), backups: self.backups.clone(), ..config }
-    }
 }

@@ -71,10 +71,22 @@ fn rule(group: &str, resources: &[&str], verbs: &[&str]) -> Value {
 fn rules() -> Vec<Value> {
     const MANAGE: &[&str] = &["get", "list", "watch", "create", "patch", "delete"];
     vec![
-        rule(GROUP, &["postgreses", "repositories", "backups"], &["get", "list", "watch"]),
         rule(
             GROUP,
-            &["postgreses/status", "repositories/status", "backups/status", "backups"],
+            &["postgreses", "repositories", "backups", "restores"],
+            &["get", "list", "watch"],
+        ),
+        // A Restore prepares its volumes with a database of its own.
+        rule(GROUP, &["postgreses"], &["create", "delete"]),
+        rule(
+            GROUP,
+            &[
+                "postgreses/status",
+                "repositories/status",
+                "backups/status",
+                "restores/status",
+                "backups",
+            ],
             &["patch"],
         ),
         // The right to delete is also what changing an object's owner needs.

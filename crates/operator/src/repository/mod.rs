@@ -7,15 +7,42 @@ use std::time::Duration;
 
 use anyhow::Result;
 use holdfast_api::Repository;
-use holdfast_api::condition::{READY, Verdict};
+use holdfast_api::condition::{self, READY, Verdict};
 use holdfast_api::names::label;
 use holdfast_api::repository::{Location, RepositoryStatus};
 use jiff::Timestamp;
 
 use crate::Context;
-use crate::cluster::{parse, resource};
+use crate::cluster::{Namespace, parse, resource};
 use crate::controllers::Recheck;
 use crate::objects::Owner;
+
+/// A Repository, as the other controllers need it.
+pub struct Known {
+    pub location: Location,
+    /// Changes with its settings and its Secrets.
+    pub revision: Option<String>,
+    /// Follows its name in a sentence.
+    pub why_not_ready: Option<String>,
+}
+
+pub async fn find(namespace: Namespace<'_>, name: &str) -> Result<Option<Known>> {
+    let Some(repository) = namespace.get_as::<Repository>(name).await? else { return Ok(None) };
+    let status = repository.status.unwrap_or_default();
+    let ready = condition::find(&status.conditions, READY);
+    let why_not_ready =
+        match ready.filter(|ready| ready.observed_generation == repository.metadata.generation) {
+            Some(ready) if ready.status == "True" => None,
+            Some(ready) => Some(format!("is not ready: {}", ready.message)),
+            None => Some("has not been checked yet".into()),
+        };
+    let location = Location { name: name.into(), spec: repository.spec };
+    Ok(Some(Known { location, revision: status.checked, why_not_ready }))
+}
+
+pub fn waiting(name: &str, why: &str) -> Verdict {
+    Verdict::no("WaitingForRepository", format!("the Repository {name} {why}"))
+}
 
 pub async fn reconcile(context: &Context, namespace: &str, name: &str) -> Result<Recheck> {
     let namespace = context.cluster.namespace(namespace);

@@ -18,6 +18,7 @@ pub fn first_record(
         format: record::FORMAT,
         generation: 1,
         lineage,
+        switch: None,
         origin,
         epoch,
         primary: founder,

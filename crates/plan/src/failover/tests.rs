@@ -1,6 +1,6 @@
 //! The choices that the model checker leaves open, and the steps that it does not model.
 
-use holdfast_api::database::{Origin, OriginKind};
+use holdfast_api::database::Origin;
 use holdfast_api::record::{Cause, Claim, Member, Position, Request};
 use holdfast_api::replication::Mode;
 
@@ -16,7 +16,7 @@ fn quorum(voters: &[u8], acks: usize) -> Quorum {
 
 /// Epoch 1, led by instance 1.
 fn record(quorums: Vec<Quorum>) -> Record {
-    let origin = Origin { kind: OriginKind::Initialized, backup_id: None, position: None };
+    let origin = Origin::default();
     Record {
         established: 1,
         quorums,

@@ -34,7 +34,7 @@ impl Wait {
         match self {
             Wait::ApiServer => "waiting for the API server".into(),
             Wait::Founder => "waiting for the first instance to create the database".into(),
-            Wait::Seed => "waiting for the backup to restore".into(),
+            Wait::Seed => "waiting to be told where the first data comes from".into(),
             Wait::ForeignVolume => {
                 "the volume holds another database's data, and is left untouched: \
                                     delete its claim to rebuild the instance"

@@ -53,9 +53,8 @@ fn ready(fleet: &Fleet) -> Verdict {
                 .all(|one| fleet.report(one).is_some_and(|report| !report.has_data)) =>
         {
             let mend = format!(
-                "no volume holds the data. To start again, delete this resource, its claims and the ConfigMap {}, \
-                 then apply it with spec.restore",
-                fleet.names.record()
+                "no volume holds the data: restore it with `holdfast restore {} --in-place`",
+                fleet.names.0
             );
             Verdict::no("VolumesLost", mend)
         }
@@ -67,7 +66,7 @@ fn ready(fleet: &Fleet) -> Verdict {
 }
 
 fn healthy(fleet: &Fleet) -> Verdict {
-    let wanted = || fleet.instances.iter().filter(|instance| instance.ordinal <= fleet.size);
+    let wanted = || fleet.instances.iter().filter(|instance| instance.ordinal <= fleet.last);
     let down: Vec<_> =
         wanted().filter(|one| !fleet.is_ready(one)).map(|one| fleet.describe(one)).collect();
     if down.is_empty() {

@@ -1,6 +1,7 @@
 //! The operator's decisions about one database's pods and volumes, for every engine.
 
 mod health;
+mod recoverable;
 mod rollout;
 
 use std::time::Duration;
@@ -11,14 +12,15 @@ use holdfast_api::record::{Ordinal, Record};
 use holdfast_api::replication::Mode;
 
 pub use health::{Health, health};
+pub use recoverable::recoverable;
 pub use rollout::{Action, Plan, plan};
 
 /// A database, as observed.
 #[derive(Clone, Debug)]
 pub struct Fleet<'a> {
     pub names: Names<'a>,
-    /// The database should have the instances from 1 to this.
-    pub size: Ordinal,
+    /// The last instance that the database should have.
+    pub last: Ordinal,
     pub mode: Mode,
     pub rebuild_after: Duration,
     /// The image as the spec names it.

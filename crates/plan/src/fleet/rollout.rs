@@ -77,7 +77,7 @@ fn upkeep(fleet: &Fleet, instance: &Instance, actions: &mut Vec<Action>) -> Opti
     }
     match (&instance.claim, &instance.pod) {
         (None, None) => {
-            actions.extend((ordinal <= fleet.size).then_some(Action::CreateClaim(ordinal)))
+            actions.extend((ordinal <= fleet.last).then_some(Action::CreateClaim(ordinal)))
         }
         (Some(claim), None) if claim.deleting => {}
         (Some(_), None) => actions.extend(create_pod(fleet, ordinal, actions)),
@@ -133,7 +133,7 @@ fn is_replaceable(fleet: &Fleet, instance: &Instance) -> bool {
 }
 
 fn scale_down(fleet: &Fleet, record: &Record, actions: &mut Vec<Action>) -> Option<Verdict> {
-    let mut surplus = fleet.instances.iter().rev().filter(|instance| instance.ordinal > fleet.size);
+    let mut surplus = fleet.instances.iter().rev().filter(|instance| instance.ordinal > fleet.last);
     let instance = surplus.clone().find(|one| !fleet.is_primary(one)).or(surplus.next())?;
     let name = fleet.names.instance(instance.ordinal);
     let waiting =
@@ -241,7 +241,7 @@ fn is_voter(fleet: &Fleet, record: &Record, instance: &Instance) -> bool {
 
 fn hand_over(fleet: &Fleet, record: &Record) -> Option<Action> {
     let fit = |one: &&Instance| {
-        one.ordinal <= fleet.size && fleet.is_ready(one) && is_voter(fleet, record, one)
+        one.ordinal <= fleet.last && fleet.is_ready(one) && is_voter(fleet, record, one)
     };
     let successor = fleet.instances.iter().find(fit)?;
     let request =

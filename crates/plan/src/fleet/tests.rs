@@ -1,4 +1,4 @@
-use holdfast_api::database::{Origin, OriginKind};
+use holdfast_api::database::Origin;
 use holdfast_api::instance::{Build, Restart};
 use holdfast_api::record::{Cause, Member, Quorum, Request};
 
@@ -18,7 +18,7 @@ struct Case {
 impl Case {
     fn new() -> Self {
         let member = |ordinal| Member { ordinal, nonce: 7 };
-        let origin = Origin { kind: OriginKind::Initialized, backup_id: None, position: None };
+        let origin = Origin::default();
         let quorums = vec![Quorum { voters: vec![member(2), member(3)], acks: 1 }];
         let report = |ordinal| Report {
             member: Some(member(ordinal)),
@@ -66,7 +66,7 @@ impl Case {
     fn fleet(&self) -> Fleet<'_> {
         Fleet {
             names: Names("db"),
-            size: self.size,
+            last: self.size,
             mode: Mode::Strict,
             rebuild_after: WAIT,
             image: self.image,

@@ -6,9 +6,10 @@ pub mod volume;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use async_trait::async_trait;
 use bytes::Bytes;
+use futures::TryStreamExt;
 use object_store::local::LocalFileSystem;
 use object_store::{ObjectStore, ObjectStoreExt};
 
@@ -30,6 +31,35 @@ pub trait Store: Send + Sync {
     /// `None` only if the store says that there is no such object. A larger one than `limit` is an error.
     async fn get(&self, path: &str, limit: u64) -> Result<Option<Bytes>>;
     async fn delete(&self, path: &str) -> Result<()>;
+    /// The paths of the objects at any depth in a folder, from there on.
+    async fn list(&self, folder: &str) -> Result<Vec<String>>;
+    /// The names of the folders in a folder.
+    async fn folders(&self, folder: &str) -> Result<Vec<String>>;
+}
+
+pub(crate) struct ReadOnly(pub Arc<dyn Store>);
+
+#[async_trait]
+impl Store for ReadOnly {
+    async fn put(&self, _: &str, _: Bytes) -> Result<()> {
+        bail!("the repository is read-only")
+    }
+
+    async fn get(&self, path: &str, limit: u64) -> Result<Option<Bytes>> {
+        self.0.get(path, limit).await
+    }
+
+    async fn delete(&self, _: &str) -> Result<()> {
+        bail!("the repository is read-only")
+    }
+
+    async fn list(&self, folder: &str) -> Result<Vec<String>> {
+        self.0.list(folder).await
+    }
+
+    async fn folders(&self, folder: &str) -> Result<Vec<String>> {
+        self.0.folders(folder).await
+    }
 }
 
 /// A folder of this machine.
@@ -69,10 +99,36 @@ impl Store for Objects {
             Err(error) => Err(flatten(error)),
         }
     }
+
+    async fn list(&self, folder: &str) -> Result<Vec<String>> {
+        let folder = object_store::path::Path::parse(folder)?;
+        let relative = |path: &str| {
+            path.strip_prefix(folder.as_ref()).unwrap_or(path).trim_matches('/').to_owned()
+        };
+        let names = self.0.list(Some(&folder)).map_ok(|object| relative(object.location.as_ref()));
+        names.try_collect().await.map_err(flatten)
+    }
+
+    async fn folders(&self, folder: &str) -> Result<Vec<String>> {
+        let folder = object_store::path::Path::parse(folder)?;
+        let found = self.0.list_with_delimiter(Some(&folder)).await.map_err(flatten)?;
+        Ok(found
+            .common_prefixes
+            .iter()
+            .filter_map(|path| path.filename().map(str::to_owned))
+            .collect())
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the object has {size} bytes, and should have at most {limit}")]
+pub(crate) struct TooLarge {
+    size: u64,
+    limit: u64,
 }
 
 fn check_size(size: u64, limit: u64) -> Result<()> {
-    ensure!(size <= limit, "the object has {size} bytes, and should have at most {limit}");
+    ensure!(size <= limit, TooLarge { size, limit });
     Ok(())
 }
 

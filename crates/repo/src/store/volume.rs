@@ -5,18 +5,24 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use async_trait::async_trait;
-use axum::Router;
-use axum::extract::{DefaultBodyLimit, Path, State};
+use axum::extract::{DefaultBodyLimit, Path, Query, State};
 use axum::response::{IntoResponse, Response};
+use axum::{Json, Router};
 use bytes::Bytes;
 use holdfast_net::Identity;
 use reqwest::{Method, StatusCode};
+use serde::Deserialize;
 
 use super::{Patience, Store};
 use crate::{codec, manifest};
 
 /// Tells "no such object" from a 404 for a route that the server does not have.
 const ABSENT: StatusCode = StatusCode::GONE;
+
+#[derive(Deserialize)]
+struct Listing {
+    folder: String,
+}
 
 pub fn routes(store: Arc<dyn Store>) -> Router {
     type Stored = State<Arc<dyn Store>>;
@@ -29,7 +35,15 @@ pub fn routes(store: Arc<dyn Store>) -> Router {
     };
     let delete =
         async |State(store): Stored, Path(path): Path<String>| respond(store.delete(&path).await);
+    let list = async |State(store): Stored, Query(Listing { folder })| {
+        respond(store.list(&folder).await.map(Json))
+    };
+    let folders = async |State(store): Stored, Query(Listing { folder })| {
+        respond(store.folders(&folder).await.map(Json))
+    };
     Router::new()
+        .route("/v1/objects", axum::routing::get(list))
+        .route("/v1/folders", axum::routing::get(folders))
         .route("/v1/objects/{*path}", axum::routing::get(get).put(put).delete(delete))
         .layer(DefaultBodyLimit::max(limit as usize))
         .with_state(store)
@@ -49,11 +63,7 @@ pub fn connect(authority: &str, identity: &Identity, patience: Patience) -> Resu
         .timeout(Duration::from_secs(300))
         .build()?;
     let attempts = if patience == Patience::Brief { 10 } else { 120 };
-    Ok(Arc::new(Client {
-        http,
-        base: format!("https://{authority}/v1/objects").parse()?,
-        attempts,
-    }))
+    Ok(Arc::new(Client { http, base: format!("https://{authority}/v1/").parse()?, attempts }))
 }
 
 struct Client {
@@ -63,12 +73,27 @@ struct Client {
 }
 
 impl Client {
-    /// Waits out a restart of the server. Every request can be repeated.
     async fn send(&self, method: Method, path: &str, body: Bytes) -> Result<reqwest::Response> {
-        let mut url = self.base.clone();
+        let mut url = self.base.join("objects")?;
         if let Ok(mut segments) = url.path_segments_mut() {
             segments.extend(path.split('/'));
         }
+        self.request(method, url, body).await
+    }
+
+    async fn names(&self, route: &str, folder: &str) -> Result<Vec<String>> {
+        let mut url = self.base.join(route)?;
+        url.query_pairs_mut().append_pair("folder", folder);
+        Ok(self.request(Method::GET, url, Bytes::new()).await?.json().await?)
+    }
+
+    /// Waits out a restart of the server. Every request can be repeated.
+    async fn request(
+        &self,
+        method: Method,
+        url: url::Url,
+        body: Bytes,
+    ) -> Result<reqwest::Response> {
         let mut attempts_left = self.attempts;
         loop {
             attempts_left -= 1;
@@ -108,5 +133,13 @@ impl Store for Client {
 
     async fn delete(&self, path: &str) -> Result<()> {
         self.send(Method::DELETE, path, Bytes::new()).await.map(drop)
+    }
+
+    async fn list(&self, folder: &str) -> Result<Vec<String>> {
+        self.names("objects", folder).await
+    }
+
+    async fn folders(&self, folder: &str) -> Result<Vec<String>> {
+        self.names("folders", folder).await
     }
 }

@@ -3,6 +3,7 @@
 mod failover;
 mod load;
 mod patroni;
+mod recovery;
 mod soak;
 
 use std::time::{Duration, Instant};
@@ -34,6 +35,13 @@ enum Bench {
         #[arg(long, default_value_t = 5)]
         runs: usize,
     },
+    /// How far the archive trails the commits, and the outage of a restore in place
+    Recovery {
+        #[arg(long, default_value_t = 40)]
+        commits: usize,
+        #[arg(long, default_value_t = 5)]
+        restores: usize,
+    },
     /// Random faults under load: no write may be lost, and no help may be needed
     Soak {
         #[arg(long, default_value_t = 200)]
@@ -54,6 +62,7 @@ async fn main() {
         Bench::Start { runs } => start(runs).await,
         Bench::Failover { runs, without_patroni } => failover::run(runs, !without_patroni).await,
         Bench::Throughput { seconds, runs } => load::throughput(seconds, runs).await,
+        Bench::Recovery { commits, restores } => recovery::run(commits, restores).await,
         Bench::Soak { faults, seed } => soak::run(faults, seed).await,
         Bench::Saturation { minutes } => load::saturation(minutes).await,
     }

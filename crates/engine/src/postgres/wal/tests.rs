@@ -3,6 +3,7 @@
 
 use tempfile::TempDir;
 
+use super::reader::{CHECKSUM_AT, RECORD_HEADER};
 use super::*;
 
 const SEGMENT: u64 = 1 << 20;

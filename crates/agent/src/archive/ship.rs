@@ -1,0 +1,137 @@
+//! Shipping the log, up to where the voters have acknowledged it.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use holdfast_api::record::Position;
+use holdfast_plan::failover::Stored;
+use holdfast_plan::recovery::{self, Chunk, History, Span};
+use jiff::Timestamp;
+use tokio::time::Instant;
+
+use super::{Archiver, Session, revision};
+use crate::world::World;
+
+const PERIOD: Duration = Duration::from_secs(2);
+/// With nothing to ship, an empty chunk says so this often. Only that lets a restore to a time
+/// tell a quiet database from a missing log.
+const IDLE_PERIOD: Duration = Duration::from_secs(10);
+/// A new connection gets through sooner than one that has backed off.
+const STORE_PATIENCE: Duration = Duration::from_secs(30);
+
+impl Archiver<'_> {
+    /// Returns when the repository's Secrets change.
+    pub(super) async fn ship(&self, session: Session) -> Result<()> {
+        let mut last_empty: Option<Chunk> = None;
+        while self.agent.read(revision) == session.revision {
+            let (round, leaving) = (Instant::now(), self.agent.read(|world| world.leaving));
+            if let Some((end, time)) = self.acknowledged().await
+                && let Some(chunk) = self.ship_up_to(&session, end, time).await?
+                && let Some(outdated) =
+                    std::mem::replace(&mut last_empty, Some(chunk).filter(is_empty))
+            {
+                // Left behind it is merely useless, as it is where deleting is not allowed.
+                let _ = tokio::time::timeout(
+                    PERIOD,
+                    session.repository.delete_chunk(&session.folder, &outdated),
+                )
+                .await;
+            }
+            if leaving {
+                self.agent.update(|world| world.progress.shipping = false);
+            }
+            self.agent
+                .until_or(PERIOD.saturating_sub(round.elapsed()), |world| world.leaving != leaving)
+                .await;
+        }
+        Ok(())
+    }
+
+    /// An offset that no failover discards and, if no other primary can have taken over, a time
+    /// before which no later commit was acknowledged.
+    async fn acknowledged(&self) -> Option<(u64, Option<Timestamp>)> {
+        let quorum = |world: &World| world.lead().filter(|lead| lead.confirmed)?.requires.clone();
+        let (before, time) = (self.agent.read(quorum)?, Timestamp::now());
+        let end = self.agent.server.vitals(false).await.ok()?.acknowledged(&before);
+        let undisputed = |world: &World| {
+            let heard =
+                world.streaming().iter().filter(|member| before.voters.contains(member)).count();
+            let recorded = before.is_async() && world.stored == Stored::Current;
+            heard >= before.acks.max(before.voters.len().min(1)) || recorded
+        };
+        let (after, undisputed) = self.agent.read(|world| (quorum(world), undisputed(world)));
+        (after.as_ref() == Some(&before) && end > 0).then_some((end, undisputed.then_some(time)))
+    }
+
+    /// Where the last primary had got to. Listing the archive for that would take longer the larger it is.
+    async fn resume_at(&self, history: &History, end: u64) -> Result<u64> {
+        let heard = self.agent.read(|world| world.archived);
+        Ok(match history.shares(heard.epoch) {
+            Some(shared) => heard.offset.min(shared),
+            None => self.agent.server.unarchived_from().await?.unwrap_or(end).min(end),
+        })
+    }
+
+    /// Returns the last chunk that it stored, if there was cause for one.
+    async fn ship_up_to(
+        &self,
+        session: &Session,
+        end: u64,
+        time: Option<Timestamp>,
+    ) -> Result<Option<Chunk>> {
+        let last = self.state.lock().shipped.last().copied();
+        let (mut start, known) = match last {
+            Some(span) => (span.end, span.until),
+            None => (self.resume_at(&session.history, end).await?, Timestamp::UNIX_EPOCH),
+        };
+        if start > end || start == end && !time.is_some_and(|time| self.is_due(known, time)) {
+            return Ok(None);
+        }
+        loop {
+            let read = match start < end {
+                true => self.agent.server.read_log(&session.history, start, end).await?,
+                false => Some((end, Vec::new())),
+            };
+            let Some((reached, content)) = read else {
+                tracing::error!(
+                    "the server has dropped log that was not archived, so a new base backup is needed"
+                );
+                start = end;
+                continue;
+            };
+            let time = time.filter(|_| reached == end).map_or(known, |time| time.max(known));
+            let from = Position { epoch: self.epoch, offset: start };
+            let stored =
+                session.repository.put_chunk(&session.folder, from, reached, time, content);
+            let chunk = tokio::time::timeout(STORE_PATIENCE, stored)
+                .await
+                .ok()
+                .context("the store does not answer")??;
+            {
+                let mut state = self.state.lock();
+                recovery::extend(
+                    &mut state.shipped,
+                    Span { start, end: reached, until: chunk.time },
+                );
+                state.ship_error = None;
+            }
+            self.agent.update(|world| world.archived = Position { offset: reached, ..from });
+            if reached == end {
+                return Ok(Some(chunk));
+            }
+            start = reached;
+        }
+    }
+
+    /// A new backup opens its window only once the archive's time has passed it.
+    fn is_due(&self, known: Timestamp, now: Timestamp) -> bool {
+        let state = self.state.lock();
+        let backups = state.listing.iter().flat_map(|listing| &listing.backups);
+        let newest = backups.map(|base| base.finished_at.as_second()).max();
+        now.duration_since(known).unsigned_abs() >= IDLE_PERIOD || newest >= Some(known.as_second())
+    }
+}
+
+fn is_empty(chunk: &Chunk) -> bool {
+    chunk.start == chunk.end
+}

@@ -1,0 +1,84 @@
+//! What a primary knows of its archive, and what it reports of that.
+
+use std::time::Duration;
+
+use holdfast_api::archive::{Listed, Recovery, Window, whole_second};
+use holdfast_api::instance::ArchiveReport;
+use holdfast_plan::recovery::{self, Base, History, Span};
+use jiff::Timestamp;
+
+/// A store that hangs gives no error, so an archive that is this far behind counts as failing.
+const BEHIND: Duration = Duration::from_secs(20);
+/// How many windows and backups status shows.
+const LISTED: usize = 20;
+
+#[derive(Default)]
+pub struct State {
+    pub listing: Option<Listing>,
+    /// What has been shipped since the listing began.
+    pub shipped: Vec<Span>,
+    pub ship_error: Option<String>,
+    pub base_error: Option<String>,
+    pub base_failures: u32,
+}
+
+pub struct Listing {
+    pub lineage: String,
+    pub history: History,
+    pub spans: Vec<Span>,
+    /// Those from which the present key can restore.
+    pub backups: Vec<Base>,
+    /// The windows of its ancestors.
+    pub earlier: Vec<Window>,
+}
+
+impl State {
+    pub fn spans(&self) -> Vec<Span> {
+        let listed = self.listing.iter().flat_map(|listing| &listing.spans);
+        let mut all: Vec<_> = listed.chain(&self.shipped).copied().collect();
+        all.sort_by_key(|span| span.start);
+        let mut spans = Vec::new();
+        all.into_iter().for_each(|span| recovery::extend(&mut spans, span));
+        spans
+    }
+
+    pub fn report(
+        &self,
+        repository: &str,
+        started: Timestamp,
+        now: Timestamp,
+    ) -> Option<ArchiveReport> {
+        let until = self.shipped.last().map_or(started, |span| span.until.max(started));
+        let behind = now.duration_since(until).unsigned_abs() > BEHIND;
+        let stalled = self
+            .ship_error
+            .clone()
+            .or(behind.then(|| "the store, or the replicas, do not keep up".into()));
+        let stalled = stalled.map(|why| format!("the log is not being archived: {why}"));
+        let failed =
+            self.base_error.as_ref().map(|why| format!("no base backup is assured: {why}"));
+
+        let mut recovery = Recovery { repository: repository.into(), ..Recovery::default() };
+        if let Some(Listing { lineage, history, backups, earlier, .. }) = &self.listing {
+            let (spans, mut windows) = (self.spans(), earlier.clone());
+            for (at, span) in spans.iter().enumerate() {
+                let open = at + 1 == spans.len() && stalled.is_none();
+                let window = recovery::window(lineage, history, span, backups);
+                windows.extend(window.map(|window| Window {
+                    until: window.until.clone().filter(|_| !open),
+                    ..window
+                }));
+            }
+            let listed = |base: &Base| Listed {
+                backup_id: base.id.clone(),
+                finished_at: whole_second(base.finished_at),
+                stored_bytes: base.stored_bytes,
+            };
+            recovery.windows = windows.split_off(windows.len().saturating_sub(LISTED));
+            recovery.backups =
+                backups[backups.len().saturating_sub(LISTED)..].iter().map(listed).collect();
+        }
+        let trouble = stalled.or(failed);
+        (self.listing.is_some() || trouble.is_some()).then_some(ArchiveReport { recovery, trouble })
+    }
+}

@@ -1,0 +1,73 @@
+//! Creating a database's first data, empty or from a repository.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, bail};
+use holdfast_api::database::{Origin, Progress};
+use holdfast_api::instance::Seed;
+use holdfast_api::record::Epoch;
+use holdfast_api::repository::Location;
+use holdfast_api::restore::Query;
+use holdfast_plan::failover::{self, Volume};
+
+use crate::world::World;
+use crate::{Agent, repository};
+
+pub async fn run(agent: &Arc<Agent>) -> Result<()> {
+    let config = agent.read(|world| world.config.clone());
+    agent.save(|volume| volume.content = Volume::Torn).await?;
+    let (epoch, origin) = match &config.seed {
+        None => bail!("there is nothing to create the database from"),
+        Some(Seed::Empty) => (agent.server.initialize().await?, Origin::default()),
+        Some(Seed::Restore { repository, query, check }) => {
+            restore(agent, repository, query, *check)
+                .await
+                .with_context(|| format!("cannot restore {}", query.database))?
+        }
+    };
+    let record = failover::first_record(
+        agent.read(World::me),
+        epoch,
+        config.mode,
+        crate::random_id(),
+        origin,
+    );
+    agent
+        .save(|volume| {
+            (volume.content, volume.led, volume.record) =
+                (Volume::Whole, epoch, Some(record.clone()))
+        })
+        .await?;
+    agent.update(|world| {
+        world.learn(&record);
+        (world.progress.seed_failed, world.progress.error) = (false, None);
+    });
+    Ok(())
+}
+
+async fn restore(
+    agent: &Agent,
+    location: &Location,
+    query: &Query,
+    check: bool,
+) -> Result<(Epoch, Origin)> {
+    let engine = holdfast_engine::engine(query.database.kind);
+    let repository = repository::open_with_api(agent, location).await?.read_only();
+    let planned = repository.plan(query, |offset| engine.format_offset(offset)).await?;
+    let mut recovery = planned.map_err(|refusal| {
+        anyhow!(refusal.why().unwrap_or("the repository no longer holds it".into()))
+    })?;
+    let (meter, step) = (recovery.meter.clone(), format!("restoring {}", query.database));
+    let note = |world: &mut World, percent: Option<u8>| {
+        world.progress.measured = percent.map(|percent| Progress { step: step.clone(), percent });
+    };
+    let work = async {
+        holdfast_engine::unpack(engine, &mut recovery, agent.server.data_folder()).await?;
+        let end = agent.server.recover(&recovery).await?;
+        if check {
+            agent.server.check_data().await.context("the restored data is damaged")?;
+        }
+        Ok((end.epoch, recovery.origin(engine.format_offset(end.offset))))
+    };
+    agent.metered(&meter, note, work).await
+}

@@ -1,0 +1,246 @@
+//! What to restore, and the kind Restore, which restores a database in place.
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::backup::{Phase, Target};
+use crate::condition::Condition;
+use crate::database::{ObjectName, Origin, Progress};
+use crate::scalar::Moment;
+
+// Which data, and as of when.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Choice {
+    /// The name of a Backup in this namespace.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<ObjectName>")]
+    pub backup: Option<String>,
+    /// The name of a Repository in this namespace, in place of a Backup.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<ObjectName>")]
+    pub repository: Option<String>,
+    /// The database in the repository: NAME or NAMESPACE/NAME. Default: the one being restored.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 127), extend("x-kubernetes-validations" = [{
+        "rule": "self.matches('^([a-z0-9][-a-z0-9]*/)?[a-z][-a-z0-9]*$')",
+        "message": "must be a database's NAME, or NAMESPACE/NAME",
+    }]))]
+    pub source: Option<String>,
+    /// One of that database's histories, with its ancestors. Default: the latest, if that is clear.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 64))]
+    pub lineage: Option<String>,
+    /// The stored backup to start from. Default: the newest that reaches the target.
+    #[serde(rename = "backupID", default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 64))]
+    pub backup_id: Option<String>,
+    /// Restore the commits up to this time, such as 2026-03-01T09:30:00Z.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub time: Option<Moment>,
+    /// Restore the log up to this position. For PostgreSQL an LSN, such as 0/3000060.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 256))]
+    pub position: Option<String>,
+    /// Where to stop, with no time or position: EndOfBackup, the default for a Backup, or
+    /// EndOfLog, the default for a repository.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub to: Option<End>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub enum End {
+    EndOfLog,
+    EndOfBackup,
+}
+
+const SELECTORS: &str =
+    "has(self.repository) || has(self.source) || has(self.lineage) || has(self.backupID)";
+const TARGETS: &str = "[has(self.time), has(self.position), has(self.to)].filter(set, set).size()";
+
+/// The rules of a [`Choice`], and those of the struct that it is part of.
+fn rules(own: &[(String, &str)]) -> Value {
+    let shared = [
+        (
+            format!("!has(self.backup) || !({SELECTORS})"),
+            "a Backup names its data by itself: remove repository, source, lineage and backupID",
+        ),
+        (
+            format!("{TARGETS} <= 1"),
+            "a restore stops at one place: set only one of time, position and to",
+        ),
+    ];
+    let rules = shared.iter().chain(own);
+    rules.map(|(rule, message)| json!({"rule": rule, "message": message})).collect()
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = rules(&[
+    ("has(self.backup) || has(self.repository)".into(), "name where the data is: set backup or repository"),
+    (
+        "self.ifMissing == 'Fail' || !(has(self.backup) || has(self.lineage) || has(self.backupID) || has(self.time) || has(self.position))".into(),
+        "ifMissing: Initialize takes whatever the repository holds: remove backup, lineage, backupID, time and position",
+    ),
+])))]
+pub struct FirstData {
+    #[serde(flatten)]
+    pub choice: Choice,
+    /// If the repository holds no such database: Fail, or Initialize an empty one.
+    #[serde(default)]
+    pub if_missing: IfMissing,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub enum IfMissing {
+    #[default]
+    Fail,
+    Initialize,
+}
+
+/// The database, and the data to give it. By default, that is its own archive.
+#[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "holdfast.dev",
+    version = "v1",
+    kind = "Restore",
+    category = "holdfast",
+    namespaced,
+    status = "RestoreStatus",
+    doc = "Restores a database to new volumes, checks them, and switches to them. The old volumes are kept.",
+    selectable = ".spec.target.name",
+    printcolumn = r#"{"name":"Target","type":"string","jsonPath":".spec.target.name"}"#,
+    printcolumn = r#"{"name":"Phase","type":"string","jsonPath":".status.phase"}"#,
+    printcolumn = r#"{"name":"Message","type":"string","priority":1,"jsonPath":".status.conditions[?(@.type==\"Completed\")].message"}"#,
+    printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
+)]
+#[schemars(extend("x-kubernetes-validations" = rules(&[
+    ("self == oldSelf".into(), "a Restore describes one run and cannot change: create another"),
+    (
+        format!("!has(self.undo) || !(has(self.backup) || {SELECTORS} || {TARGETS} > 0)"),
+        "undo restores nothing from a backup: remove every other field but target",
+    ),
+])))]
+pub struct RestoreSpec {
+    /// The database to restore.
+    pub target: Target,
+    #[serde(flatten)]
+    pub choice: Choice,
+    /// The name of an earlier Restore: switch back to the volumes that it replaced.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<ObjectName>")]
+    pub undo: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct RestoreStatus {
+    /// The generation of the spec that this status describes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// Pending, Running, and then for good Completed or Failed. It changes nothing before switchedAt.
+    pub phase: Phase,
+    /// Completed: the database takes writes on the other volumes. While it is false, the message says why.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub conditions: Vec<Condition>,
+    /// How far the data has been fetched and replayed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub progress: Option<Progress>,
+    /// The first of the instances that the database switches to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub first_instance: Option<String>,
+    /// What their volumes hold, once they have been checked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<Origin>,
+    /// When the database was switched to them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub switched_at: Option<Time>,
+    /// When it completed or failed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub finished_at: Option<Time>,
+}
+
+/// A [`Choice`], in the repository's own terms.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Query {
+    pub database: Address,
+    pub lineage: Option<String>,
+    pub backup_id: Option<String>,
+    pub goal: Goal,
+}
+
+/// A database in a repository.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Address {
+    pub namespace: String,
+    pub kind: crate::database::Kind,
+    pub name: String,
+}
+
+impl Address {
+    pub fn folder(&self) -> String {
+        format!("{}/{}/{}", self.namespace, self.kind, self.name)
+    }
+
+    /// The database that a [`Choice::source`] means to this one.
+    pub fn resolve(&self, source: &str) -> Address {
+        let (namespace, name) = source.split_once('/').unwrap_or((&self.namespace, source));
+        Address { namespace: namespace.into(), kind: self.kind, name: name.into() }
+    }
+}
+
+impl std::fmt::Display for Address {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(out, "{}/{}", self.namespace, self.name)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Goal {
+    EndOfLog,
+    EndOfBackup,
+    Time(Timestamp),
+    Position(u64),
+}
+
+impl Choice {
+    /// `parse_offset` reads a position as the database's own tools print it.
+    pub fn goal(&self, parse_offset: impl Fn(&str) -> Option<u64>) -> Result<Goal, String> {
+        Ok(match (&self.time, &self.position, self.to) {
+            (Some(time), ..) => Goal::Time(time.timestamp()?),
+            (_, Some(position), _) => Goal::Position(parse_offset(position.trim()).ok_or_else(
+                || format!("{position:?} is not a position in the log: write it as the server prints it"),
+            )?),
+            (.., Some(End::EndOfBackup)) => Goal::EndOfBackup,
+            (.., None) if self.backup.is_some() => Goal::EndOfBackup,
+            _ => Goal::EndOfLog,
+        })
+    }
+}
+
+/// What a look into a repository made of a [`Query`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Finding {
+    /// It holds nothing of that database.
+    Missing,
+    Refused(String),
+    Found(Box<Found>),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Found {
+    /// The same query, with the lineage and the backup named.
+    pub query: Query,
+    pub version: String,
+    pub image: crate::instance::Build,
+    /// The size of a volume that the data fits.
+    pub volume_bytes: u64,
+}

@@ -1,0 +1,52 @@
+//! Reading the log for the archive, and keeping it until then. The server's own archiver hands
+//! over whole segments only, so it is not used.
+
+use std::fs::File;
+use std::io::ErrorKind;
+use std::os::unix::fs::FileExt;
+
+use anyhow::{Context, Result};
+use holdfast_plan::recovery::History;
+
+use super::instance::Instance;
+use super::sql;
+use super::wal::{Wal, format_lsn};
+
+const SLOT: &str = "holdfast_archive";
+const LARGEST_READ: u64 = 4 << 20;
+
+pub fn read(wal: &Wal, history: &History, start: u64, end: u64) -> Result<Option<(u64, Vec<u8>)>> {
+    let segment = wal.segment_around(start);
+    let (path, end) =
+        (wal.segment_in(history, start), end.min(segment.end).min(start + LARGEST_READ));
+    let mut content = vec![0; (end - start).try_into()?];
+    match File::open(&path).and_then(|file| file.read_exact_at(&mut content, start - segment.start))
+    {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        other => other.with_context(|| format!("cannot read {}", path.display()))?,
+    }
+    // The server renames a segment before it writes to it again.
+    Ok(path.try_exists()?.then_some((end, content)))
+}
+
+pub async fn slot_position(instance: &Instance) -> Result<Option<u64>> {
+    let query = format!(
+        "SELECT (min(restart_lsn) - '0/0')::int8 FROM pg_replication_slots WHERE slot_name = '{SLOT}'"
+    );
+    Ok(sql::value::<Option<i64>>(&*instance.session().await?, &query).await?.map(i64::unsigned_abs))
+}
+
+pub async fn keep_slot(instance: &Instance, from: Option<u64>) -> Result<()> {
+    let slot = format!("FROM pg_replication_slots WHERE slot_name = '{SLOT}'");
+    let drop = format!("SELECT pg_drop_replication_slot(slot_name) {slot}");
+    let statements = match from.map(format_lsn) {
+        None => drop,
+        Some(lsn) => format!(
+            "{drop} AND (wal_status = 'lost' OR restart_lsn IS NULL);
+             SELECT pg_create_physical_replication_slot('{SLOT}', true) WHERE NOT EXISTS (SELECT {slot});
+             SELECT pg_replication_slot_advance(slot_name, '{lsn}') {slot} AND restart_lsn < '{lsn}'"
+        ),
+    };
+    // Making a slot syncs a file, which must not hold up the session that the probes share.
+    Ok(instance.connect().await?.batch_execute(&statements).await?)
+}

@@ -1,0 +1,171 @@
+//! Replaying the archived log onto an unpacked backup.
+//!
+//! The server is given no recovery target. It gets a log that has been checked and cut at the
+//! right record, and must end exactly there.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use futures::TryStreamExt;
+use holdfast_api::record::Position;
+use holdfast_plan::recovery::Piece;
+use holdfast_repo::Recovery;
+use jiff::Timestamp;
+
+use super::config::Duty;
+use super::control::Control;
+use super::instance::{Instance, Pause};
+use super::wal::{Spool, format_lsn};
+use crate::{Server, files};
+
+/// In the data folder, so that a wipe takes it along.
+const SPOOL: &str = "holdfast_spool";
+const SIGNAL: &str = "recovery.signal";
+/// The volume need not hold all of the log at once.
+const SEGMENTS_AHEAD: usize = 4;
+
+/// It stops after the last commit in time, and not before the next: DROP DATABASE removes the
+/// files before it commits.
+pub async fn find_time(
+    data: &Path,
+    recovery: &Recovery,
+    from: u64,
+    time: Timestamp,
+) -> Result<u64> {
+    let (mut spool, mut stop, mut done) = (open(data, recovery, from).await?, from, false);
+    let mut log = recovery.log_from(spool.filled());
+    while !done {
+        let piece = log.try_next().await?;
+        (spool, stop, done) = files::blocking(move || {
+            let mut done = piece.is_none();
+            if add(&mut spool, piece)? || done {
+                done |= spool.scan(|record| {
+                    let late = record.committed_at.is_some_and(|at| at > time.as_microsecond());
+                    if !late && (record.committed_at.is_some() || record.start < from) {
+                        stop = stop.max(record.end);
+                    }
+                    !late
+                })?;
+                spool.discard()?;
+            }
+            Ok((spool, stop, done))
+        })
+        .await?;
+    }
+    Ok(stop)
+}
+
+pub async fn add_log(data: &Path, recovery: &Recovery) -> Result<u64> {
+    let spool = prepare(data, recovery).await?;
+    let end = deliver(spool, recovery, data.join("pg_wal"), None).await?;
+    let timeline = recovery.plan.history.epoch;
+    // A hot standby would insist on the source's values of max_connections and its kin.
+    let settings = format!(
+        "restore_command = 'false'\nrecovery_target_timeline = '{timeline}'\nhot_standby = off\n"
+    );
+    files::replace(&data.join("postgresql.auto.conf"), settings)?;
+    files::remove(&data.join(SPOOL))?;
+    files::sync_volume(data).await?;
+    Ok(end)
+}
+
+pub async fn replay(instance: &Instance, recovery: &Recovery) -> Result<Position> {
+    let (data, timeline) = (&instance.data, recovery.plan.history.epoch);
+    let spool = prepare(data, recovery).await?;
+    let ready = data.join(SPOOL).join("ready");
+    std::fs::create_dir(&ready)?;
+
+    // A failure sends the server to pg_wal, and if the file is not there either, ends the replay.
+    let fetch = format!(
+        "--restore_command=case %f in *.history) exit 1;; esac; \
+         until [ -e {SPOOL}/ready/%f ] || [ -e pg_wal/%f ] || [ -e {SPOOL}/ended ]; do sleep 0.01; done; \
+         [ -e {SPOOL}/ready/%f ] && mv {SPOOL}/ready/%f %p"
+    );
+    instance.change(|config| config.duty = Duty::Sealed).await?;
+    let options = [
+        &*fetch,
+        &format!("--recovery_target_timeline={timeline}"),
+        "--listen_addresses=",
+        "--hot_standby=off",
+        "--fsync=off",
+        "--wal_recycle=off",
+        "--max_logical_replication_workers=0",
+    ];
+    instance.start(&options).await?;
+    let end = deliver(spool, recovery, ready, Some(instance)).await?;
+    files::replace(&data.join(SPOOL).join("ended"), "")?;
+    instance.ready().await?;
+    instance.stop(Duration::MAX).await;
+
+    let control = Control::read(data).await?;
+    ensure!(control.shut_down, "the server did not stop cleanly after the replay");
+    let reached =
+        control.wal.history(control.timeline)?.pop().context("the replay began no timeline")?;
+    ensure!(
+        reached == Position { epoch: timeline, offset: end },
+        "the replay stopped at {}, and not at {}",
+        format_lsn(reached.offset),
+        format_lsn(end)
+    );
+    files::remove(&data.join(SPOOL))?;
+    files::sync_volume(data).await?;
+    Ok(Position { epoch: control.timeline, offset: end })
+}
+
+async fn open(data: &Path, recovery: &Recovery, from: u64) -> Result<Spool> {
+    let (backup, folder, base) = (data.join("pg_wal"), data.join(SPOOL), recovery.plan.base.end);
+    files::blocking(move || Spool::open(backup, folder, base, from)).await
+}
+
+async fn prepare(data: &Path, recovery: &Recovery) -> Result<Spool> {
+    let spool = open(data, recovery, 0).await?;
+    spool.prepare_replay(&recovery.plan.history)?;
+    files::replace(&data.join(SIGNAL), "")?;
+    Ok(spool)
+}
+
+/// Returns whether that has completed a segment.
+fn add(spool: &mut Spool, piece: Option<(Piece, Vec<u8>)>) -> Result<bool> {
+    let Some((Piece { chunk, start, end }, content)) = piece else { return Ok(false) };
+    ensure!(
+        content.len() as u64 == chunk.end - chunk.start && start == spool.filled(),
+        "the chunk of the log at {} is not what its name says",
+        format_lsn(chunk.start)
+    );
+    spool.add(&content[(start - chunk.start) as usize..(end - chunk.start) as usize])
+}
+
+/// Moves the log into `folder`, no faster than `server` takes it. Returns the end of its last record.
+async fn deliver(
+    mut spool: Spool,
+    recovery: &Recovery,
+    folder: PathBuf,
+    server: Option<&Instance>,
+) -> Result<u64> {
+    let mut log = recovery.log_from(spool.filled());
+    loop {
+        let piece = log.try_next().await?;
+        recovery.meter.advance(piece.as_ref().map_or(0, |(piece, _)| piece.end - piece.start));
+        let (last, history, target) =
+            (piece.is_none(), recovery.plan.history.clone(), folder.clone());
+        spool = files::blocking(move || {
+            if add(&mut spool, piece)? || last {
+                spool.scan(|_| true)?;
+                spool.hand_over(&history, &target, last)?;
+            }
+            Ok(spool)
+        })
+        .await?;
+        if last {
+            return spool.read().context("the log holds no record");
+        }
+        let mut pause = Pause::default();
+        while let Some(server) = server
+            && files::list(&folder)?.len() >= SEGMENTS_AHEAD
+        {
+            server.ensure_running()?;
+            pause.wait().await;
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! Restoring a database in place, and undoing that.
+
+use anyhow::{Context, Result, bail};
+use holdfast_api::backup::{Phase, Target};
+use holdfast_api::condition::{self, COMPLETED};
+use holdfast_api::instance::Board;
+use holdfast_api::names::Names;
+use holdfast_api::restore::RestoreSpec;
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::ResourceExt;
+use kube::api::PostParams;
+
+use super::Restore;
+use crate::cli::session::{self, Session};
+use crate::cli::status::one_line;
+use crate::cli::wait::{self, Progress};
+
+impl Restore {
+    pub(super) async fn in_place(self, session: &Session) -> Result<()> {
+        let database = session.database(&self.database).await?;
+        let spec = RestoreSpec {
+            target: Target { kind: database.kind, name: self.database.clone() },
+            choice: self.choice(Some(&database).filter(|_| self.selection.source.is_none()))?,
+            undo: match self.undo.clone() {
+                Some(None) => Some(last_restore(session, &self.database).await?),
+                other => other.flatten(),
+            },
+        };
+        let mut restore = holdfast_api::Restore::new("", spec);
+        restore.metadata = session::named_or_dated(None, &self.database);
+        if self.dry_run {
+            return session.format.print(&restore, &serde_saphyr::to_string(&restore)?);
+        }
+
+        let restores = session.api::<holdfast_api::Restore>();
+        let restore = restores.create(&PostParams::default(), &restore).await?;
+        let name = restore.name_any();
+        if self.no_wait {
+            return session.format.print(&restore, &format!("Restore {name} created."));
+        }
+        eprintln!(
+            "Restore {name} created. It goes on without this command; deleting it before the switch cancels it."
+        );
+        let outcome = wait::until(self.timeout, async || {
+            let restore = restores.get(&name).await?;
+            let status = restore.status.clone().unwrap_or_default();
+            let message = condition::find(&status.conditions, COMPLETED)
+                .map_or("waiting for the operator", |one| &one.message);
+            Ok(match status.phase {
+                Phase::Completed => {
+                    let origin = status
+                        .origin
+                        .map_or(String::new(), |origin| format!("Its data: {origin}.\n"));
+                    Progress::Done((restore, format!("{origin}{message}")))
+                }
+                Phase::Failed => bail!("the Restore {name} failed: {}", one_line(message)),
+                _ => Progress::unfinished(message, status.progress),
+            })
+        });
+        let (restore, text) = outcome.await?;
+        session.format.print(&restore, &text)
+    }
+}
+
+async fn last_restore(session: &Session, database: &str) -> Result<String> {
+    let map = session.api::<ConfigMap>().get_opt(&Names(database).record()).await?;
+    let kept = map.as_ref().map(Board::read).unwrap_or_default().kept;
+    let last = kept.into_iter().max_by_key(|kept| kept.record.generation);
+    Ok(last
+        .with_context(|| {
+            format!("{database} has not been restored in place, so there is nothing to undo")
+        })?
+        .replaced_by)
+}

@@ -1,0 +1,254 @@
+//! Deciding where a database's first data comes from. A pod looks into the repository before any
+//! volume is made, so that they can be sized to fit and a mistake costs nothing.
+
+use anyhow::Result;
+use holdfast_api::backup::Phase;
+use holdfast_api::condition::{self, COMPLETED, Condition, Verdict};
+use holdfast_api::instance::{Decision, Seed};
+use holdfast_api::repository::Location;
+use holdfast_api::restore::{Address, Choice, Finding, Goal, IfMissing, Query};
+use holdfast_api::{Backup, fingerprint};
+use k8s_openapi::api::core::v1::Pod;
+use serde::Serialize;
+use serde_json::json;
+
+use super::observe::Observed;
+use super::spec::Database;
+use crate::Context;
+use crate::cluster::Namespace;
+use crate::errand::{self, Errand, Outcome};
+use crate::repository::{self, Known};
+
+pub const REFUSED: &str = "RestoreRefused";
+const DATA_EXISTS: &str = "DataInRepository";
+const UNREADABLE: &str = "RepositoryUnreadable";
+
+pub struct FirstData {
+    pub decision: Decision,
+    /// The size that its volumes need.
+    pub least_bytes: u64,
+}
+
+/// One database's way to its first data.
+pub struct Inquiry<'a> {
+    pub context: &'a Context,
+    pub namespace: Namespace<'a>,
+    pub database: &'a Database,
+    pub observed: &'a Observed,
+    /// The condition Ready, as it stands.
+    pub ready: Option<&'a Condition>,
+}
+
+/// A Repository, and what to ask it.
+#[derive(PartialEq, Serialize)]
+struct Question {
+    repository: String,
+    query: Query,
+}
+
+impl Inquiry<'_> {
+    /// What was decided, or why nothing can be yet.
+    pub async fn decide(&self) -> Result<Result<FirstData, Verdict>> {
+        let Inquiry { namespace, database, observed, .. } = *self;
+        let own = Address {
+            namespace: namespace.name.into(),
+            kind: database.kind,
+            name: database.name.clone(),
+        };
+        let whole =
+            Query { database: own.clone(), lineage: None, backup_id: None, goal: Goal::EndOfLog };
+        let archive = database
+            .spec
+            .backup
+            .as_ref()
+            .map(|backup| Question { repository: backup.repository.clone(), query: whole });
+        let source = match &database.spec.restore {
+            Some(restore) => match resolve(namespace, database, own, &restore.choice).await? {
+                Ok(question) => Some(question),
+                Err(obstacle) => return Ok(Err(obstacle)),
+            },
+            None => None,
+        };
+        // A restore rests on its source alone, and an empty start on the archive too.
+        let to_restore = self.inputs(&database.restore_request(), source.as_ref()).await?;
+        let inputs = self.inputs(&to_restore, archive.as_ref()).await?;
+        let stands = |decision: &Decision| [&to_restore, &inputs].contains(&&decision.inputs);
+        if let Some(decision) = observed.board.decision.clone().filter(stands) {
+            return Ok(Ok(FirstData { decision, least_bytes: 0 }));
+        }
+        let decision = Decision {
+            request: database.restore_request(),
+            inputs,
+            seed: Seed::Empty,
+            image: None,
+        };
+        let [source_pod, archive_pod] = database.names().surveys();
+
+        if let Some((question, restore)) = source.as_ref().zip(database.spec.restore.as_ref()) {
+            let (name, source) = (&question.repository, &question.query.database);
+            let refusal = match self.ask(&source_pod, question).await? {
+                Err(waiting) => return Ok(Err(waiting)),
+                Ok((Finding::Missing, _)) if restore.if_missing == IfMissing::Initialize => None,
+                Ok((Finding::Missing, _)) => Some(format!(
+                    "the Repository {name} holds no {} {source}: correct the source or the Repository",
+                    source.kind
+                )),
+                Ok((Finding::Refused(why), _)) => Some(why),
+                Ok((Finding::Found(found), _))
+                    if found.version != database.spec.version.major() =>
+                {
+                    Some(format!(
+                        "the backup is of {} {}: restore it into that version",
+                        source.kind, found.version
+                    ))
+                }
+                Ok((Finding::Found(found), location)) => {
+                    let seed = Seed::Restore {
+                        repository: Box::new(location),
+                        query: found.query,
+                        check: database.prepares.is_some(),
+                    };
+                    let decision =
+                        Decision { inputs: to_restore, seed, image: Some(found.image), ..decision };
+                    return Ok(Ok(FirstData { decision, least_bytes: found.volume_bytes }));
+                }
+            };
+            if let Some(why) = refusal {
+                return self.for_now(&source_pod, Verdict::no(REFUSED, why)).await;
+            }
+        }
+        // Whatever the reason for starting empty, it never does so beside its own archive.
+        if let Some(question) = archive.filter(|archive| Some(archive) != source.as_ref()) {
+            match self.ask(&archive_pod, &question).await? {
+                Err(waiting) => return Ok(Err(waiting)),
+                Ok((Finding::Missing, _)) => {}
+                Ok(_) => {
+                    let why = format!(
+                        "the Repository {0} already holds {1}, so it does not start empty. To get that data, set \
+                         spec.restore to {{repository: {0}}}. To start empty, choose another name, or set spec.backup only once it runs",
+                        question.repository, question.query.database
+                    );
+                    return self.for_now(&archive_pod, Verdict::no(DATA_EXISTS, why)).await;
+                }
+            }
+        }
+        Ok(Ok(FirstData { decision, least_bytes: 0 }))
+    }
+
+    async fn inputs(&self, earlier: &str, question: Option<&Question>) -> Result<String> {
+        let known = match question {
+            Some(question) => repository::find(self.namespace, &question.repository).await?,
+            None => None,
+        };
+        Ok(fingerprint(json!([earlier, question, known.map(|known| known.location)]).to_string()))
+    }
+
+    /// Has `pod` put the question.
+    async fn ask(
+        &self,
+        pod: &str,
+        Question { repository: name, query }: &Question,
+    ) -> Result<Result<(Finding, Location), Verdict>> {
+        let Some(Known { location, revision, why_not_ready }) =
+            repository::find(self.namespace, name).await?
+        else {
+            return Ok(Err(repository::waiting(name, "does not exist")));
+        };
+        if let Some(why) = why_not_ready {
+            return Ok(Err(repository::waiting(name, &why)));
+        }
+        let inputs = &fingerprint(json!([location, revision, query]).to_string());
+        let (owner, argument) = (&self.database.owner, Some(serde_json::to_string(query)?));
+        let errand =
+            Errand { name: pod, owner, location: &location, command: "survey", argument, inputs };
+        let finding = match errand
+            .advance(self.context, self.namespace, self.observed.get::<Pod>(pod))
+            .await?
+        {
+            Outcome::Succeeded(answer) => {
+                serde_json::from_str(&answer).map_err(|error| error.to_string())
+            }
+            Outcome::Failed(why) => Err(why),
+            Outcome::Pending(problem) => {
+                // The last answer stands while it is asked for again.
+                let standing = [REFUSED, DATA_EXISTS, UNREADABLE].into_iter().find_map(|reason| {
+                    self.ready
+                        .filter(|ready| ready.reason == reason)
+                        .map(|ready| Verdict::no(reason, &ready.message))
+                });
+                let looking = Verdict::no(
+                    "Surveying",
+                    format!("the pod {pod} is looking into {name}{problem}"),
+                );
+                return Ok(Err(standing.unwrap_or(looking)));
+            }
+        };
+        match finding {
+            Ok(finding) => Ok(Ok((finding, location))),
+            Err(why) => {
+                self.for_now(
+                    pod,
+                    Verdict::no(
+                        UNREADABLE,
+                        format!("cannot look into the Repository {name}: {why}"),
+                    ),
+                )
+                .await
+            }
+        }
+    }
+
+    /// An obstacle that `pod` has found, and will look for again.
+    async fn for_now<T>(&self, pod: &str, obstacle: Verdict) -> Result<Result<T, Verdict>> {
+        errand::repeat_later(self.namespace, self.observed.get::<Pod>(pod), self.ready).await?;
+        Ok(Err(obstacle))
+    }
+}
+
+async fn resolve(
+    namespace: Namespace<'_>,
+    database: &Database,
+    own: Address,
+    choice: &Choice,
+) -> Result<Result<Question, Verdict>> {
+    let goal = match choice.goal(|text| database.engine.parse_offset(text)) {
+        Ok(goal) => goal,
+        Err(why) => return Ok(Err(Verdict::no(REFUSED, why))),
+    };
+    let Some(name) = &choice.backup else {
+        let database = choice.source.as_ref().map(|source| own.resolve(source)).unwrap_or(own);
+        let query = Query {
+            database,
+            lineage: choice.lineage.clone(),
+            backup_id: choice.backup_id.clone(),
+            goal,
+        };
+        return Ok(Ok(Question {
+            repository: choice.repository.clone().unwrap_or_default(),
+            query,
+        }));
+    };
+
+    let obstacle =
+        |reason, why: &str| Ok(Err(Verdict::no(reason, format!("the Backup {name} {why}"))));
+    let Some(backup) = namespace.get_as::<Backup>(name).await? else {
+        return obstacle("WaitingForBackup", "does not exist");
+    };
+    let (target, status) = (backup.spec.target, backup.status.unwrap_or_default());
+    let why = condition::find(&status.conditions, COMPLETED)
+        .map_or("it has not started", |one| &one.message);
+    match (status.phase, status.stored.zip(status.repository)) {
+        _ if target.kind != own.kind => {
+            obstacle(REFUSED, &format!("is of a {}: restore it into that kind", target.kind))
+        }
+        (Phase::Completed, Some((stored, repository))) => {
+            let (database, lineage) = (own.resolve(&target.name), Some(stored.lineage));
+            Ok(Ok(Question {
+                repository,
+                query: Query { database, lineage, backup_id: status.backup_id, goal },
+            }))
+        }
+        (Phase::Failed, _) => obstacle(REFUSED, &format!("failed, so name another ({why})")),
+        _ => obstacle("WaitingForBackup", &format!("has not completed: {why}")),
+    }
+}

@@ -1,0 +1,97 @@
+//! The operator's own entries in the record's ConfigMap.
+
+use anyhow::Result;
+use holdfast_api::instance::Build;
+use holdfast_api::names::{annotation, key};
+use holdfast_api::volumes::VolumeSet;
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::ResourceExt;
+use kube::api::DynamicObject;
+use serde_json::{Map, Value, json};
+
+use super::first_data::FirstData;
+use super::observe::Observed;
+use super::pod;
+use super::spec::Database;
+use crate::cluster::{Namespace, resource};
+use crate::objects;
+
+/// Volumes that are sized for a backup are whole multiples of this.
+const SIZE_STEP: u64 = 256 << 20;
+
+pub async fn ensure(
+    namespace: Namespace<'_>,
+    database: &Database,
+    observed: &mut Observed,
+    first_data: Option<&FirstData>,
+) -> Result<()> {
+    let (name, mut data) = (database.names().record(), changes(database, observed, first_data)?);
+    let map = match observed.get::<ConfigMap>(&name) {
+        Some(_) if data.is_empty() => return Ok(()),
+        Some(map) => namespace.merge(map, json!({"data": data})).await?,
+        None => {
+            data.insert(key::GENERATION.into(), json!("0"));
+            // Where there are volumes, only their agents can tell whether they hold data.
+            if observed.claims.is_empty() {
+                data.insert(key::FOUNDER.into(), json!(observed.volumes.first.to_string()));
+                data.insert(key::CREATED_FOR.into(), json!(database.uid));
+            }
+            let map =
+                database.owner.kept_object(&resource::<ConfigMap>(), &name, json!({"data": data}));
+            namespace.create(&map).await?
+        }
+    };
+    observed.set_record(map)
+}
+
+fn changes(
+    database: &Database,
+    observed: &Observed,
+    first_data: Option<&FirstData>,
+) -> Result<Map<String, Value>> {
+    let (board, mut data) = (&observed.board, Map::new());
+    let needed =
+        first_data.map(|first| first.least_bytes).filter(|bytes| *bytes > database.volume_bytes);
+    let needed = needed.map_or(0, |bytes| bytes.div_ceil(SIZE_STEP).saturating_mul(SIZE_STEP));
+    let volumes =
+        VolumeSet { least_bytes: observed.volumes.least_bytes.max(needed), ..observed.volumes };
+    if board.volumes != Some(volumes) {
+        data.insert(key::VOLUMES.into(), serde_json::to_string(&volumes)?.into());
+    }
+    let decision = first_data.map(|first| &first.decision);
+    if decision.is_some() && decision != board.decision.as_ref() {
+        data.insert(key::DECISION.into(), serde_json::to_string(&decision)?.into());
+    }
+    if board.build.as_ref().is_none_or(|build| build.requested != database.image) {
+        let restored = decision.and_then(|decision| decision.image.clone());
+        if let Some(build) = restored
+            .filter(|build| build.requested == database.image)
+            .or(resolved(database, observed))
+        {
+            data.insert(key::IMAGE.into(), serde_json::to_string(&build)?.into());
+        }
+    }
+    let ordinals = observed.ordinals(database);
+    let is_gone =
+        |ordinal: &&u8| !ordinals.contains(ordinal) && !observed.outgoing.contains_key(ordinal);
+    data.extend(
+        board.reports.keys().filter(is_gone).map(|ordinal| (key::report(*ordinal), Value::Null)),
+    );
+    Ok(data)
+}
+
+/// The build that the spec's image has turned out to be.
+fn resolved(database: &Database, observed: &Observed) -> Option<Build> {
+    let board = &observed.board;
+    // A database that has a build moves on only to one that has worked.
+    let proven = |pod: &&DynamicObject| {
+        board.build.is_none() || board.record.is_none() || objects::is_ready(pod)
+    };
+    let tried = observed
+        .pods
+        .values()
+        .filter(|pod| pod.annotations().get(annotation::IMAGE) == Some(&database.image));
+    let resolved =
+        tried.filter(proven).find_map(|pod| pod::resolved_image(pod, &database.image))?;
+    Some(Build { requested: database.image.clone(), resolved })
+}

@@ -1,0 +1,168 @@
+//! One history of a database as a repository holds it, and the times that it can be restored to.
+
+use std::collections::BTreeMap;
+
+use holdfast_api::archive::{Window, whole_second};
+use holdfast_api::record::{Epoch, Position};
+use jiff::{SignedDuration, Timestamp};
+
+#[derive(Clone, Debug, Default)]
+pub struct Lineage {
+    pub id: String,
+    pub created_at: Option<Timestamp>,
+    /// The lineages of the same database whose place it took.
+    pub follows: Vec<String>,
+    /// Those of them that its data came from, or that it replaced in a running database, and theirs.
+    pub ancestors: Vec<String>,
+    pub backups: Vec<Base>,
+    /// By the backup's ID: why its manifest cannot be used.
+    pub damaged_backups: BTreeMap<String, String>,
+    /// For each epoch: where the earlier ones end in its log, unless that is missing or damaged.
+    pub epochs: BTreeMap<Epoch, Option<Vec<Position>>>,
+    pub chunks: Vec<Chunk>,
+}
+
+/// A complete backup.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Base {
+    pub id: String,
+    pub end: Position,
+    pub finished_at: Timestamp,
+    pub stored_bytes: u64,
+}
+
+/// A stretch of the log, as the primary of `epoch` had it. Chunks may overlap, and an empty one
+/// only moves the time on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Chunk {
+    pub epoch: Epoch,
+    pub start: u64,
+    pub end: u64,
+    /// Every commit that was acknowledged before this time lies before `end`. What lies before
+    /// the first chunk with this time was written before it.
+    pub time: Timestamp,
+    /// Fingerprints of the stored object, and of the key that it is encrypted to.
+    pub digest: u64,
+    pub key: Option<u32>,
+}
+
+/// The log of `epoch`, and where each of its ancestors ends in it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct History {
+    pub epoch: Epoch,
+    pub forks: Vec<Position>,
+}
+
+impl History {
+    /// How far the log of `epoch` is the same as this one.
+    pub fn shares(&self, epoch: Epoch) -> Option<u64> {
+        let fork = self.forks.iter().find(|fork| fork.epoch == epoch);
+        fork.map(|fork| fork.offset).or((epoch == self.epoch).then_some(u64::MAX))
+    }
+
+    pub fn includes(&self, position: Position) -> bool {
+        self.shares(position.epoch) >= Some(position.offset)
+    }
+
+    /// The epoch that wrote what lies just before `offset`.
+    pub fn writer_before(&self, offset: u64) -> Epoch {
+        self.forks.iter().find(|fork| fork.offset >= offset).map_or(self.epoch, |fork| fork.epoch)
+    }
+
+    /// The history of one of its ancestors.
+    pub fn of(&self, epoch: Epoch) -> History {
+        let forks = self.forks.iter().copied().filter(|fork| fork.epoch < epoch);
+        History { epoch, forks: forks.collect() }
+    }
+}
+
+/// A stretch of the log with no gap, which holds every commit from its start up to `until`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Span {
+    pub start: u64,
+    pub end: u64,
+    pub until: Timestamp,
+}
+
+impl Span {
+    pub fn continues(&self, base: &Base) -> bool {
+        (self.start..=self.end).contains(&base.end.offset)
+    }
+}
+
+/// Adds to `spans` one that starts no earlier than any of them.
+pub fn extend(spans: &mut Vec<Span>, next: Span) {
+    match spans.last_mut() {
+        Some(last) if next.start <= last.end => {
+            (last.end, last.until) = (last.end.max(next.end), last.until.max(next.until));
+        }
+        _ => spans.push(next),
+    }
+}
+
+impl Lineage {
+    pub fn is_empty(&self) -> bool {
+        self.backups.is_empty() && self.damaged_backups.is_empty() && self.epochs.is_empty()
+    }
+
+    /// The latest epoch decides what belongs to the database. Fails with an epoch that does not say.
+    pub fn history(&self) -> Result<History, Epoch> {
+        match self.epochs.last_key_value() {
+            Some((epoch, forks)) => {
+                Ok(History { epoch: *epoch, forks: forks.clone().ok_or(*epoch)? })
+            }
+            None => Ok(History::default()),
+        }
+    }
+
+    /// The chunks of `history` by their start, each with the offset up to which it counts.
+    pub fn log(&self, history: &History) -> Vec<(Chunk, u64)> {
+        let counted = |chunk: &Chunk| {
+            let end = chunk.end.min(history.shares(chunk.epoch)?);
+            // A deposed primary cannot know that nothing has been committed.
+            (end > chunk.start || chunk.epoch == history.epoch).then_some((*chunk, end))
+        };
+        let mut log: Vec<_> = self.chunks.iter().filter_map(counted).collect();
+        log.sort_by_key(|(chunk, end)| (chunk.start, std::cmp::Reverse(*end)));
+        log
+    }
+
+    pub fn spans(&self, history: &History) -> Vec<Span> {
+        let mut spans = Vec::new();
+        for (chunk, end) in self.log(history) {
+            let until = if end == chunk.end { chunk.time } else { Timestamp::UNIX_EPOCH };
+            extend(&mut spans, Span { start: chunk.start, end, until });
+        }
+        spans
+    }
+
+    pub fn windows(&self) -> Vec<Window> {
+        let Ok(history) = self.history() else { return Vec::new() };
+        let spans = self.spans(&history);
+        spans.iter().filter_map(|span| window(&self.id, &history, span, &self.backups)).collect()
+    }
+
+    /// Its windows, as far as they are part of the past of a lineage that began at `successor`.
+    pub fn windows_before(&self, successor: Option<Timestamp>) -> Vec<Window> {
+        let Some(end) = successor.map(whole_second) else { return Vec::new() };
+        let earlier = self.windows().into_iter().filter(|window| window.from <= end);
+        earlier
+            .map(|window| Window { until: window.until.clone().min(Some(end.clone())), ..window })
+            .collect()
+    }
+
+    /// When its database last wrote to it.
+    pub fn last_active(&self) -> Option<Timestamp> {
+        let backups = self.backups.iter().map(|base| base.finished_at);
+        self.chunks.iter().map(|chunk| chunk.time).chain(backups).max()
+    }
+}
+
+/// The whole seconds that `span` can restore, from the earliest of `backups` that it continues.
+pub fn window(lineage: &str, history: &History, span: &Span, backups: &[Base]) -> Option<Window> {
+    let usable = backups.iter().filter(|base| history.includes(base.end) && span.continues(base));
+    let earliest = usable.map(|base| base.finished_at).min()?;
+    let from = whole_second(earliest.checked_add(SignedDuration::from_nanos(999_999_999)).ok()?);
+    let until = whole_second(span.until);
+    (from <= until).then(|| Window { lineage: lineage.into(), from, until: Some(until) })
+}

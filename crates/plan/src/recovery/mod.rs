@@ -1,0 +1,308 @@
+//! Planning a restore: which lineage, which backup, and which of the log.
+
+mod lineage;
+
+use holdfast_api::archive;
+use holdfast_api::restore::{Goal, Query};
+use jiff::{SignedDuration, Timestamp};
+
+pub use lineage::{Base, Chunk, History, Lineage, Span, extend, window};
+
+/// A lineage that is written to for longer after another took its place has a database of its own.
+const OVERLAP: SignedDuration = SignedDuration::from_secs(60);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Plan {
+    pub lineage: String,
+    pub base: Base,
+    /// That of the log up to `end`.
+    pub history: History,
+    /// The log from the end of the backup up to `end`, in order and with no gap or overlap.
+    pub log: Vec<Piece>,
+    pub end: u64,
+    /// The time up to which it has every commit, if that is known.
+    pub time: Option<Timestamp>,
+    /// For a time: only the log tells where to stop, which is somewhere from this offset on.
+    pub search_from: Option<u64>,
+}
+
+/// The part of a chunk that a restore uses.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Piece {
+    pub chunk: Chunk,
+    pub start: u64,
+    pub end: u64,
+}
+
+impl Plan {
+    pub fn stop_at(&mut self, offset: u64) {
+        self.end = offset.clamp(self.base.end.offset, self.end);
+        self.log.retain(|piece| piece.start < self.end);
+        self.log.iter_mut().for_each(|piece| piece.end = piece.end.min(self.end));
+        self.history =
+            self.history.of(self.history.writer_before(self.end).max(self.base.end.epoch));
+        self.search_from = None;
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Refusal {
+    /// The repository holds nothing of the database.
+    Missing,
+    /// The time lies after all that has been archived so far.
+    Later {
+        until: Timestamp,
+        why: String,
+    },
+    Other(String),
+}
+
+impl Refusal {
+    /// `None` if the database is missing.
+    pub fn why(self) -> Option<String> {
+        match self {
+            Refusal::Missing => None,
+            Refusal::Later { why, .. } | Refusal::Other(why) => Some(why),
+        }
+    }
+}
+
+/// `show` prints an offset in the log.
+pub fn plan(
+    lineages: &[Lineage],
+    query: &Query,
+    show: &dyn Fn(u64) -> String,
+) -> Result<Plan, Refusal> {
+    let held: Vec<_> = lineages.iter().filter(|lineage| !lineage.is_empty()).collect();
+    if held.is_empty() {
+        return Err(Refusal::Missing);
+    }
+    let head = head(&held, query).map_err(Refusal::Other)?;
+    let why = match plan_in(head, query, show) {
+        Ok(plan) => return Ok(plan),
+        Err(why) => why,
+    };
+    let mut ancestors = Vec::new();
+    if let (Goal::Time(time), None) = (query.goal, &query.backup_id) {
+        ancestors.extend(held.iter().filter(|lineage| head.ancestors.contains(&lineage.id)));
+        // An ancestor may have gone on elsewhere, which is no part of this database's past.
+        let in_its_past = ancestors.iter().filter(|_| Some(time) <= head.created_at);
+        let mut plans: Vec<_> =
+            in_its_past.flat_map(|one: &&Lineage| plan_in(one, query, show)).collect();
+        if plans.len() > 1 {
+            ancestors.retain(|lineage| plans.iter().any(|plan| plan.lineage == lineage.id));
+            return Err(Refusal::Other(ambiguous(&ancestors, query)));
+        }
+        if let Some(plan) = plans.pop() {
+            return Ok(plan);
+        }
+    }
+
+    let earlier = ancestors.iter().flat_map(|lineage| lineage.windows_before(head.created_at));
+    let mut windows: Vec<_> = earlier.chain(head.windows()).collect();
+    windows.sort_by_key(|window| window.from.0);
+    let mut why = format!("{why}. {} {}", query.database, archive::can_restore(&windows));
+    if let Some(other) = head.ancestors.first().filter(|_| head.backups.is_empty()) {
+        why += &format!(". To go back to an earlier lineage, such as {other}, name it");
+    }
+    Err(match (query.goal, head.last_active()) {
+        (Goal::Time(time), Some(until)) if time > until => Refusal::Later { until, why },
+        _ => Refusal::Other(why),
+    })
+}
+
+/// The lineage that the query names, or else the one that took the place of all the others.
+fn head<'a>(held: &[&'a Lineage], query: &Query) -> Result<&'a Lineage, String> {
+    let database = &query.database;
+    let mut candidates = held.to_vec();
+    if let Some(id) = &query.lineage {
+        candidates.retain(|lineage| lineage.id == *id);
+        if candidates.is_empty() {
+            return Err(format!("{database} has no lineage {id:?}: it has {}", list(held)));
+        }
+    }
+    if let Some(id) = &query.backup_id {
+        let holds = |lineage: &&Lineage| {
+            lineage.backups.iter().any(|base| base.id == *id)
+                || lineage.damaged_backups.contains_key(id)
+        };
+        // An ancestor's backup belongs to the named lineage's past as well.
+        let related = |lineage: &&Lineage| {
+            candidates.iter().any(|one| one.id == lineage.id || one.ancestors.contains(&lineage.id))
+        };
+        return held.iter().copied().filter(related).find(holds).ok_or_else(|| {
+            format!("the repository holds no complete backup {id:?} of {database}")
+        });
+    }
+    let replaces = |next: &Lineage, old: &Lineage| {
+        let ended = next.created_at.zip(old.last_active());
+        next.follows.contains(&old.id)
+            && ended.is_none_or(|(created, last)| last.duration_since(created) <= OVERLAP)
+    };
+    let all = candidates.clone();
+    candidates.retain(|old| !all.iter().any(|next| replaces(next, old)));
+    match candidates[..] {
+        [only] => Ok(only),
+        [] => Err(ambiguous(&all, query)),
+        _ => Err(ambiguous(&candidates, query)),
+    }
+}
+
+fn ambiguous(lineages: &[&Lineage], query: &Query) -> String {
+    format!(
+        "{} has several histories, so name the lineage to restore: {}",
+        query.database,
+        list(lineages)
+    )
+}
+
+fn list(lineages: &[&Lineage]) -> String {
+    let one = |lineage: &&Lineage| match lineage.last_active() {
+        Some(time) => format!("{} (last written {})", lineage.id, archive::whole_second(time).0),
+        None => lineage.id.clone(),
+    };
+    lineages.iter().map(one).collect::<Vec<_>>().join(", ")
+}
+
+fn plan_in(lineage: &Lineage, query: &Query, show: &dyn Fn(u64) -> String) -> Result<Plan, String> {
+    let history = match lineage.history() {
+        Err(_) if query.goal == Goal::EndOfBackup => History::default(),
+        other => other.map_err(|epoch| {
+            format!("the note of where epoch {epoch} began is missing or damaged, so only a backup's own end can be restored")
+        })?,
+    };
+    let bases = bases(lineage, &history, query)?;
+    let spans = lineage.spans(&history);
+    let span_of =
+        |base: &Base| spans.iter().find(|span| history.includes(base.end) && span.continues(base));
+    let alone = |base: &Base| Plan {
+        lineage: lineage.id.clone(),
+        base: base.clone(),
+        history: History { epoch: base.end.epoch, forks: Vec::new() },
+        log: Vec::new(),
+        end: base.end.offset,
+        time: None,
+        search_from: None,
+    };
+    let with_log = |base: &Base, span: &Span, end: u64| {
+        let log = pieces(lineage, &history, base.end.offset, span.end);
+        let mut plan = Plan { history: history.clone(), log, end: span.end, ..alone(base) };
+        plan.stop_at(end);
+        plan
+    };
+
+    let newest = bases[0];
+    match query.goal {
+        Goal::EndOfBackup => Ok(alone(newest)),
+        Goal::EndOfLog => {
+            let forks = history.forks.iter().map(|fork| fork.offset);
+            let tip = spans.iter().map(|span| span.end).chain(forks).max().unwrap_or(0);
+            match span_of(newest) {
+                Some(span) if span.end == tip => {
+                    let time = Some(span.until).filter(|until| *until >= newest.finished_at);
+                    Ok(Plan { time, ..with_log(newest, span, tip) })
+                }
+                _ if newest.end.epoch > history.epoch => Ok(alone(newest)),
+                _ if history.includes(newest.end) && newest.end.offset >= tip => Ok(alone(newest)),
+                span => Err(format!(
+                    "the log after the backup {} is missing from {} on, so its end cannot be reached: \
+                     restore to that position, or to a time",
+                    newest.id,
+                    show(span.map_or(newest.end.offset, |span| span.end))
+                )),
+            }
+        }
+        Goal::Position(offset) => {
+            let reach = |base: &&Base| match span_of(base) {
+                _ if base.end.offset == offset => Some(alone(base)),
+                Some(span) if (base.end.offset..=span.end).contains(&offset) => {
+                    Some(with_log(base, span, offset))
+                }
+                _ => None,
+            };
+            bases.iter().find_map(reach).ok_or_else(|| {
+                let end = span_of(newest).map_or(newest.end.offset, |span| span.end);
+                let [wanted, from, to] = [offset, newest.end.offset, end].map(show);
+                format!("no backup reaches {wanted}: {} reaches from {from} to {to}", newest.id)
+            })
+        }
+        Goal::Time(time) => {
+            let reach = |base: &&Base| {
+                let span =
+                    span_of(base).filter(|span| (base.finished_at..=span.until).contains(&time))?;
+                let from = written_before(lineage, &history, time).clamp(base.end.offset, span.end);
+                Some(Plan {
+                    time: Some(time),
+                    search_from: Some(from),
+                    ..with_log(base, span, span.end)
+                })
+            };
+            bases.iter().find_map(reach).ok_or_else(|| match &query.backup_id {
+                Some(id) => format!(
+                    "{time} cannot be reached from the backup {id}, which ended at {}",
+                    newest.finished_at
+                ),
+                None => format!("{time} is outside the recovery window"),
+            })
+        }
+    }
+}
+
+/// The backups to try, newest first. There is at least one.
+fn bases<'a>(
+    lineage: &'a Lineage,
+    history: &History,
+    query: &Query,
+) -> Result<Vec<&'a Base>, String> {
+    let eligible = |base: &&Base| match &query.backup_id {
+        Some(id) => base.id == *id,
+        // Under Async, a failover can discard what a complete backup holds.
+        None => base.end.epoch > history.epoch || history.includes(base.end),
+    };
+    let mut bases: Vec<_> = lineage.backups.iter().filter(eligible).collect();
+    bases.sort_by_key(|base| std::cmp::Reverse(base.end));
+
+    // An older backup reaches a time or a position exactly, but its end would be short of the truth.
+    let to_an_end = matches!(query.goal, Goal::EndOfLog | Goal::EndOfBackup);
+    let matters = |id: &String| match &query.backup_id {
+        Some(named) => named == id,
+        None => bases.first().is_none_or(|newest| to_an_end && newest.id < *id),
+    };
+    match lineage.damaged_backups.iter().rfind(|(id, _)| matters(id)) {
+        Some((id, why)) => {
+            Err(format!("the backup {id} cannot be used ({why}): name the ID of another"))
+        }
+        None if bases.is_empty() => {
+            Err(format!("the lineage {} has no complete backup", lineage.id))
+        }
+        None => Ok(bases),
+    }
+}
+
+fn pieces(lineage: &Lineage, history: &History, mut reached: u64, limit: u64) -> Vec<Piece> {
+    let mut pieces = Vec::new();
+    for (chunk, end) in lineage.log(history) {
+        if end > reached && reached < limit {
+            pieces.push(Piece { chunk, start: reached, end });
+            reached = end;
+        }
+    }
+    pieces
+}
+
+/// An offset before which all of the log is older than `time`.
+fn written_before(lineage: &Lineage, history: &History, time: Timestamp) -> u64 {
+    let earlier = lineage.log(history).into_iter().filter(|(chunk, _)| chunk.time <= time);
+    let latest = earlier.max_by_key(|(chunk, _)| (chunk.time, std::cmp::Reverse(chunk.start)));
+    latest.map_or(0, |(chunk, _)| chunk.start)
+}
+
+/// The size of a volume for a backup's `data` and the `log` after it. Replay adds about as much as
+/// it reads, but hardly more than fitted the volume that the backup is `of`.
+pub fn volume_bytes(data: u64, log: u64, of: u64) -> u64 {
+    let generous = data.saturating_add(log).saturating_mul(3) / 2;
+    generous.min(of.max(data.saturating_mul(5) / 4))
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,280 @@
+use holdfast_api::database::Kind;
+use holdfast_api::record::Position;
+use holdfast_api::restore::Address;
+use proptest::prelude::*;
+
+use super::*;
+
+fn at(second: i64) -> Timestamp {
+    Timestamp::from_second(second).unwrap()
+}
+
+fn query(goal: Goal) -> Query {
+    let database = Address { namespace: "ns".into(), kind: Kind::Postgres, name: "db".into() };
+    Query { database, lineage: None, backup_id: None, goal }
+}
+
+fn ask(lineages: &[Lineage], query: Query) -> Result<Plan, String> {
+    plan(lineages, &query, &|offset| offset.to_string()).map_err(|refusal| format!("{refusal:?}"))
+}
+
+/// A database that writes, is archived and fails over, a second at each step. Each unit of its log
+/// is a commit, known by the epoch that wrote it and the time.
+struct Simulation {
+    lineage: Lineage,
+    history: History,
+    logs: std::collections::BTreeMap<u64, Vec<(u64, i64)>>,
+    archived: u64,
+    now: i64,
+}
+
+#[derive(Clone, Debug)]
+enum Event {
+    Write(u64),
+    /// It starts this much before what is archived already, as after an upload that timed out.
+    Ship(u64),
+    Backup,
+    /// This much is discarded, as under Async, and the deposed primary then ships all that it has.
+    Failover(u64),
+}
+
+impl Simulation {
+    fn start(id: &str, now: i64) -> Self {
+        let history = History { epoch: 1, forks: Vec::new() };
+        let epochs = [(1, Some(Vec::new()))].into();
+        let lineage =
+            Lineage { id: id.into(), created_at: Some(at(now)), epochs, ..Lineage::default() };
+        let mut simulation =
+            Simulation { lineage, history, logs: [(1, vec![(1, now)])].into(), archived: 0, now };
+        simulation.run(&[Event::Ship(0), Event::Backup]);
+        simulation
+    }
+
+    fn log(&self) -> &Vec<(u64, i64)> {
+        &self.logs[&self.history.epoch]
+    }
+
+    fn run(&mut self, events: &[Event]) {
+        for event in events {
+            self.now += 1;
+            let (epoch, end, time) = (self.history.epoch, self.log().len() as u64, at(self.now));
+            let chunk = |start| Chunk { epoch, start, end, time, digest: 0, key: None };
+            match *event {
+                Event::Write(count) => {
+                    self.logs.get_mut(&epoch).unwrap().extend((0..count).map(|_| (epoch, self.now)))
+                }
+                Event::Ship(again) => {
+                    self.lineage.chunks.push(chunk(self.archived.saturating_sub(again)));
+                    self.archived = end;
+                }
+                Event::Backup => self.lineage.backups.push(Base {
+                    id: format!("{:04}", self.now),
+                    end: Position { epoch, offset: end },
+                    finished_at: time,
+                    stored_bytes: 0,
+                }),
+                Event::Failover(lost) => {
+                    let offset = end
+                        .saturating_sub(lost)
+                        .max(self.history.forks.last().map_or(0, |fork| fork.offset) + 1);
+                    let mut log = self.log()[..offset as usize].to_vec();
+                    log.push((epoch + 1, self.now));
+                    self.logs.insert(epoch + 1, log);
+                    let last_undisputed = time - SignedDuration::from_millis(500);
+                    self.lineage
+                        .chunks
+                        .push(Chunk { time: last_undisputed, ..chunk(self.archived) });
+                    self.history.forks.push(Position { epoch, offset });
+                    self.history.epoch += 1;
+                    self.lineage.epochs.insert(epoch + 1, Some(self.history.forks.clone()));
+                    self.archived = offset;
+                }
+            }
+        }
+    }
+
+    /// What the backup and the pieces of a plan hold.
+    fn restore(&self, plan: &Plan) -> Vec<(u64, i64)> {
+        let mut restored =
+            self.logs[&plan.base.end.epoch][..plan.base.end.offset as usize].to_vec();
+        for piece in &plan.log {
+            assert!(
+                piece.start == restored.len() as u64
+                    && piece.chunk.start <= piece.start
+                    && piece.end <= piece.chunk.end
+            );
+            restored
+                .extend(&self.logs[&piece.chunk.epoch][piece.start as usize..piece.end as usize]);
+        }
+        assert_eq!(restored.len() as u64, plan.end);
+        assert_eq!(plan.history.epoch, restored.last().unwrap().0.max(plan.base.end.epoch));
+        restored
+    }
+
+    /// Checks that a plan gives exactly what the goal means.
+    fn judge(&self, goal: Goal, plan: &Plan) {
+        let (restored, truth) = (self.restore(plan), self.log());
+        assert!(truth.starts_with(&restored), "it holds what was discarded");
+        match goal {
+            Goal::EndOfLog => assert_eq!(restored, *truth),
+            Goal::EndOfBackup => assert!(plan.log.is_empty()),
+            Goal::Position(offset) => assert_eq!(plan.end, offset),
+            Goal::Time(time) => {
+                let wanted =
+                    truth.iter().filter(|(_, written)| at(*written) <= time).count() as u64;
+                assert!(
+                    (plan.search_from.unwrap()..=plan.end).contains(&wanted),
+                    "{wanted} in {plan:?}"
+                );
+            }
+        }
+    }
+}
+
+fn simulations() -> impl Strategy<Value = Simulation> {
+    let event = prop_oneof![
+        4 => (1..5u64).prop_map(Event::Write),
+        4 => prop_oneof![3 => Just(0), 1 => 1..4u64].prop_map(Event::Ship),
+        1 => Just(Event::Backup),
+        2 => prop_oneof![Just(0), 1..6u64].prop_map(Event::Failover),
+    ];
+    prop::collection::vec(event, 0..30).prop_map(|events| {
+        let mut simulation = Simulation::start("a", 100);
+        simulation.run(&events);
+        simulation.run(&[Event::Ship(0), Event::Ship(0)]);
+        simulation
+    })
+}
+
+impl std::fmt::Debug for Simulation {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.lineage.fmt(out)
+    }
+}
+
+fn goals(simulation: &Simulation) -> impl Iterator<Item = Goal> {
+    let times = (95..simulation.now + 5).map(|second| Goal::Time(at(second)));
+    let positions = (0..simulation.log().len() as u64 + 3).map(Goal::Position);
+    times.chain(positions).chain([Goal::EndOfLog, Goal::EndOfBackup])
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn an_intact_archive_restores_exactly_what_is_in_its_window(simulation in simulations()) {
+        let lineages = [simulation.lineage.clone()];
+        let window = (102, simulation.now);
+        let windows: Vec<_> = lineages[0].windows().into_iter().map(|one| (one.from.0, one.until.unwrap().0)).collect();
+        prop_assert_eq!(windows, [(at(window.0), at(window.1))]);
+        for goal in goals(&simulation) {
+            let reachable = match goal {
+                Goal::Time(time) => (window.0..=window.1).contains(&time.as_second()),
+                Goal::Position(offset) => (1..=simulation.log().len() as u64).contains(&offset),
+                _ => true,
+            };
+            let planned = ask(&lineages, query(goal));
+            prop_assert_eq!(planned.is_ok(), reachable, "{:?}: {:?}", goal, planned);
+            planned.iter().for_each(|plan| simulation.judge(goal, plan));
+        }
+    }
+
+    #[test]
+    fn with_objects_missing_it_is_exact_or_refuses(simulation in simulations(), lost in any::<[prop::sample::Index; 3]>()) {
+        let mut lineage = simulation.lineage.clone();
+        lineage.backups.remove(lost[0].index(lineage.backups.len()));
+        for index in &lost[1..] {
+            // Only a later object can show that the last one is missing.
+            lineage.chunks.remove(index.index(lineage.chunks.len() - 1));
+        }
+        let windows = lineage.windows();
+        for goal in goals(&simulation) {
+            let planned = ask(std::slice::from_ref(&lineage), query(goal));
+            planned.iter().for_each(|plan| simulation.judge(goal, plan));
+            if let Goal::Time(time) = goal {
+                let advertised = windows.iter().any(|one| (one.from.0..=one.until.as_ref().unwrap().0).contains(&time));
+                prop_assert_eq!(planned.is_ok(), advertised, "{}: {:?}", time, planned);
+            }
+        }
+    }
+}
+
+/// A lineage with a backup at `from` + 2, and a log up to `from` + 100.
+fn lineage(id: &str, from: i64, follows: &[&str]) -> Lineage {
+    let mut simulation = Simulation::start(id, from);
+    simulation.now = from + 98;
+    simulation.run(&[Event::Write(1), Event::Ship(0)]);
+    let follows: Vec<_> = follows.iter().map(|id| id.to_string()).collect();
+    Lineage { ancestors: follows.clone(), follows, ..simulation.lineage }
+}
+
+#[test]
+fn a_restore_follows_the_ancestry_to_the_lineage_that_was_live() {
+    let lineages =
+        [lineage("a", 0, &[]), lineage("b", 200, &["a"]), lineage("c", 400, &["a", "b"])];
+    let chosen = |goal| ask(&lineages, query(goal)).map(|plan| plan.lineage);
+    assert_eq!(
+        [Goal::EndOfLog, Goal::Time(at(50)), Goal::Time(at(250))].map(|goal| chosen(goal).unwrap()),
+        ["c", "a", "b"]
+    );
+    let between = chosen(Goal::Time(at(150))).unwrap_err();
+    assert!(
+        between.contains("from 1970-01-01T00:00:02Z to 1970-01-01T00:01:40Z, and from"),
+        "{between}"
+    );
+}
+
+#[test]
+fn a_time_is_never_taken_from_a_history_that_was_not_this_databases() {
+    let named = |time| Query { lineage: Some("b".into()), ..query(Goal::Time(at(time))) };
+    let stranger =
+        [lineage("a", 0, &[]), Lineage { ancestors: Vec::new(), ..lineage("b", 200, &["a"]) }];
+    assert!(ask(&stranger, named(50)).is_err());
+    let went_on_elsewhere = [lineage("a", 0, &[]), lineage("b", 50, &["a"])];
+    assert_eq!([50, 51].map(|time| ask(&went_on_elsewhere, named(time)).is_ok()), [true, false]);
+}
+
+#[test]
+fn unrelated_or_concurrent_lineages_must_be_named() {
+    for lineages in [
+        [lineage("a", 0, &[]), lineage("b", 200, &[])],
+        [lineage("a", 0, &[]), lineage("b", 10, &["a"])],
+    ] {
+        assert!(ask(&lineages, query(Goal::EndOfLog)).unwrap_err().contains("several histories"));
+        let named = Query { lineage: Some("a".into()), ..query(Goal::EndOfLog) };
+        assert_eq!(ask(&lineages, named).unwrap().lineage, "a");
+    }
+}
+
+#[test]
+fn only_a_repository_with_no_trace_of_data_is_missing_it() {
+    assert_eq!(ask(&[Lineage::default()], query(Goal::EndOfLog)).unwrap_err(), "Missing");
+    let unfinished = Lineage { backups: Vec::new(), ..lineage("b", 200, &["a"]) };
+    let why = ask(&[lineage("a", 0, &[]), unfinished], query(Goal::EndOfLog)).unwrap_err();
+    assert!(why.contains("b has no complete backup") && why.contains("such as a"), "{why}");
+}
+
+#[test]
+fn a_damaged_newest_backup_is_never_passed_over_in_silence() {
+    let mut lineage = lineage("a", 0, &[]);
+    lineage.damaged_backups.insert("0050".into(), "checksum".into());
+    let lineages = [lineage];
+    assert!(
+        ask(&lineages, query(Goal::EndOfBackup))
+            .unwrap_err()
+            .contains("0050 cannot be used (checksum)")
+    );
+    assert!(
+        ask(&lineages, Query { backup_id: Some("0002".into()), ..query(Goal::EndOfLog) }).is_ok()
+    );
+    assert!(ask(&lineages, query(Goal::Time(at(60)))).is_ok());
+}
+
+#[test]
+fn a_volume_fits_the_data_and_its_log_but_does_not_outgrow_the_source_for_the_log() {
+    assert_eq!(
+        [(100, 20, 1000), (100, 9000, 1000), (1000, 0, 1000)]
+            .map(|(data, log, of)| volume_bytes(data, log, of)),
+        [180, 1000, 1250]
+    );
+}

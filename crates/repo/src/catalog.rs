@@ -1,0 +1,188 @@
+//! Finding out what a repository holds: its databases, their lineages, backups and logs.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result};
+use futures::{StreamExt, TryStreamExt};
+use holdfast_api::database::{Kind, Origin, OriginKind};
+use holdfast_api::record::Epoch;
+use holdfast_api::restore::Address;
+use holdfast_plan::recovery::Lineage;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::document::Parsed;
+use crate::log::{self, EpochNote};
+use crate::{Manifest, Repository};
+
+const READS_AT_ONCE: usize = 8;
+
+/// The folder of one lineage.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Folder {
+    pub database: Address,
+    pub lineage: String,
+}
+
+impl Folder {
+    pub fn backup(&self, id: &str) -> String {
+        format!("{self}/backups/{id}")
+    }
+
+    fn note(&self) -> String {
+        format!("{self}/lineage.json")
+    }
+}
+
+impl std::fmt::Display for Folder {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(out, "{}/{}", self.database.folder(), self.lineage)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct LineageNote {
+    created_at: Timestamp,
+    /// Its parent, if it has one.
+    origin: Origin,
+    follows: Vec<String>,
+    ancestors: Vec<String>,
+}
+
+/// A lineage, with what a plan does not need.
+pub struct Contents {
+    pub folder: Folder,
+    pub lineage: Lineage,
+    /// By the backup's ID.
+    pub manifests: BTreeMap<String, Manifest>,
+    /// Each names a document that is missing or cannot be used.
+    pub damage: Vec<String>,
+}
+
+impl Repository {
+    /// Notes where a lineage comes from, unless that is known. `replaced` is the lineage that the
+    /// database ran on until it was switched to this one.
+    pub async fn begin_lineage(
+        &self,
+        folder: &Folder,
+        origin: &Origin,
+        replaced: Option<&String>,
+    ) -> Result<()> {
+        if self.note(folder).await?.is_some() {
+            return Ok(());
+        }
+        // Only a restore says that the earlier histories of this name are over.
+        let supersedes = origin.kind == OriginKind::Restored || replaced.is_some();
+        let mut follows = self.folders(&folder.database.folder()).await?;
+        follows.retain(|other| supersedes && *other != folder.lineage);
+
+        let parents = replaced.into_iter().chain(&origin.lineage).filter(|id| follows.contains(id));
+        let mut ancestors: Vec<_> = parents.cloned().collect();
+        for parent in ancestors.clone() {
+            let note = self.note(&Folder { lineage: parent, ..folder.clone() }).await?;
+            ancestors.extend(note.into_iter().flat_map(|note| note.ancestors));
+        }
+        let mut seen = BTreeSet::new();
+        ancestors.retain(|id| seen.insert(id.clone()));
+        let note = LineageNote {
+            created_at: Timestamp::now(),
+            origin: origin.clone(),
+            follows,
+            ancestors,
+        };
+        self.put_document(&folder.note(), &note).await
+    }
+
+    async fn note(&self, folder: &Folder) -> Result<Option<LineageNote>> {
+        Ok(self.document(&folder.note()).await?.and_then(Result::ok))
+    }
+
+    pub async fn databases(&self) -> Result<Vec<Address>> {
+        let mut databases = Vec::new();
+        for namespace in self.folders("").await? {
+            for kind in Kind::ALL {
+                let names = self.folders(&format!("{namespace}/{kind}")).await?;
+                let address = |name| Address { namespace: namespace.clone(), kind, name };
+                databases.extend(names.into_iter().map(address));
+            }
+        }
+        Ok(databases)
+    }
+
+    pub async fn lineages(&self, database: &Address) -> Result<Vec<Contents>> {
+        let mut lineages = Vec::new();
+        for lineage in self.folders(&database.folder()).await? {
+            lineages.push(self.contents(Folder { database: database.clone(), lineage }).await?);
+        }
+        lineages.sort_by_key(|contents| contents.lineage.created_at);
+        Ok(lineages)
+    }
+
+    pub async fn contents(&self, folder: Folder) -> Result<Contents> {
+        let mut lineage = Lineage { id: folder.lineage.clone(), ..Lineage::default() };
+        let mut damage = Vec::new();
+        let missing = |name: &str| format!("{name} is missing");
+
+        let note = self.document::<LineageNote>(&folder.note()).await?;
+        match note.unwrap_or_else(|| Err(missing(&folder.note()))) {
+            Ok(note) => {
+                lineage.created_at = Some(note.created_at);
+                (lineage.follows, lineage.ancestors) = (note.follows, note.ancestors);
+            }
+            Err(why) => damage.push(why),
+        }
+
+        let mut manifests = BTreeMap::new();
+        for (id, manifest) in self.backups(&folder).await? {
+            match manifest {
+                Ok(manifest) => {
+                    lineage.backups.push(manifest.base(&id));
+                    manifests.insert(id, manifest);
+                }
+                Err(why) => {
+                    damage.push(why.clone());
+                    lineage.damaged_backups.insert(id, why);
+                }
+            }
+        }
+
+        let log = folder.log();
+        for name in self.store.list(&log).await.with_context(|| format!("cannot list {log}"))? {
+            let Some((epoch, name)) = name.split_once('/') else { continue };
+            let Ok(epoch) = Epoch::from_str_radix(epoch, 16) else { continue };
+            let chunk = log::parse_chunk_name(epoch, name);
+            if chunk.is_some() || name == log::EPOCH_NOTE {
+                lineage.epochs.insert(epoch, None);
+            }
+            lineage.chunks.extend(chunk);
+        }
+        // The latest epoch's note has the whole history.
+        if let Some(mut latest) = lineage.epochs.last_entry() {
+            let name = folder.epoch_note(*latest.key());
+            match self.document::<EpochNote>(&name).await?.unwrap_or_else(|| Err(missing(&name))) {
+                Ok(note) => *latest.get_mut() = Some(note.forks),
+                Err(why) => damage.push(why),
+            }
+        }
+        Ok(Contents { folder, lineage, manifests, damage })
+    }
+
+    /// The backups that have a manifest, by their IDs.
+    pub async fn backups(&self, folder: &Folder) -> Result<Vec<(String, Parsed<Manifest>)>> {
+        let read = async |id: String| {
+            anyhow::Ok(self.manifest(&folder.backup(&id)).await?.map(|manifest| (id, manifest)))
+        };
+        let ids = self.folders(&format!("{folder}/backups")).await?;
+        let reads: Vec<_> = ids.into_iter().map(read).collect();
+        let found: Vec<_> =
+            futures::stream::iter(reads).buffered(READS_AT_ONCE).try_collect().await?;
+        Ok(found.into_iter().flatten().collect())
+    }
+
+    pub(crate) async fn folders(&self, path: &str) -> Result<Vec<String>> {
+        let mut names = self.store.folders(path).await.context("cannot list the repository")?;
+        names.sort_unstable();
+        Ok(names)
+    }
+}

@@ -1,0 +1,134 @@
+//! The archived log: chunks whose names say all that planning a restore needs.
+
+use anyhow::{Context, Result, ensure};
+use holdfast_api::record::{Epoch, Position};
+use holdfast_plan::recovery::{Chunk, History};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use tokio::task::spawn_blocking;
+
+use crate::{Folder, Key, Repository, codec};
+
+const LARGEST_CHUNK: u64 = 64 << 20;
+pub(crate) const EPOCH_NOTE: &str = "epoch.json";
+
+/// Stored before any of an epoch's chunks.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct EpochNote {
+    pub forks: Vec<Position>,
+}
+
+impl Folder {
+    pub(crate) fn log(&self) -> String {
+        format!("{self}/log")
+    }
+
+    pub(crate) fn epoch_note(&self, epoch: Epoch) -> String {
+        format!("{}/{epoch:016x}/{EPOCH_NOTE}", self.log())
+    }
+
+    pub(crate) fn chunk(&self, chunk: &Chunk) -> String {
+        format!("{}/{:016x}/{}", self.log(), chunk.epoch, chunk_name(chunk))
+    }
+}
+
+fn chunk_name(Chunk { start, end, time, digest, key, .. }: &Chunk) -> String {
+    let (time, extension) = (time.as_millisecond(), codec::extension(key.is_some()));
+    let key = key.map_or(String::new(), |tag| format!("-{tag:08x}"));
+    format!("{start:016x}-{end:016x}-{time}-{digest:016x}{key}.{extension}")
+}
+
+pub(crate) fn parse_chunk_name(epoch: Epoch, name: &str) -> Option<Chunk> {
+    let mut fields = name.split(['-', '.']);
+    let mut number = |radix| u64::from_str_radix(fields.next()?, radix).ok();
+    let chunk = Chunk {
+        epoch,
+        start: number(16)?,
+        end: number(16)?,
+        time: Timestamp::from_millisecond(number(10)?.try_into().ok()?).ok()?,
+        digest: number(16)?,
+        key: number(16).and_then(|tag| tag.try_into().ok()),
+    };
+    (chunk.start <= chunk.end && chunk_name(&chunk) == name).then_some(chunk)
+}
+
+fn digest(stored: &[u8]) -> u64 {
+    Sha256::digest(stored).first_chunk().copied().map_or(0, u64::from_be_bytes)
+}
+
+impl Repository {
+    /// Stores where an epoch forked, unless that is there and whole.
+    pub async fn begin_epoch(&self, folder: &Folder, history: &History) -> Result<()> {
+        let name = folder.epoch_note(history.epoch);
+        match self.document::<EpochNote>(&name).await? {
+            Some(Ok(stored)) => {
+                ensure!(
+                    stored.forks == history.forks,
+                    "{name} tells of another history than this server's"
+                );
+                Ok(())
+            }
+            _ => self.put_document(&name, &EpochNote { forks: history.forks.clone() }).await,
+        }
+    }
+
+    /// Stores the log from `start` up to `end`. [`Chunk::time`] says what `time` promises.
+    pub async fn put_chunk(
+        &self,
+        folder: &Folder,
+        start: Position,
+        end: u64,
+        time: Timestamp,
+        content: Vec<u8>,
+    ) -> Result<Chunk> {
+        ensure!(content.len() as u64 <= LARGEST_CHUNK, "too much log for one chunk");
+        let key = self.key.clone();
+        let (digest, stored) = spawn_blocking(move || {
+            codec::encode(&content, key.as_ref()).map(|stored| (digest(&stored), stored))
+        })
+        .await??;
+        let time = Timestamp::from_millisecond(time.as_millisecond())?;
+        let key = self.key().and_then(Key::name).map(|name| codec::tag(name));
+        let chunk = Chunk { epoch: start.epoch, start: start.offset, end, time, digest, key };
+        self.store
+            .put(&folder.chunk(&chunk), stored.into())
+            .await
+            .context("cannot store the log")?;
+        Ok(chunk)
+    }
+
+    /// Whether this repository's key decrypts a chunk, if it needs one.
+    pub fn opens(&self, chunk: &Chunk) -> bool {
+        chunk.start == chunk.end
+            || chunk.key.is_none_or(|tag| self.key().is_some_and(|key| key.opens(tag)))
+    }
+
+    pub async fn delete_chunk(&self, folder: &Folder, chunk: &Chunk) -> Result<()> {
+        self.store.delete(&folder.chunk(chunk)).await
+    }
+
+    pub async fn chunk(&self, folder: &Folder, chunk: Chunk) -> Result<Vec<u8>> {
+        let intact = move |stored: &[u8]| digest(stored) == chunk.digest;
+        self.fetch(folder.chunk(&chunk), LARGEST_CHUNK, chunk.key.is_some(), intact).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_name_that_holdfast_writes_is_a_chunk() {
+        let name =
+            "0000000001000000-0000000001000060-1772357400250-00000000000000ab-000000cd.zst.age";
+        let chunk = parse_chunk_name(2, name).unwrap();
+        assert_eq!((chunk.start, chunk.end, chunk.key), (1 << 24, (1 << 24) + 0x60, Some(0xcd)));
+        assert_eq!(chunk.time.to_string(), "2026-03-01T09:30:00.25Z");
+        for other in
+            [&name[1..], &format!("{name}.bak"), &name.replace("01000060", "00000060"), "", "---."]
+        {
+            assert_eq!(parse_chunk_name(2, other), None, "{other}");
+        }
+    }
+}

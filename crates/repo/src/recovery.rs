@@ -1,0 +1,97 @@
+//! A planned restore, and the reading of what it needs.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow};
+use futures::StreamExt;
+use futures::stream::BoxStream;
+use holdfast_api::database::{Origin, OriginKind};
+use holdfast_api::restore::Query;
+use holdfast_plan::recovery::{self, Piece, Plan, Refusal};
+
+use crate::{Folder, Manifest, Meter, Repository};
+
+/// Most chunks are small, so the time goes into the round trips.
+const CHUNKS_AT_ONCE: usize = 16;
+
+pub struct Recovery {
+    repository: Repository,
+    folder: Folder,
+    pub manifest: Manifest,
+    pub plan: Plan,
+    pub meter: Meter,
+}
+
+impl Repository {
+    /// The outer error is the store's. `show` prints an offset in the log.
+    pub async fn plan(
+        &self,
+        query: &Query,
+        show: impl Fn(u64) -> String,
+    ) -> Result<Result<Recovery, Refusal>> {
+        let (mut lineages, mut manifests) = (Vec::new(), Vec::new());
+        for contents in self.lineages(&query.database).await? {
+            lineages.push(contents.lineage);
+            manifests.push((contents.folder, contents.manifests));
+        }
+        let plan = match recovery::plan(&lineages, query, &show) {
+            Ok(plan) => plan,
+            Err(refusal) => return Ok(Err(refusal)),
+        };
+        let (folder, manifest) = manifests
+            .into_iter()
+            .find(|(folder, _)| folder.lineage == plan.lineage)
+            .and_then(|(folder, mut manifests)| Some((folder, manifests.remove(&plan.base.id)?)))
+            .context("the plan names a backup that was not listed")?;
+        // A restore to a time may stop before the chunk.
+        let needed = plan.search_from.unwrap_or(plan.end);
+        let locked =
+            plan.log.iter().find(|piece| piece.start < needed && !self.opens(&piece.chunk));
+        let locked = locked.map(|piece| {
+            anyhow!("wrong key: the log from {} on needs another identity", show(piece.start))
+        });
+        Ok(match self.check_key(&manifest).and(locked.map_or(Ok(()), Err)) {
+            Ok(()) => Ok(Recovery {
+                repository: self.clone(),
+                folder,
+                manifest,
+                plan,
+                meter: Meter::default(),
+            }),
+            Err(error) => Err(Refusal::Other(error.to_string())),
+        })
+    }
+}
+
+impl Recovery {
+    pub fn log_bytes(&self) -> u64 {
+        self.plan.end - self.plan.base.end.offset
+    }
+
+    pub async fn restore_backup(&self, target: &Path) -> Result<()> {
+        let path = self.folder.backup(&self.plan.base.id);
+        self.repository.restore(&path, &self.manifest, target, &self.meter).await
+    }
+
+    /// The plan's log from `offset` on. Each piece comes with the whole content of its chunk.
+    pub fn log_from(&self, offset: u64) -> BoxStream<'_, Result<(Piece, Vec<u8>)>> {
+        let pieces = self.plan.log.iter().copied().filter(move |piece| piece.end > offset);
+        let fetch = move |piece: Piece| async move {
+            let content = self.repository.chunk(&self.folder, piece.chunk).await?;
+            Ok((Piece { start: piece.start.max(offset), ..piece }, content))
+        };
+        futures::stream::iter(pieces).map(fetch).buffered(CHUNKS_AT_ONCE).boxed()
+    }
+
+    /// What the data is, once it has been restored up to `position`.
+    pub fn origin(&self, position: String) -> Origin {
+        Origin {
+            kind: OriginKind::Restored,
+            source: Some(self.folder.database.to_string()),
+            lineage: Some(self.plan.lineage.clone()),
+            backup_id: Some(self.plan.base.id.clone()),
+            position: Some(position),
+            time: self.plan.time.map(|time| time.to_string()),
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! The lab's bucket, and what a database has archived in it.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use holdfast_api::database::Kind;
+use holdfast_api::restore::Address;
+use holdfast_repo::store::{Patience, S3};
+use holdfast_repo::{Contents, Folder, Repository};
+use serde_json::{Value, json};
+use xtask::cmd;
+use xtask::lab::{Host, S3_ACCESS_KEY, S3_BUCKET, S3_ENDPOINT, S3_SECRET_KEY, network};
+use xtask::shell::Run;
+
+use crate::faults::Block;
+use crate::{Database, Sandbox, blocking, eventually};
+
+/// It must stay text in a URL, and in a pod's arguments.
+const PREFIX: &str = "a $(b)";
+
+/// The S3 server keeps each object as a folder of its name.
+pub fn stored(path: &str) -> PathBuf {
+    Host::Hub.dir().join("s3").join(S3_BUCKET).join(PREFIX).join(path)
+}
+
+/// The Repository `main`, with these fields beside the bucket.
+pub fn manifest(mut fields: Value) -> Value {
+    let s3 = &mut fields["s3"];
+    (s3["bucket"], s3["prefix"]) = (json!(S3_BUCKET), json!(format!("/{PREFIX}/")));
+    s3["credentials"] = json!({"secret": "aws"});
+    if s3["endpoint"].is_null() {
+        s3["endpoint"] = json!(format!("{S3_ENDPOINT}/"));
+    }
+    Sandbox::manifest("Repository", "main", fields)
+}
+
+pub fn new_key() -> String {
+    cmd!("age-keygen").read().unwrap()
+}
+
+impl Sandbox {
+    /// The keys end in a newline, as a file's would.
+    pub async fn bucket_credentials(&self) {
+        let keys = json!({"AWS_ACCESS_KEY_ID": format!("{S3_ACCESS_KEY}\n"), "AWS_SECRET_ACCESS_KEY": format!("{S3_SECRET_KEY}\n")});
+        self.secret("aws", keys).await;
+    }
+
+    pub async fn bucket(&self, fields: Value) {
+        self.bucket_credentials().await;
+        self.apply(manifest(fields)).await;
+    }
+
+    /// A Postgres that archives to `main`, once it is Recoverable.
+    pub async fn archived_postgres(&self, name: &str, mut fields: Value) -> Database<'_> {
+        fields["backup"] = json!({"repository": "main"});
+        let database = self.postgres(name, fields).await;
+        database.recoverable().await;
+        database
+    }
+}
+
+impl Database<'_> {
+    pub async fn recoverable(&self) {
+        self.wait_for("Recoverable", "Archiving", "").await;
+    }
+
+    /// The server's time, as it prints it.
+    pub async fn now(&self) -> String {
+        self.sql("SELECT clock_timestamp()").await.remove(0)
+    }
+
+    /// Its present lineage, as the bucket has it.
+    pub async fn archive(&self) -> Result<Contents> {
+        let store = S3 {
+            bucket: S3_BUCKET,
+            prefix: Some(PREFIX),
+            region: None,
+            endpoint: Some(S3_ENDPOINT),
+            access_key_id: S3_ACCESS_KEY,
+            secret_access_key: S3_SECRET_KEY,
+        };
+        let database = Address {
+            namespace: self.sandbox.namespace.clone(),
+            kind: Kind::Postgres,
+            name: self.name.clone(),
+        };
+        let lineage =
+            self.board().await?.record.context("there is no record")?.archive_lineage().into();
+        Repository::new(store.open(Patience::Brief)?, None)
+            .contents(Folder { database, lineage })
+            .await
+    }
+
+    /// Returns once the bucket has every commit so far.
+    pub async fn archived(&self) {
+        let now = jiff::Timestamp::now();
+        eventually("the log to be archived", async || {
+            let last = self.archive().await?.lineage.chunks.iter().map(|chunk| chunk.time).max();
+            ensure!(last > Some(now), "it is up to {last:?}");
+            Ok(())
+        })
+        .await;
+    }
+
+    /// Keeps these pods from the store.
+    pub async fn block_store(&self, pods: &[&str]) -> Vec<Block> {
+        let mut blocks = Vec::new();
+        for pod in pods {
+            let (node, address) = (self.node_of(pod).await, self.address_of(pod).await);
+            blocks.push(self.sandbox.block(node, &address, network::HUB, "--dport 9000").await);
+        }
+        blocks
+    }
+
+    /// Runs `holdfast repo` on this database's part of the bucket, with no cluster to turn to.
+    pub async fn repo(&self, verb: &str, arguments: &[&str]) -> Result<String> {
+        let (url, source) = (
+            format!("s3://{S3_BUCKET}/{PREFIX}"),
+            format!("{}/{}", self.sandbox.namespace, self.name),
+        );
+        let mut command =
+            cmd!("holdfast", "repo", verb, url, "--endpoint", S3_ENDPOINT, "--source", source);
+        command.args(arguments).env("KUBECONFIG", "/nonexistent");
+        command.env("AWS_ACCESS_KEY_ID", S3_ACCESS_KEY).env("AWS_SECRET_ACCESS_KEY", S3_SECRET_KEY);
+        blocking(move || command.read()).await
+    }
+
+    /// Restores it into a new database of one instance.
+    pub async fn copy(&self, name: &str, options: &[&str]) -> Result<Database<'_>> {
+        let command = ["restore", name, "--source", &self.name, "--instances=1", "--timeout=3m"];
+        self.sandbox.holdfast(&[&command, options].concat()).await?;
+        Ok(self.sandbox.database(name))
+    }
+}

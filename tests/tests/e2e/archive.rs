@@ -1,0 +1,306 @@
+//! Continuous archiving, and restoring to any moment.
+
+use anyhow::ensure;
+use holdfast_tests::bucket::{new_key, stored};
+use holdfast_tests::faults::Signal;
+use holdfast_tests::{Database, Sandbox, blocking, eventually};
+use serde_json::json;
+use xtask::cmd;
+use xtask::shell::Run;
+
+const TABLE: &str = "CREATE TABLE t (n int)";
+const ROWS: &str = "SELECT n FROM t ORDER BY n";
+
+async fn insert(db: &Database<'_>, row: u32) {
+    db.sql(&format!("INSERT INTO t VALUES ({row})")).await;
+}
+
+async fn fail_over(db: &Database<'_>) {
+    let primary = db.primary().await;
+    let server = db.server(&primary).await;
+    // Paused, it cannot restart and stay the primary.
+    server.signal(Signal::SIGSTOP);
+    db.successor_of(&primary).await;
+    db.settled().await;
+}
+
+/// Moves the log on by whole segments, and lets every instance drop those that nothing holds.
+async fn churn(db: &Database<'_>, pods: &[&str], segments: u32) {
+    let primary = db.primary().await;
+    let switch = "PERFORM pg_logical_emit_message(false, 'test', ''); PERFORM pg_switch_wal();";
+    db.sql_in(
+        &primary,
+        &format!("DO $$BEGIN FOR i IN 1..{segments} LOOP {switch} END LOOP; END$$"),
+    )
+    .await
+    .unwrap();
+    for pod in [&*primary, &primary].iter().chain(pods) {
+        db.sql_in(pod, "CHECKPOINT").await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_time_a_position_and_the_end_are_restored_exactly_across_failovers() {
+    let sandbox = Sandbox::shared().await;
+    sandbox.bucket(json!({})).await;
+    let db = sandbox.archived_postgres("db", json!({})).await;
+    db.sql(TABLE).await;
+    insert(&db, 1).await;
+    sandbox.holdfast(&["backup", "db", "--name=second", "--timeout=3m"]).await.unwrap();
+    insert(&db, 2).await;
+    let position = db.sql("SELECT pg_current_wal_lsn()").await.remove(0);
+    insert(&db, 3).await;
+    fail_over(&db).await;
+    insert(&db, 4).await;
+    let time = db.now().await;
+    insert(&db, 5).await;
+    fail_over(&db).await;
+    insert(&db, 6).await;
+    sandbox.holdfast(&["backup", "db", "--name=third", "--timeout=3m"]).await.unwrap();
+    insert(&db, 7).await;
+    db.archived().await;
+
+    let copy = db.copy("at-time", &["--time", &time]).await.unwrap();
+    assert_eq!(copy.sql(ROWS).await, ["1", "2", "3", "4"]);
+    let second = sandbox.get("Backup", "second").await.unwrap();
+    assert_eq!(copy.status().await["origin"]["backupID"], second["status"]["backupID"]);
+    let copy = db.copy("at-position", &["--position", &position]).await.unwrap();
+    assert_eq!(copy.sql(ROWS).await, ["1", "2"]);
+    let restore = json!({"backup": "second", "to": "EndOfLog"});
+    let copy = sandbox.postgres("at-end", json!({"instances": 2, "restore": restore})).await;
+    assert_eq!(copy.sql(ROWS).await, db.sql(ROWS).await);
+    sandbox.holdfast(&["switchover", "at-end"]).await.unwrap();
+
+    let earliest = db.status().await["recovery"]["windows"][0]["from"].as_str().unwrap().to_owned();
+    let window = format!("can be restored to any time from {earliest} to ");
+    for (name, time, why) in [
+        ("early", "2020-01-01T00:00:00Z", "outside the recovery window"),
+        ("late", "2100-01-01T00:00:00Z", "outside the recovery window"),
+        ("nowhere", "2026-03-01 09:30", "has no zone"),
+    ] {
+        let error = db.copy(name, &["--time", time]).await.err().unwrap().to_string();
+        assert!(error.contains(why) && error.contains(&window), "{error}");
+        assert_eq!(
+            sandbox.find("PersistentVolumeClaim", &format!("{name}-1")).await.unwrap(),
+            None
+        );
+    }
+    let late = sandbox.database("late");
+    late.edit(json!({"restore": {"time": earliest}})).await;
+    late.settled().await;
+
+    let listed = sandbox.holdfast(&["backups", "db"]).await.unwrap();
+    assert!(listed.contains("●━") && listed.matches("Completed").count() == 3, "{listed}");
+}
+
+#[tokio::test]
+async fn a_store_that_stalls_across_a_failover_gets_the_log_with_no_gap() {
+    let (sandbox, pods) = (Sandbox::shared().await, ["db-1", "db-2", "db-3"]);
+    sandbox.bucket(json!({})).await;
+    let db = sandbox.archived_postgres("db", json!({"parameters": {"wal_keep_size": 0}})).await;
+    db.block_store(&pods).await;
+    db.sql(TABLE).await;
+    churn(&db, &pods, 4).await;
+    insert(&db, 1).await;
+    db.wait_for("Recoverable", "ArchiveFailing", "the log is not being archived").await;
+    fail_over(&db).await;
+    churn(&db, &pods, 2).await;
+    insert(&db, 2).await;
+
+    sandbox.mend();
+    db.archived().await;
+    db.recoverable().await;
+    let recovery = db.status().await["recovery"].take();
+    assert_eq!(["windows", "backups"].map(|list| recovery[list].as_array().unwrap().len()), [1, 1]);
+    assert_eq!(db.copy("copy", &[]).await.unwrap().sql(ROWS).await, ["1", "2"]);
+
+    // What has been archived is let go of.
+    for pod in pods {
+        let end = db.sql("SELECT pg_current_wal_lsn()").await.remove(0);
+        let held = format!(
+            "SELECT '{end}' - restart_lsn < 1000000 FROM pg_replication_slots WHERE slot_name = 'holdfast_archive'"
+        );
+        eventually("the slot to move on", async || {
+            ensure!(db.sql_in(pod, &held).await? == "t");
+            Ok(())
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
+async fn what_a_deposed_primary_wrote_is_never_restored() {
+    let sandbox = Sandbox::shared().await;
+    sandbox.bucket(json!({})).await;
+    let db = sandbox.archived_postgres("db", json!({})).await;
+    db.sql(TABLE).await;
+
+    // It reaches nothing but the store, so it does not learn that it is deposed.
+    let (node, address) = (db.node_of("db-1").await, db.address_of("db-1").await);
+    sandbox.block(node, "0.0.0.0/0", &address, "! --sport 9000").await;
+    sandbox.block(node, &address, "0.0.0.0/0", "! --dport 9000").await;
+    db.successor_of("db-1").await;
+    let unacknowledged =
+        "SET synchronous_commit = local; INSERT INTO t SELECT -n FROM generate_series(1, 9999) n";
+    db.sql_in("db-1", unacknowledged).await.unwrap();
+    eventually("a write", async || db.login().await.query("INSERT INTO t VALUES (1)").await).await;
+    db.archived().await;
+    assert_eq!(db.copy("strict", &[]).await.unwrap().sql(ROWS).await, ["1"]);
+    sandbox.mend();
+
+    // Under Async, it even archives what the failover then discards.
+    db.edit(json!({"durability": "Async"})).await;
+    db.settled().await;
+    let (primary, replicas) = db.roles().await;
+    for replica in &replicas {
+        db.block_log(&primary, replica).await;
+    }
+    insert(&db, 99).await;
+    db.archived().await;
+    fail_over(&db).await;
+    insert(&db, 2).await;
+    db.archived().await;
+    assert_eq!(db.sql(ROWS).await, ["1", "2"]);
+    assert_eq!(db.copy("async", &[]).await.unwrap().sql(ROWS).await, ["1", "2"]);
+}
+
+#[tokio::test]
+async fn the_bucket_and_a_rotated_key_are_enough_for_a_plain_server() {
+    let (sandbox, folder) = (Sandbox::shared().await, tempfile::TempDir::new().unwrap());
+    let (old, new) = (new_key(), new_key());
+    sandbox.secret("key", json!({"identity": old})).await;
+    sandbox.bucket(json!({"encryption": {"secret": "key"}})).await;
+    let db = sandbox.archived_postgres("db", json!({"instances": 1})).await;
+    db.sql(TABLE).await;
+    sandbox.secret("key", json!({"identity": format!("{new}{old}")})).await;
+    eventually("a base backup under the new key", async || {
+        ensure!(db.archive().await?.manifests.len() == 2);
+        Ok(())
+    })
+    .await;
+    insert(&db, 1).await;
+    let time = db.now().await;
+    insert(&db, 2).await;
+    db.archived().await;
+
+    let [key, data] = ["key", "data"].map(|name| folder.path().join(name).display().to_string());
+    std::fs::write(&key, format!("{new}{old}")).unwrap();
+    assert!(db.repo("verify", &["--key", &key]).await.unwrap().contains("Backups: 2."));
+    std::fs::write(&key, &new).unwrap();
+    db.repo("extract", &[&data, "--key", &key, "--time", &time]).await.unwrap();
+
+    let start = "mkdir -m 700 /tmp/d && tar xC /tmp/d --no-overwrite-dir && echo 'local all all trust' >/tmp/d/pg_hba.conf \
+                 && pg_ctl -D /tmp/d -o '-p 5433 -k /tmp' -l /tmp/log start";
+    let script = r#"tar cC "$1" . | kubectl -n "$2" exec -i db-1 -- sh -c "$3""#;
+    let mut copy = cmd!("sh", "-c", script, "sh", data, sandbox.namespace, start);
+    blocking(move || copy.run()).await.unwrap();
+    let query = [
+        "exec",
+        "db-1",
+        "--",
+        "psql",
+        "-h/tmp",
+        "-p5433",
+        "-XAtc",
+        "INSERT INTO t VALUES (3)",
+        "-c",
+        ROWS,
+        "app",
+    ];
+    assert_eq!(
+        eventually("the server", async || sandbox.kubectl(&query).await).await,
+        "INSERT 0 1\n1\n3\n"
+    );
+
+    // With the new key taken away again, the log since the rotation is of no use.
+    sandbox.secret("key", json!({"identity": old})).await;
+    eventually("a window that the old key opens", async || {
+        let recovery = db.status().await["recovery"].take();
+        let (from, backups) =
+            (recovery["windows"][0]["from"].as_str(), recovery["backups"].as_array());
+        ensure!(
+            backups.is_some_and(|all| all.len() == 1) && from > Some(&time.replace(' ', "T")),
+            "{recovery}"
+        );
+        Ok(())
+    })
+    .await;
+    assert_eq!(db.copy("copy", &[]).await.unwrap().sql(ROWS).await, ["1", "2"]);
+}
+
+mod long_tail {
+    use super::*;
+
+    #[tokio::test]
+    async fn volumes_are_sized_to_fit_and_take_more_log_than_they_hold() {
+        let sandbox = Sandbox::shared().await;
+        sandbox.bucket(json!({})).await;
+        let db = sandbox.archived_postgres("db", json!({"instances": 1})).await;
+        // One record that spans segments, and then 250 MB of rows.
+        db.sql_in("db-1", "SELECT pg_logical_emit_message(true, 'test', repeat('x', 40000000))")
+            .await
+            .unwrap();
+        db.sql("CREATE TABLE t AS SELECT n, repeat('x', 1000) FROM generate_series(1, 230000) n")
+            .await;
+        for _ in 0..8 {
+            db.archived().await;
+            churn(&db, &[], 8).await;
+        }
+        insert(&db, 0).await;
+        let time = db.now().await;
+        db.sql("DELETE FROM t WHERE n < 9").await;
+
+        let copy = db.copy("copy", &["--size=256Mi", "--time", &time]).await.unwrap();
+        assert_eq!(copy.sql("SELECT count(*) FROM t").await, ["230001"]);
+        let claim = sandbox.get("PersistentVolumeClaim", "copy-1").await.unwrap();
+        assert_eq!(claim["spec"]["resources"]["requests"]["storage"], "1Gi");
+        copy.settled().await;
+        assert!(
+            copy.status().await["notes"][0].as_str().unwrap().contains("to fit the restored data")
+        );
+    }
+
+    #[tokio::test]
+    async fn a_gap_in_the_log_is_shown_refused_and_bridged_by_a_new_backup() {
+        let sandbox = Sandbox::shared().await;
+        sandbox.bucket(json!({})).await;
+        let parameters = json!({"wal_keep_size": 0, "max_slot_wal_keep_size": "32MB"});
+        let db = sandbox
+            .archived_postgres("db", json!({"instances": 1, "parameters": parameters}))
+            .await;
+        db.block_store(&["db-1"]).await;
+        db.sql(TABLE).await;
+        churn(&db, &[], 6).await;
+        let in_the_gap = db.now().await;
+        sandbox.mend();
+        eventually("a second window", async || {
+            ensure!(db.status().await["recovery"]["windows"][1].is_object());
+            Ok(())
+        })
+        .await;
+        let error = db.copy("refused", &["--time", &in_the_gap]).await.err().unwrap().to_string();
+        assert!(error.contains(", and from "), "{error}");
+        insert(&db, 1).await;
+        db.archived().await;
+        assert_eq!(db.copy("copy", &[]).await.unwrap().sql(ROWS).await, ["1"]);
+
+        let archive = db.archive().await.unwrap();
+        insert(&db, 2).await;
+        db.archived().await;
+        let last = archive
+            .lineage
+            .chunks
+            .iter()
+            .filter(|chunk| chunk.end > chunk.start)
+            .max_by_key(|chunk| chunk.end)
+            .unwrap();
+        let log = stored(&format!("{}/log/{:016x}", archive.folder, last.epoch));
+        let names = std::fs::read_dir(log).unwrap().map(|entry| entry.unwrap().path());
+        let range = format!("{:016x}-{:016x}", last.start, last.end);
+        names
+            .filter(|path| path.to_string_lossy().contains(&range))
+            .for_each(|path| std::fs::remove_dir_all(path).unwrap());
+        let error = db.copy("short", &[]).await.err().unwrap().to_string();
+        assert!(error.contains("its end cannot be reached"), "{error}");
+    }
+}
