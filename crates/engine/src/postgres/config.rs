@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::path::Path;
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use holdfast_api::record::{Epoch, Member, Ordinal, Quorum};
@@ -32,6 +33,8 @@ pub struct Config {
     pub duty: Duty,
     /// On a replica: its primary's values of [`CAPACITIES`].
     pub floors: BTreeMap<&'static str, u64>,
+    /// On a replica: when it was pointed at its primary, for as long as that is recent.
+    pub joined_at: Option<Instant>,
     pub revision: u64,
 }
 
@@ -183,6 +186,8 @@ impl Config {
                 connection(upstream, run, &receiver_key(upstream), &name),
             ));
             values.push(("primary_slot_name", slot(upstream.member.ordinal)));
+            // A new primary's first commit would wait while its replica fills a segment with zeros.
+            values.extend(self.joined_at.map(|_| ("wal_init_zero", "off".into())));
         }
         values
     }

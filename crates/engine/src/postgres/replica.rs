@@ -1,7 +1,7 @@
 //! A PostgreSQL replica: cloning, rewinding, following and sealing.
 
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use holdfast_api::record::Position;
@@ -19,6 +19,9 @@ use crate::{Server, Upstream, Vitals, files, process};
 
 /// A server that takes longer to let go of its primary is killed.
 const SEAL_PATIENCE: Duration = Duration::from_secs(1);
+
+/// A replica has its first segment from a new primary by then.
+const JOINING: Duration = Duration::from_secs(3);
 
 fn connection(instance: &Instance, upstream: Upstream, purpose: &str) -> String {
     config::connection(upstream, &instance.home.run, config::KEY_FILE, purpose)
@@ -150,6 +153,7 @@ pub async fn follow(instance: &Instance, upstream: Upstream) -> Result<()> {
         &instance.home.run.join(config::receiver_key(upstream)),
         &instance.home.identity.key,
     )?;
+    instance.config.lock().joined_at = Some(Instant::now());
     if instance.is_running() {
         instance.change(|config| config.duty = Duty::Replica(upstream)).await.map(drop)
     } else {
@@ -249,6 +253,13 @@ async fn durable_end(instance: &Instance, replayed: Option<u64>) -> Result<Posit
     let control = Control::read(&instance.data).await?;
     let checkpoint = Position { epoch: control.timeline, offset: control.redo };
     files::blocking(move || control.wal.durable_end(checkpoint, replayed)).await
+}
+
+pub async fn finish_joining(instance: &Instance) -> Result<()> {
+    if instance.config.lock().joined_at.is_some_and(|at| at.elapsed() > JOINING) {
+        instance.change(|config| config.joined_at = None).await?;
+    }
+    Ok(())
 }
 
 /// Follows the primary's capacities: down once it has lowered them, and up when replay stops for them.

@@ -138,6 +138,7 @@ impl Server for Instance {
             self.change(|_| {}).await?;
         }
         if !is_primary {
+            replica::finish_joining(self).await?;
             replica::track_capacities(self).await?;
         }
         let config = self.config.lock().clone();

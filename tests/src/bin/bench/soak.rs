@@ -1,11 +1,12 @@
 //! Seeded random faults under load. Each is undone after a random time, and the database must
-//! then heal by itself. One round in four has two faults at once.
+//! then heal by itself. One round in four has two faults at once. At the end, a restore from the
+//! archive must have every write too.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use holdfast_tests::faults::{Process, Signal};
-use holdfast_tests::{Database, Sandbox};
+use holdfast_tests::{Database, Judge, Sandbox};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
@@ -56,8 +57,9 @@ struct Target {
 
 pub async fn run(faults: usize, seed: u64) {
     let sandbox = Sandbox::alone().await;
-    let db = sandbox.postgres("db", json!({})).await;
-    let judges = [db.judge().await, db.judge().await];
+    sandbox.bucket(json!({})).await;
+    let db = sandbox.archived_postgres("db", json!({})).await;
+    let mut judges = [db.judge().await, db.judge().await];
     let (mut random, started) = (StdRng::seed_from_u64(seed), Instant::now());
     let mut counts = BTreeMap::<Fault, usize>::new();
 
@@ -113,6 +115,20 @@ pub async fn run(faults: usize, seed: u64) {
     println!(
         "Seed {seed}, {:.0?}: none of {acknowledged} acknowledged writes lost, through {counts:?}",
         started.elapsed()
+    );
+
+    judges.iter_mut().for_each(Judge::stop);
+    db.archived().await;
+    db.recoverable().await;
+    let copy = db.copy("copy", &[]).await.unwrap();
+    for judge in &judges {
+        assert_eq!(judge.verdict_at(&copy.login().await).await.lost, [0; 0]);
+    }
+    let recovery = db.status().await["recovery"].take();
+    println!(
+        "A restore has them all: {}\nThe windows: {}",
+        copy.status().await["origin"],
+        recovery["windows"]
     );
 }
 
