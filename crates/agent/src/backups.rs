@@ -61,8 +61,8 @@ pub async fn begin_lineage(agent: &Agent, repository: &Repository) -> Result<Fol
         database: Address { namespace, kind, name },
         lineage: record.archive_lineage().into(),
     };
-    let replaced = record.switch.as_ref().map(|switch| &switch.replaced);
-    repository.begin_lineage(&folder, &record.origin, replaced).await?;
+    let replaced = record.switch.map(|switch| switch.parents).unwrap_or_default();
+    repository.begin_lineage(&folder, &record.origin, &replaced).await?;
     Ok(folder)
 }
 

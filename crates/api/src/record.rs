@@ -73,11 +73,12 @@ pub struct Record {
     pub succession: Option<Succession>,
 }
 
-/// The lineages under which a database is archived after a switch of volumes, and was before it.
+/// How a database is archived after a switch of volumes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Switch {
     pub lineage: String,
-    pub replaced: String,
+    /// The lineage that it left, and the one that these volumes had.
+    pub parents: Vec<String>,
 }
 
 impl Record {

@@ -124,6 +124,14 @@ fn no_damage_to_an_object_gives_a_short_restore_or_passes_verification() {
 }
 
 #[test]
+fn damage_after_the_time_does_not_matter() {
+    let copy = Copy::new();
+    fs::write(copy.object("7003c20-0000000007003eb8"), "damaged").unwrap();
+    assert_eq!(copy.extract(&["--time", ROWS[1].0]).unwrap(), ROWS[1].1);
+    assert!(copy.extract(&["--time=2026-12-25T10:47:33Z"]).unwrap_err().contains("is damaged"));
+}
+
+#[test]
 fn the_key_is_read_as_editors_save_it_and_a_wrong_one_is_named() {
     let copy = Copy::new();
     let (file, key) =

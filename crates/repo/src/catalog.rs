@@ -61,23 +61,23 @@ pub struct Contents {
 }
 
 impl Repository {
-    /// Notes where a lineage comes from, unless that is known. `replaced` is the lineage that the
-    /// database ran on until it was switched to this one.
+    /// Notes where a lineage comes from, unless that is known. `replaced` are the lineages that
+    /// end where a database is switched to this one.
     pub async fn begin_lineage(
         &self,
         folder: &Folder,
         origin: &Origin,
-        replaced: Option<&String>,
+        replaced: &[String],
     ) -> Result<()> {
         if self.note(folder).await?.is_some() {
             return Ok(());
         }
         // Only a restore says that the earlier histories of this name are over.
-        let supersedes = origin.kind == OriginKind::Restored || replaced.is_some();
+        let supersedes = origin.kind == OriginKind::Restored || !replaced.is_empty();
         let mut follows = self.folders(&folder.database.folder()).await?;
         follows.retain(|other| supersedes && *other != folder.lineage);
 
-        let parents = replaced.into_iter().chain(&origin.lineage).filter(|id| follows.contains(id));
+        let parents = replaced.iter().chain(&origin.lineage).filter(|id| follows.contains(id));
         let mut ancestors: Vec<_> = parents.cloned().collect();
         for parent in ancestors.clone() {
             let note = self.note(&Folder { lineage: parent, ..folder.clone() }).await?;

@@ -52,6 +52,7 @@ impl Archiver<'_> {
     async fn acknowledged(&self) -> Option<(u64, Option<Timestamp>)> {
         let quorum = |world: &World| world.lead().filter(|lead| lead.confirmed)?.requires.clone();
         let (before, time) = (self.agent.read(quorum)?, Timestamp::now());
+        let seen = self.agent.read(|world| world.watch.acknowledged);
         let end = self.agent.server.vitals(false).await.ok()?.acknowledged(&before);
         let undisputed = |world: &World| {
             let heard =
@@ -60,7 +61,10 @@ impl Archiver<'_> {
             heard >= before.acks.max(before.voters.len().min(1)) || recorded
         };
         let (after, undisputed) = self.agent.read(|world| (quorum(world), undisputed(world)));
-        (after.as_ref() == Some(&before) && end > 0).then_some((end, undisputed.then_some(time)))
+        // When all pods are deleted together, the replicas may be gone before this last look.
+        let (end, time) =
+            if end >= seen { (end, undisputed.then_some(time)) } else { (seen, None) };
+        (after.as_ref() == Some(&before) && end > 0).then_some((end, time))
     }
 
     /// Where the last primary had got to. Listing the archive for that would take longer the larger it is.

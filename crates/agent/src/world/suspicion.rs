@@ -26,6 +26,8 @@ pub struct Watch {
     pub lacks_log: bool,
     /// On a primary with a replica that does not stream: from where it still has the log.
     pub oldest_offset: u64,
+    /// On a primary: the furthest that its voters were seen to have acknowledged.
+    pub acknowledged: u64,
     /// When the primary was last known to take writes.
     pub primary_well_at: Duration,
 
@@ -65,7 +67,9 @@ impl World {
         let (now, after) = (self.now, self.config.failover_after());
         let quorum = self.lead().and_then(|lead| lead.requires.as_ref());
         let acknowledged = quorum.map_or(vitals.flushed, |quorum| vitals.acknowledged(quorum));
+        let counts = quorum.is_some() && self.lead().is_some_and(|lead| lead.confirmed);
         let watch = &mut self.watch;
+        watch.acknowledged = watch.acknowledged.max(if counts { acknowledged } else { 0 });
         watch.flush_stalled = watch.flush.observe(vitals.flushed, vitals.writing, now);
         watch.acknowledgement_stalled =
             watch.acknowledgement.observe(acknowledged, acknowledged < vitals.flushed, now);

@@ -36,11 +36,12 @@ pub async fn find_time(
     let (mut spool, mut stop, mut done) = (open(data, recovery, from).await?, from, false);
     let mut log = recovery.log_from(spool.filled());
     while !done {
-        let piece = log.try_next().await?;
+        let (piece, failure) =
+            log.try_next().await.map_or_else(|error| (None, Some(error)), |piece| (piece, None));
         (spool, stop, done) = files::blocking(move || {
-            let mut done = piece.is_none();
-            if add(&mut spool, piece)? || done {
-                done |= spool.scan(|record| {
+            let (last, mut found) = (piece.is_none(), false);
+            if add(&mut spool, piece)? || last {
+                found = spool.scan(|record| {
                     let late = record.committed_at.is_some_and(|at| at > time.as_microsecond());
                     if !late && (record.committed_at.is_some() || record.start < from) {
                         stop = stop.max(record.end);
@@ -49,7 +50,8 @@ pub async fn find_time(
                 })?;
                 spool.discard()?;
             }
-            Ok((spool, stop, done))
+            // A chunk that cannot be read does not matter if it lies after the time.
+            failure.filter(|_| !found).map_or(Ok((spool, stop, found || last)), Err)
         })
         .await?;
     }
@@ -77,9 +79,10 @@ pub async fn replay(instance: &Instance, recovery: &Recovery) -> Result<Position
     std::fs::create_dir(&ready)?;
 
     // A failure sends the server to pg_wal, and if the file is not there either, ends the replay.
+    // Killing the server leaves this shell behind, so it watches its parent.
     let fetch = format!(
         "--restore_command=case %f in *.history) exit 1;; esac; \
-         until [ -e {SPOOL}/ready/%f ] || [ -e pg_wal/%f ] || [ -e {SPOOL}/ended ]; do sleep 0.01; done; \
+         until [ -e {SPOOL}/ready/%f ] || [ -e pg_wal/%f ] || [ -e {SPOOL}/ended ]; do kill -0 $PPID || exit 1; sleep 0.01; done; \
          [ -e {SPOOL}/ready/%f ] && mv {SPOOL}/ready/%f %p"
     );
     instance.change(|config| config.duty = Duty::Sealed).await?;

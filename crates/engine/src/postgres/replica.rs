@@ -20,6 +20,8 @@ use crate::{Server, Upstream, Vitals, files, process};
 /// A server that takes longer to let go of its primary is killed.
 const SEAL_PATIENCE: Duration = Duration::from_secs(1);
 
+/// The folder on the volume with links to the segments, during a rewind.
+const REWINDING: &str = "rewinding";
 /// A replica has its first segment from a new primary by then.
 const JOINING: Duration = Duration::from_secs(3);
 
@@ -28,6 +30,9 @@ fn connection(instance: &Instance, upstream: Upstream, purpose: &str) -> String 
 }
 
 pub async fn clone_primary(instance: &Instance, upstream: Upstream) -> Result<()> {
+    // A rewind that was cut short has left these behind.
+    let saved = instance.home.volume.join(REWINDING);
+    files::blocking(move || files::remove(&saved)).await?;
     let mut copy = Command::new("pg_basebackup");
     copy.args([
         "--checkpoint=fast",
@@ -86,7 +91,7 @@ pub async fn rewind(instance: &Instance, upstream: Upstream, fork: Position) -> 
         instance.run_alone(&["--wal_keep_size=1TB"], "").await?;
     }
     // pg_rewind removes the segments that the primary no longer has, though replay starts in them.
-    let (wal, saved) = (instance.wal().await?, instance.home.volume.join("rewinding"));
+    let (wal, saved) = (instance.wal().await?, instance.home.volume.join(REWINDING));
     let (own, links) = (wal.clone(), saved.clone());
     files::blocking(move || {
         files::remove(&links)?;

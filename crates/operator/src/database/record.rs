@@ -59,10 +59,11 @@ fn changes(
         data.insert(key::VOLUMES.into(), serde_json::to_string(&volumes)?.into());
     }
     let decision = first_data.map(|first| &first.decision);
-    if decision.is_some() && decision != board.decision.as_ref() {
+    let decided_anew = decision.is_some() && decision != board.decision.as_ref();
+    if decided_anew {
         data.insert(key::DECISION.into(), serde_json::to_string(&decision)?.into());
     }
-    if board.build.as_ref().is_none_or(|build| build.requested != database.image) {
+    if decided_anew || board.build.as_ref().is_none_or(|build| build.requested != database.image) {
         let restored = decision.and_then(|decision| decision.image.clone());
         if let Some(build) = restored
             .filter(|build| build.requested == database.image)

@@ -73,7 +73,7 @@ pub(super) async fn commit(
         generation: record.generation.max(target.record.generation).saturating_add(1),
         switch: Some(Switch {
             lineage: format!("{:.12}", fingerprint(&uid)),
-            replaced: target.record.archive_lineage().into(),
+            parents: [&target.record, &record].map(|one| one.archive_lineage().to_owned()).into(),
         }),
         ..record
     };

@@ -39,7 +39,7 @@ pub struct Chunk {
     pub start: u64,
     pub end: u64,
     /// Every commit that was acknowledged before this time lies before `end`. What lies before
-    /// the first chunk with this time was written before it.
+    /// the first chunk with this time was written before it. The year 1970 promises nothing.
     pub time: Timestamp,
     /// Fingerprints of the stored object, and of the key that it is encrypted to.
     pub digest: u64,

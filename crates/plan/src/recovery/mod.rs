@@ -1,15 +1,14 @@
 //! Planning a restore: which lineage, which backup, and which of the log.
 
+mod ancestry;
 mod lineage;
 
 use holdfast_api::archive;
 use holdfast_api::restore::{Goal, Query};
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 
+use ancestry::{ambiguous, head};
 pub use lineage::{Base, Chunk, History, Lineage, Span, extend, window};
-
-/// A lineage that is written to for longer after another took its place has a database of its own.
-const OVERLAP: SignedDuration = SignedDuration::from_secs(60);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Plan {
@@ -109,59 +108,6 @@ pub fn plan(
         (Goal::Time(time), Some(until)) if time > until => Refusal::Later { until, why },
         _ => Refusal::Other(why),
     })
-}
-
-/// The lineage that the query names, or else the one that took the place of all the others.
-fn head<'a>(held: &[&'a Lineage], query: &Query) -> Result<&'a Lineage, String> {
-    let database = &query.database;
-    let mut candidates = held.to_vec();
-    if let Some(id) = &query.lineage {
-        candidates.retain(|lineage| lineage.id == *id);
-        if candidates.is_empty() {
-            return Err(format!("{database} has no lineage {id:?}: it has {}", list(held)));
-        }
-    }
-    if let Some(id) = &query.backup_id {
-        let holds = |lineage: &&Lineage| {
-            lineage.backups.iter().any(|base| base.id == *id)
-                || lineage.damaged_backups.contains_key(id)
-        };
-        // An ancestor's backup belongs to the named lineage's past as well.
-        let related = |lineage: &&Lineage| {
-            candidates.iter().any(|one| one.id == lineage.id || one.ancestors.contains(&lineage.id))
-        };
-        return held.iter().copied().filter(related).find(holds).ok_or_else(|| {
-            format!("the repository holds no complete backup {id:?} of {database}")
-        });
-    }
-    let replaces = |next: &Lineage, old: &Lineage| {
-        let ended = next.created_at.zip(old.last_active());
-        next.follows.contains(&old.id)
-            && ended.is_none_or(|(created, last)| last.duration_since(created) <= OVERLAP)
-    };
-    let all = candidates.clone();
-    candidates.retain(|old| !all.iter().any(|next| replaces(next, old)));
-    match candidates[..] {
-        [only] => Ok(only),
-        [] => Err(ambiguous(&all, query)),
-        _ => Err(ambiguous(&candidates, query)),
-    }
-}
-
-fn ambiguous(lineages: &[&Lineage], query: &Query) -> String {
-    format!(
-        "{} has several histories, so name the lineage to restore: {}",
-        query.database,
-        list(lineages)
-    )
-}
-
-fn list(lineages: &[&Lineage]) -> String {
-    let one = |lineage: &&Lineage| match lineage.last_active() {
-        Some(time) => format!("{} (last written {})", lineage.id, archive::whole_second(time).0),
-        None => lineage.id.clone(),
-    };
-    lineages.iter().map(one).collect::<Vec<_>>().join(", ")
 }
 
 fn plan_in(lineage: &Lineage, query: &Query, show: &dyn Fn(u64) -> String) -> Result<Plan, String> {
@@ -292,7 +238,8 @@ fn pieces(lineage: &Lineage, history: &History, mut reached: u64, limit: u64) ->
 
 /// An offset before which all of the log is older than `time`.
 fn written_before(lineage: &Lineage, history: &History, time: Timestamp) -> u64 {
-    let earlier = lineage.log(history).into_iter().filter(|(chunk, _)| chunk.time <= time);
+    let says_so = |chunk: &Chunk| chunk.time > Timestamp::UNIX_EPOCH && chunk.time <= time;
+    let earlier = lineage.log(history).into_iter().filter(|(chunk, _)| says_so(chunk));
     let latest = earlier.max_by_key(|(chunk, _)| (chunk.time, std::cmp::Reverse(chunk.start)));
     latest.map_or(0, |(chunk, _)| chunk.start)
 }

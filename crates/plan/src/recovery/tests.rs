@@ -1,6 +1,7 @@
 use holdfast_api::database::Kind;
 use holdfast_api::record::Position;
 use holdfast_api::restore::Address;
+use jiff::SignedDuration;
 use proptest::prelude::*;
 
 use super::*;
@@ -232,6 +233,24 @@ fn a_time_is_never_taken_from_a_history_that_was_not_this_databases() {
     assert!(ask(&stranger, named(50)).is_err());
     let went_on_elsewhere = [lineage("a", 0, &[]), lineage("b", 50, &["a"])];
     assert_eq!([50, 51].map(|time| ask(&went_on_elsewhere, named(time)).is_ok()), [true, false]);
+}
+
+#[test]
+fn an_ancestors_backup_does_not_pass_for_the_end_of_its_descendant() {
+    let lineages = [lineage("a", 0, &[]), lineage("b", 200, &["a"])];
+    let from_a =
+        |goal| Query { lineage: Some("b".into()), backup_id: Some("0002".into()), ..query(goal) };
+    assert!(ask(&lineages, from_a(Goal::EndOfLog)).unwrap_err().contains("earlier lineage a"));
+    assert_eq!(ask(&lineages, from_a(Goal::Time(at(50)))).unwrap().lineage, "a");
+}
+
+#[test]
+fn a_chunk_without_a_time_does_not_move_the_search() {
+    let mut lineage = lineage("a", 0, &[]);
+    let timeless =
+        Chunk { start: 2, end: 3, time: Timestamp::UNIX_EPOCH, ..lineage.chunks.remove(0) };
+    lineage.chunks.push(timeless);
+    assert_eq!(ask(&[lineage], query(Goal::Time(at(50)))).unwrap().search_from, Some(1));
 }
 
 #[test]
