@@ -25,6 +25,14 @@ pub(super) fn follow(view: &View, record: &Record) -> Step {
     let quorum = record.quorum();
     let indispensable =
         quorum.voters.contains(&view.me.member) && quorum.voters.len() <= quorum.acks;
+    // A stranded replica can acknowledge nothing, and neither can a diverged one. But that one has
+    // all that the primary began with, so two copies remain while the stranded one is cloned.
+    let has_a_double = leader.forks.last().is_some_and(|fork| {
+        view.peers.iter().any(|peer| {
+            let ahead = matches!(peer.role, Role::Sealed { end, .. } if end.epoch == fork.epoch && end > *fork);
+            ahead && peer.volume == Volume::Whole && record.is_voter(peer.member)
+        })
+    });
     match (view.me.volume, sealed) {
         (Volume::Empty, _) => Step::Clone,
         (Volume::Whole, Some(end)) if leader.continues(end) => Step::Follow,
@@ -34,7 +42,7 @@ pub(super) fn follow(view: &View, record: &Record) -> Step {
             Step::Rewind
         }
         (Volume::Whole, Some(_)) => Step::Wait(Wait::Marker(record.primary.ordinal)),
-        (Volume::Whole, None) if view.stranded && established => Step::Wipe,
+        (Volume::Whole, None) if view.stranded && (established || has_a_double) => Step::Wipe,
         (Volume::Whole, None) => Step::Rest,
         (Volume::Copied(epoch), _) if epoch == record.epoch && !view.stranded => {
             if following {

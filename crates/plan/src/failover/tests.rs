@@ -218,3 +218,17 @@ fn no_database_is_created_while_any_volume_may_hold_one() {
     assert_eq!(step(&[empty(1), empty(2)]), Step::Wait(Wait::Founder));
     assert_eq!(step(&[empty(1), empty(2), beat(3, Role::Stopped)]), Step::Wait(Wait::Founder));
 }
+
+#[test]
+fn a_stranded_replica_is_cloned_if_the_only_other_voter_has_diverged() {
+    let record = Record { epoch: 2, ..record(vec![quorum(&[2, 3], 1)]) };
+    let (forks, requires) =
+        (vec![Position { epoch: 1, offset: 50 }], Some(record.quorum().clone()));
+    let primary =
+        beat(1, Role::Leading(Lead { epoch: 2, forks, requires, confirmed: false, open: false }));
+    let step = |other: Beat| {
+        let beats = [beat(3, Role::Following(2)), primary.clone(), other];
+        next(&View { stranded: true, ..view(&record, &beats) })
+    };
+    assert_eq!([step(sealed(2, 60)), step(sealed(2, 40))], [Step::Wipe, Step::Rest]);
+}
