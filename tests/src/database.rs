@@ -153,9 +153,12 @@ impl<'a> Database<'a> {
 
     /// Starts writing through the write Service. The address is fixed, so DNS plays no part.
     pub async fn judge(&self) -> Judge {
-        Judge::start(
-            self.login().await.at(&self.service_address(&self.names().write_service()).await),
-        )
-        .await
+        let login =
+            self.login().await.at(&self.service_address(&self.names().write_service()).await);
+        if self.sandbox.is_alone() {
+            Judge::start(login).await
+        } else {
+            Judge::start_gently(login).await
+        }
     }
 }

@@ -15,6 +15,8 @@ use crate::{Login, eventually};
 
 /// During an outage it dials afresh this often, so that its own time-outs add nothing.
 const REDIAL: Duration = Duration::from_millis(50);
+/// Beside other tests, so many handshakes would swamp the machine as soon as one write is slow.
+const GENTLE_REDIAL: Duration = Duration::from_millis(500);
 const PAUSE: Duration = Duration::from_millis(5);
 const CONNECT_LIMIT: Duration = Duration::from_secs(1);
 /// A write that hangs is listened to for this long, in case its acknowledgement comes late.
@@ -41,12 +43,20 @@ pub struct Verdict {
 
 impl Judge {
     pub async fn start(login: Login) -> Self {
+        Self::dialling_every(REDIAL, login).await
+    }
+
+    pub async fn start_gently(login: Login) -> Self {
+        Self::dialling_every(GENTLE_REDIAL, login).await
+    }
+
+    async fn dialling_every(redial: Duration, login: Login) -> Self {
         let table = "CREATE TABLE IF NOT EXISTS ledger (id int8 PRIMARY KEY)";
         eventually("the ledger", async || login.query(table).await).await;
         // Judges may share a database, so each has a range of its own.
         let first = i64::from(rand::random::<u32>()) << 30;
         let ledger = Arc::new(Ledger { next_id: AtomicI64::new(first), ..Ledger::default() });
-        let writers = vec![tokio::spawn(keep_writing(login.clone(), ledger.clone()))];
+        let writers = vec![tokio::spawn(keep_writing(login.clone(), ledger.clone(), redial))];
         let judge = Judge { login, ledger, writers };
         judge.writes_flow().await;
         judge
@@ -136,7 +146,7 @@ impl Drop for Judge {
     }
 }
 
-async fn keep_writing(login: Login, ledger: Arc<Ledger>) {
+async fn keep_writing(login: Login, ledger: Arc<Ledger>, redial: Duration) {
     let mut attempts = JoinSet::new();
     let mut session: Option<Client> = None;
     loop {
@@ -156,7 +166,7 @@ async fn keep_writing(login: Login, ledger: Arc<Ledger>) {
             }
             std::future::pending().await
         };
-        if let Ok(client) = tokio::time::timeout(REDIAL, first_success).await {
+        if let Ok(client) = tokio::time::timeout(redial, first_success).await {
             session = Some(client);
             tokio::time::sleep(PAUSE).await;
             // Only one session is kept, however many got through.

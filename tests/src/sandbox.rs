@@ -101,11 +101,12 @@ impl Sandbox {
         self.undo.lock().drain(..).rev().for_each(|undo| undo().unwrap());
     }
 
+    pub fn is_alone(&self) -> bool {
+        !matches!(self.turn, Turn::Shared { .. } | Turn::Neighbour)
+    }
+
     pub fn assert_alone(&self) {
-        assert!(
-            !matches!(self.turn, Turn::Shared { .. } | Turn::Neighbour),
-            "this fault would hit other tests: use Sandbox::alone"
-        );
+        assert!(self.is_alone(), "this fault would hit other tests: use Sandbox::alone");
     }
 
     fn command(&self, program: &str, arguments: &[&str]) -> Command {
