@@ -1,11 +1,13 @@
 //! The lab's bucket, and what a database has archived in it.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use holdfast_api::database::Kind;
+use holdfast_api::repository::RepositorySpec;
 use holdfast_api::restore::Address;
-use holdfast_repo::store::{Patience, S3};
+use holdfast_repo::store::{self, KeySource, Keys, Patience, Store};
 use holdfast_repo::{Contents, Folder, Repository};
 use serde_json::{Value, json};
 use xtask::cmd;
@@ -34,15 +36,32 @@ pub fn manifest(mut fields: Value) -> Value {
     Sandbox::manifest("Repository", "main", fields)
 }
 
+/// The keys end in a newline, as a file's would.
+pub fn credentials() -> Value {
+    json!({"AWS_ACCESS_KEY_ID": format!("{S3_ACCESS_KEY}\n"), "AWS_SECRET_ACCESS_KEY": format!("{S3_SECRET_KEY}\n")})
+}
+
+/// The store that a Repository with this spec names, signed in to with these values.
+pub fn open(spec: &Value, values: &Value, authority: Option<&str>) -> Result<Arc<dyn Store>> {
+    let spec: RepositorySpec = serde_json::from_value(spec.clone())?;
+    let values = values.as_object().into_iter().flatten();
+    let values =
+        values.map(|(name, value)| (name.clone(), value.as_str().unwrap().into())).collect();
+    let keys = Keys { source: KeySource::Shell, values };
+    store::open(spec.cloud().context("it names no store")?, &keys, authority, Patience::Brief)
+}
+
+pub fn store() -> Result<Arc<dyn Store>> {
+    open(&manifest(json!({}))["spec"], &credentials(), None)
+}
+
 pub fn new_key() -> String {
     cmd!("age-keygen").read().unwrap()
 }
 
 impl Sandbox {
-    /// The keys end in a newline, as a file's would.
     pub async fn bucket_credentials(&self) {
-        let keys = json!({"AWS_ACCESS_KEY_ID": format!("{S3_ACCESS_KEY}\n"), "AWS_SECRET_ACCESS_KEY": format!("{S3_SECRET_KEY}\n")});
-        self.secret("aws", keys).await;
+        self.secret("aws", credentials()).await;
     }
 
     pub async fn bucket(&self, fields: Value) {
@@ -64,6 +83,13 @@ impl Database<'_> {
         self.wait_for("Recoverable", "Archiving", "").await;
     }
 
+    /// Returns the Backup's status.
+    pub async fn back_up(&self, name: &str, options: &[&str]) -> Result<Value> {
+        let command = ["backup", &self.name, "--name", name, "-o", "json", "--timeout=3m"];
+        let backup = self.sandbox.holdfast(&[&command, options].concat()).await?;
+        Ok(serde_json::from_str::<Value>(&backup)?["status"].take())
+    }
+
     /// The server's time, as it prints it.
     pub async fn now(&self) -> String {
         self.sql("SELECT clock_timestamp()").await.remove(0)
@@ -71,14 +97,6 @@ impl Database<'_> {
 
     /// Its present lineage, as the bucket has it.
     pub async fn archive(&self) -> Result<Contents> {
-        let store = S3 {
-            bucket: S3_BUCKET,
-            prefix: Some(PREFIX),
-            region: None,
-            endpoint: Some(S3_ENDPOINT),
-            access_key_id: S3_ACCESS_KEY,
-            secret_access_key: S3_SECRET_KEY,
-        };
         let database = Address {
             namespace: self.sandbox.namespace.clone(),
             kind: Kind::Postgres,
@@ -86,9 +104,7 @@ impl Database<'_> {
         };
         let lineage =
             self.board().await?.record.context("there is no record")?.archive_lineage().into();
-        Repository::new(store.open(Patience::Brief)?, None)
-            .contents(Folder { database, lineage })
-            .await
+        Repository::new(store()?, None).contents(Folder { database, lineage }).await
     }
 
     /// Returns once the bucket has every commit so far.

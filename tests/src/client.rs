@@ -62,7 +62,11 @@ impl Login {
 
     /// Runs statements, and returns the first column of each row as text.
     pub async fn query(&self, statements: &str) -> Result<Vec<String>> {
-        let messages = self.connect().await?.simple_query(statements).await?;
+        Self::query_on(&self.connect().await?, statements).await
+    }
+
+    pub async fn query_on(client: &Client, statements: &str) -> Result<Vec<String>> {
+        let messages = client.simple_query(statements).await?;
         let first_column = |message| match message {
             tokio_postgres::SimpleQueryMessage::Row(row) => {
                 Some(row.get(0).unwrap_or("NULL").to_owned())

@@ -140,8 +140,12 @@ impl<'a> Database<'a> {
     pub async fn sql(&self, statements: &str) -> Vec<String> {
         // kube-proxy can be a second behind the Service.
         let login = self.login().await;
-        eventually("the write Service", async || login.connect().await).await;
-        login.query(statements).await.unwrap()
+        let client = eventually("the write Service", async || {
+            let client = login.connect().await?;
+            ensure!(Login::query_on(&client, "SELECT pg_is_in_recovery()").await? == ["f"]);
+            Ok(client)
+        });
+        Login::query_on(&client.await, statements).await.unwrap()
     }
 
     /// Runs a statement as the superuser in one pod.

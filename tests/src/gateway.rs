@@ -3,15 +3,17 @@
 use std::sync::Arc;
 
 use axum::Router;
-use axum::body::{Body, to_bytes};
+use axum::body::to_bytes;
 use axum::extract::Request;
-use axum::http::{StatusCode, request};
+use axum::http::{Method, StatusCode, request};
 use axum::response::{IntoResponse, Response};
+use holdfast_net::Identity;
 use parking_lot::Mutex;
-use tokio::net::TcpListener;
-use tokio::task::JoinHandle;
-use xtask::lab::{S3_ENDPOINT, network};
+use xtask::lab::S3_ENDPOINT;
 
+use crate::server::{self, Server};
+
+#[derive(Clone, Copy)]
 pub enum Treatment {
     Pass,
     Refuse(StatusCode),
@@ -24,30 +26,35 @@ type Rule = Box<dyn FnMut(&request::Parts) -> Treatment + Send>;
 pub struct Gateway {
     pub endpoint: String,
     rule: Arc<Mutex<Rule>>,
-    server: JoinHandle<()>,
+    _server: Server,
 }
 
 impl Gateway {
     pub async fn start() -> Self {
-        let listener = TcpListener::bind((network::HUB, 0)).await.unwrap();
-        let endpoint = format!("http://{}", listener.local_addr().unwrap());
+        Self::start_with(None).await
+    }
+
+    pub async fn start_with(tls: Option<&Identity>) -> Self {
         let rule: Arc<Mutex<Rule>> = Arc::new(Mutex::new(Box::new(|_| Treatment::Pass)));
-        let (shared, client) =
-            (rule.clone(), reqwest::Client::builder().no_proxy().build().unwrap());
+        let (shared, client) = (rule.clone(), server::plain_client());
         let routes =
             Router::new().fallback(move |request| forward(client.clone(), shared.clone(), request));
-        let server = tokio::spawn(async move { axum::serve(listener, routes).await.unwrap() });
-        Gateway { endpoint, rule, server }
+        let server = Server::start(routes, tls).await;
+        Gateway { endpoint: server.endpoint.clone(), rule, _server: server }
     }
 
     pub fn treat(&self, rule: impl FnMut(&request::Parts) -> Treatment + Send + 'static) {
         *self.rule.lock() = Box::new(rule);
     }
-}
 
-impl Drop for Gateway {
-    fn drop(&mut self) {
-        self.server.abort();
+    /// Treats the uploads whose paths contain `text` so, and passes all else.
+    pub fn treat_uploads(&self, text: &'static str, treatment: Treatment) {
+        self.treat(move |request| {
+            match request.method == Method::PUT && request.uri.path().contains(text) {
+                true => treatment,
+                false => Treatment::Pass,
+            }
+        });
     }
 }
 
@@ -68,15 +75,5 @@ async fn forward(client: reqwest::Client, rule: Arc<Mutex<Rule>>, request: Reque
             Treatment::Hold => tokio::time::sleep(std::time::Duration::from_millis(50)).await,
         }
     }
-    // The Host header goes along, since it is signed.
-    let url = format!("{S3_ENDPOINT}{}", request.uri);
-    let answer = client
-        .request(request.method, url)
-        .headers(request.headers)
-        .body(body)
-        .send()
-        .await
-        .unwrap();
-    (answer.status(), answer.headers().clone(), Body::from(answer.bytes().await.unwrap()))
-        .into_response()
+    server::forward(&client, format!("{S3_ENDPOINT}{}", request.uri), request, body).await
 }

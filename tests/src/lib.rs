@@ -3,11 +3,13 @@
 
 pub mod bucket;
 mod client;
+pub mod clouds;
 mod database;
 pub mod faults;
 pub mod gateway;
 mod judge;
 mod sandbox;
+mod server;
 
 use std::time::{Duration, Instant};
 

@@ -154,7 +154,8 @@ impl Sandbox {
 
     /// An object of Holdfast's or of the core group, if it exists.
     pub async fn find(&self, kind: &str, name: &str) -> Result<Option<Value>> {
-        let ours = ["Postgres", "Repository", "Backup", "Restore"].contains(&kind);
+        let ours =
+            ["Postgres", "Repository", "Backup", "BackupSchedule", "Restore"].contains(&kind);
         let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(
             if ours { holdfast_api::GROUP } else { "" },
             "v1",
@@ -167,6 +168,22 @@ impl Sandbox {
 
     pub async fn get(&self, kind: &str, name: &str) -> Result<Value> {
         self.find(kind, name).await?.with_context(|| format!("there is no {kind} {name}"))
+    }
+
+    /// The objects of a kind, oldest first.
+    pub async fn list(&self, kind: &str) -> Result<Vec<Value>> {
+        let list = self
+            .kubectl(&["get", kind, "--output=json", "--sort-by=.metadata.creationTimestamp"])
+            .await?;
+        Ok(serde_json::from_value(serde_json::from_str::<Value>(&list)?["items"].take())?)
+    }
+
+    pub async fn gone(&self, kind: &str, name: &str) {
+        eventually(&format!("{kind} {name} to go"), async || {
+            ensure!(self.find(kind, name).await?.is_none(), "it is still there");
+            Ok(())
+        })
+        .await;
     }
 
     /// A condition that is about the object's current spec.
@@ -234,6 +251,8 @@ impl Sandbox {
             self.command(program, arguments).read().unwrap_or_else(|error| error.to_string())
         };
         let mut text = run("kubectl", &["get", "holdfast,pods,pvc", "--output=wide"]);
+        let conditions = r#"--output=jsonpath={range .items[*]}{.metadata.name}: {.status.conditions[*].message}{"\n"}{end}"#;
+        text += &run("kubectl", &["get", "backupschedules,backups", conditions]);
         for database in
             run("kubectl", &["get", "postgres", "--output=jsonpath={.items[*].metadata.name}"])
                 .split_whitespace()

@@ -13,7 +13,7 @@ use xtask::{cargo, cmd, oci};
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Start the lab, and take a database through a dropped table and a failover
+    /// Start the lab, and take a database through a drill, a dropped table and a failover
     Demo,
     /// Start the lab, and run the unit tests and the end-to-end tests
     Test {

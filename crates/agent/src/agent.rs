@@ -27,6 +27,8 @@ pub struct Agent {
     pub server: Arc<dyn Replicated>,
     /// What peers are told, and how often that has changed.
     pub heartbeat: watch::Sender<(u64, Heartbeat)>,
+    /// Held while a backup runs, since two would take twice the memory.
+    pub backing_up: tokio::sync::Mutex<()>,
     world: Mutex<World>,
     changed: watch::Sender<()>,
     saving: Arc<tokio::sync::Mutex<()>>,
@@ -54,6 +56,7 @@ impl Agent {
             identity,
             server,
             heartbeat: watch::Sender::new((1, world.heartbeat())),
+            backing_up: tokio::sync::Mutex::new(()),
             world: Mutex::new(world),
             changed: watch::Sender::new(()),
             saving: Arc::default(),

@@ -2,16 +2,21 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use holdfast_api::backup::Stored;
-use holdfast_api::instance::{BackupOutcome, BackupTask, Build};
+use holdfast_api::instance::{BackupOutcome, BackupTask};
 use holdfast_api::restore::Address;
+use holdfast_plan::retention::LONGEST_BACKUP;
 use holdfast_repo::{Description, Folder, Meter, Repository};
 use tokio::task::JoinHandle;
 
 use crate::world::World;
 use crate::{Agent, repository};
+
+/// How long the report of a failure waits for its parts to be removed. Retention sweeps the rest.
+const DISCARD_PATIENCE: Duration = Duration::from_secs(20);
 
 /// A backup runs once, and its outcome is reported for as long as its task is listed.
 pub async fn run(agent: &Arc<Agent>) {
@@ -38,7 +43,7 @@ async fn take_and_report(agent: Arc<Agent>, task: BackupTask) {
     let work = async {
         let repository = repository::open_with_api(&agent, &task.repository).await?;
         let folder = begin_lineage(&agent, &repository).await?;
-        take(&agent, &repository, &folder, &task.id, &task.image, &meter).await
+        take(&agent, &repository, &folder, &task, &meter).await
     };
     let note = |world: &mut World, percent: Option<u8>| {
         let running = percent.map(|percent| (task.id.clone(), BackupOutcome::Running(percent)));
@@ -70,28 +75,49 @@ pub async fn take(
     agent: &Agent,
     repository: &Repository,
     folder: &Folder,
-    id: &str,
-    image: &Build,
+    task: &BackupTask,
     meter: &Meter,
 ) -> Result<Stored> {
-    let path = folder.backup(id);
-    let mut writer = repository.begin_backup(&path).await?;
+    let _only_one = agent.backing_up.lock().await;
+    let path = folder.backup(&task.id);
+    let mut writer = repository.begin_backup(&path, task.max_incrementals).await?;
     writer.meter = meter.clone();
-    let description = Description {
-        image: image.resolved.clone(),
-        requested_image: image.requested.clone(),
-        volume_bytes: agent.read(|world| world.config.volume_bytes),
-        ..agent.server.back_up(&mut writer).await?
+    let work = async {
+        let description = Description {
+            image: task.image.resolved.clone(),
+            requested_image: task.image.requested.clone(),
+            volume_bytes: agent.read(|world| world.config.volume_bytes),
+            schedule: task.schedule.clone(),
+            ..agent.server.back_up(&mut writer).await?
+        };
+        writer.finish(description).await
     };
-    let manifest = writer.finish(description).await?;
+    let outcome = tokio::time::timeout(LONGEST_BACKUP.unsigned_abs(), work).await.ok();
+    let manifest = match outcome
+        .with_context(|| format!("it was given up after {LONGEST_BACKUP:#}"))
+        .flatten()
+    {
+        Ok(manifest) => manifest,
+        Err(error) => {
+            let discarding = tokio::spawn(async {
+                if let Err(error) = writer.discard().await {
+                    tracing::warn!("cannot remove the parts of a failed backup: {error:#}");
+                }
+            });
+            let _ = tokio::time::timeout(DISCARD_PATIENCE, discarding).await;
+            return Err(error);
+        }
+    };
     Ok(Stored {
         path,
         lineage: folder.lineage.clone(),
         data_bytes: manifest.data_bytes,
         stored_bytes: manifest.stored_bytes,
+        volume_bytes: manifest.description.volume_bytes,
+        parents: manifest.parents,
         position: holdfast_engine::engine(folder.database.kind)
             .format_offset(manifest.description.log_end),
         version: manifest.description.version,
-        image: image.clone(),
+        image: task.image.clone(),
     })
 }

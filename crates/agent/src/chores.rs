@@ -10,9 +10,8 @@ use holdfast_api::instance::Restart;
 use holdfast_api::names::path;
 use holdfast_engine::{Account, Settings, files};
 
-use crate::repository::SecretData;
 use crate::world::World;
-use crate::{Agent, steps};
+use crate::{Agent, repository, steps};
 
 const PERIOD: Duration = Duration::from_secs(1);
 /// Parameters are blamed once the server has failed to start with them this often.
@@ -124,11 +123,11 @@ async fn apply_accounts(agent: &Agent) -> Result<()> {
             .then(|| world.config.accounts.clone())
     });
     let Some(revision) = due else { return Ok(()) };
-    let secret = SecretData::fetch(agent, &agent.names().app_secret()).await?;
+    let secret = repository::secret(agent, &agent.names().app_secret()).await?;
     let account = Account {
-        user: secret.text("username")?,
-        password: secret.text("password")?,
-        database: secret.text("database")?,
+        user: secret.text("username")?.into(),
+        password: secret.text("password")?.into(),
+        database: secret.text("database")?.into(),
     };
     agent.server.ensure_account(&account).await?;
     agent.update(|world| world.progress.accounts = revision);

@@ -9,6 +9,7 @@ use holdfast_api::record::Epoch;
 use holdfast_api::repository::Location;
 use holdfast_api::restore::Query;
 use holdfast_plan::failover::{self, Volume};
+use holdfast_repo::{Recovery, Repository};
 
 use crate::world::World;
 use crate::{Agent, repository};
@@ -45,6 +46,15 @@ pub async fn run(agent: &Arc<Agent>) -> Result<()> {
     Ok(())
 }
 
+/// What it returns cannot write to the repository.
+pub async fn plan(repository: Repository, query: &Query) -> Result<Recovery> {
+    let engine = holdfast_engine::engine(query.database.kind);
+    let planned = repository.read_only().plan(query, |offset| engine.format_offset(offset)).await?;
+    planned.map_err(|refusal| {
+        anyhow!(refusal.why().unwrap_or("the repository no longer holds it".into()))
+    })
+}
+
 async fn restore(
     agent: &Agent,
     location: &Location,
@@ -52,11 +62,7 @@ async fn restore(
     check: bool,
 ) -> Result<(Epoch, Origin)> {
     let engine = holdfast_engine::engine(query.database.kind);
-    let repository = repository::open_with_api(agent, location).await?.read_only();
-    let planned = repository.plan(query, |offset| engine.format_offset(offset)).await?;
-    let mut recovery = planned.map_err(|refusal| {
-        anyhow!(refusal.why().unwrap_or("the repository no longer holds it".into()))
-    })?;
+    let mut recovery = plan(repository::open_with_api(agent, location).await?, query).await?;
     let (meter, step) = (recovery.meter.clone(), format!("restoring {}", query.database));
     let note = |world: &mut World, percent: Option<u8>| {
         world.progress.measured = percent.map(|percent| Progress { step: step.clone(), percent });

@@ -48,6 +48,9 @@ pub struct Listed {
     pub finished_at: Time,
     /// Its size in the repository.
     pub stored_bytes: u64,
+    /// Whether it builds on earlier backups.
+    #[serde(default)]
+    pub incremental: bool,
 }
 
 /// A time as the API server stores it, which is without a fraction.

@@ -1,13 +1,17 @@
 //! The kind Backup: one backup of one database.
 
+use std::collections::BTreeMap;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::condition::Condition;
-use crate::database::{Kind, ObjectName, Progress};
+use crate::database::{DeletionPolicy, Kind, ObjectName, Progress};
 use crate::instance::Build;
+use crate::restore::{Address, Query};
+use crate::scalar::Scalar;
 
 /// What to back up, and where to.
 #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -18,19 +22,28 @@ use crate::instance::Build;
     category = "holdfast",
     namespaced,
     status = "BackupStatus",
-    doc = "One backup of a database. Deleting this object keeps what it stored.",
+    doc = "One backup of a database. By default, deleting this object keeps what it stored.",
     selectable = ".spec.target.name",
     selectable = ".status.phase",
+    selectable = ".status.drill.phase",
     printcolumn = r#"{"name":"Target","type":"string","jsonPath":".spec.target.name"}"#,
     printcolumn = r#"{"name":"Repository","type":"string","jsonPath":".status.repository"}"#,
     printcolumn = r#"{"name":"Phase","type":"string","jsonPath":".status.phase"}"#,
+    printcolumn = r#"{"name":"Verified","type":"string","jsonPath":".status.conditions[?(@.type==\"Verified\")].status"}"#,
     printcolumn = r#"{"name":"Message","type":"string","priority":1,"jsonPath":".status.conditions[?(@.type==\"Completed\")].message"}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
 )]
-#[schemars(extend("x-kubernetes-validations" = [{
-    "rule": "self == oldSelf",
-    "message": "a Backup describes one run and cannot change: create another",
-}]))]
+#[schemars(extend("x-kubernetes-validations" = [
+    {
+        "rule": "self.target.kind == oldSelf.target.kind && self.target.name == oldSelf.target.name \
+                 && self.method == oldSelf.method \
+                 && self.?maxIncrementals.orValue(0) == oldSelf.?maxIncrementals.orValue(0) \
+                 && (has(self.repository) ? has(oldSelf.repository) && self.repository == oldSelf.repository : !has(oldSelf.repository))",
+        "message": "a Backup describes one run, and only verify and deletionPolicy can change: create another",
+    },
+    chain_rule(),
+]))]
+#[serde(rename_all = "camelCase")]
 pub struct BackupSpec {
     /// The database to back up.
     pub target: Target,
@@ -38,17 +51,61 @@ pub struct BackupSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<ObjectName>")]
     pub repository: Option<String>,
+    #[serde(flatten)]
+    pub manner: Manner,
+    /// Run a restore drill once it is stored. To repeat the drill, turn this off and on again.
+    #[serde(default)]
+    pub verify: bool,
+    /// What deleting this object does to the stored backup: Retain keeps it, and Delete removes it.
+    #[serde(default)]
+    pub deletion_policy: DeletionPolicy,
+}
+
+// How a backup is taken.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Manner {
     /// Full: a copy of the running server's files, with the log that makes them consistent.
+    /// Incremental: only the blocks that differ from the last backup, if it can build on that.
     #[serde(default)]
     pub method: Method,
+    /// How many incremental backups may follow a full one, before the next is full. Default: 6.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = 100))]
+    pub max_incrementals: Option<u8>,
 }
+
+impl Manner {
+    pub fn incrementals_allowed(self) -> u8 {
+        match self.method {
+            Method::Full => 0,
+            Method::Incremental => self.max_incrementals.unwrap_or(6),
+        }
+    }
+}
+
+/// The rule of a [`Manner`], for the struct that it is part of.
+pub(crate) fn chain_rule() -> serde_json::Value {
+    serde_json::json!({
+        "rule": "self.method == 'Incremental' || !has(self.maxIncrementals)",
+        "message": "maxIncrementals is for incremental backups: remove it, or set method to Incremental",
+    })
+}
+
+const ID_TIME: &str = "%Y%m%dT%H%M%SZ";
 
 /// The name in a repository of a backup that starts `now`. Names sort by age.
 pub fn new_id(now: jiff::Timestamp, unique: &str) -> String {
-    format!("{}-{unique:.8}", now.strftime("%Y%m%dT%H%M%SZ"))
+    format!("{}-{unique:.8}", now.strftime(ID_TIME))
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+/// When the backup with this ID was started.
+pub fn time_of(id: &str) -> Option<jiff::Timestamp> {
+    let time = jiff::civil::DateTime::strptime(ID_TIME, id.split_once('-')?.0).ok()?;
+    jiff::tz::Offset::UTC.to_timestamp(time).ok()
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Target {
     /// The database's kind.
     pub kind: Kind,
@@ -57,10 +114,17 @@ pub struct Target {
     pub name: String,
 }
 
+impl Target {
+    pub fn address(&self, namespace: &str) -> Address {
+        Address { namespace: namespace.into(), kind: self.kind, name: self.name.clone() }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub enum Method {
     #[default]
     Full,
+    Incremental,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -86,7 +150,8 @@ pub struct BackupStatus {
     pub observed_generation: Option<i64>,
     /// Pending, Running, and then for good Completed or Failed.
     pub phase: Phase,
-    /// Completed: all of the backup is stored. While it is false, the message says why.
+    /// Completed: all of the backup is stored. Verified: a drill has restored and checked it.
+    /// Pruned, while it is being deleted: the stored backup is gone. Each message says why not.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
     /// How far it is, while it is Running.
@@ -113,6 +178,61 @@ pub struct BackupStatus {
     /// What was stored, once it is Completed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stored: Option<Stored>,
+    /// The restore drill, if spec.verify asks for one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub drill: Option<Drill>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Drill {
+    /// Pending, Running, and then Completed if it passed, or else Failed.
+    pub phase: Phase,
+    /// When it started.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub started_at: Option<Time>,
+    /// When it passed or failed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub finished_at: Option<Time>,
+    /// What it did, if it passed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub result: Option<Proof>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Proof {
+    /// The position up to which it replayed the log.
+    pub position: String,
+    /// How long it took to fetch the backup and replay the log, as a real restore would.
+    pub restore_millis: u64,
+    /// How long it then took to check the content.
+    pub check_millis: u64,
+}
+
+/// What a drill's pod is asked to do.
+#[derive(Serialize, Deserialize)]
+pub struct DrillTask {
+    pub query: Query,
+    /// The database's, if it still exists.
+    pub parameters: BTreeMap<String, Scalar>,
+}
+
+impl Backup {
+    pub fn failed_its_drill(&self) -> bool {
+        self.status
+            .as_ref()
+            .and_then(|status| status.drill.as_ref())
+            .is_some_and(|drill| drill.phase == Phase::Failed)
+    }
+
+    /// Its drill has yet to pass or fail, and still can.
+    pub fn awaits_drill(&self) -> bool {
+        let BackupStatus { phase, drill, .. } = self.status.clone().unwrap_or_default();
+        self.spec.verify
+            && phase != Phase::Failed
+            && !drill.is_some_and(|drill| drill.phase.is_finished())
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -126,6 +246,11 @@ pub struct Stored {
     pub data_bytes: u64,
     /// Its size in the repository.
     pub stored_bytes: u64,
+    /// The size of the volume that the files were on.
+    pub volume_bytes: u64,
+    /// For an incremental backup: the IDs of those that it builds on, the full one first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub parents: Vec<String>,
     /// The position in the log up to which it restores.
     pub position: String,
     /// The server's major version.

@@ -10,6 +10,8 @@ pub const DURABLE: &str = "Durable";
 pub const RECOVERABLE: &str = "Recoverable";
 pub const PROGRESSING: &str = "Progressing";
 pub const COMPLETED: &str = "Completed";
+pub const VERIFIED: &str = "Verified";
+pub const PRUNED: &str = "Pruned";
 
 /// Whether something holds, and why.
 #[derive(Clone, Debug, PartialEq)]
@@ -37,6 +39,28 @@ impl Verdict {
         now: Timestamp,
     ) -> Condition {
         let status = if self.holds { "True" } else { "False" };
+        self.with_status(status, name, previous, generation, now)
+    }
+
+    /// The same for a question that is still open.
+    pub fn to_unknown(
+        &self,
+        name: &str,
+        previous: &[Condition],
+        generation: Option<i64>,
+        now: Timestamp,
+    ) -> Condition {
+        self.with_status("Unknown", name, previous, generation, now)
+    }
+
+    fn with_status(
+        &self,
+        status: &str,
+        name: &str,
+        previous: &[Condition],
+        generation: Option<i64>,
+        now: Timestamp,
+    ) -> Condition {
         let unchanged = find(previous, name).filter(|old| old.status == status);
         Condition {
             type_: name.into(),
@@ -52,6 +76,14 @@ impl Verdict {
 
 pub fn find<'a>(conditions: &'a [Condition], name: &str) -> Option<&'a Condition> {
     conditions.iter().find(|condition| condition.type_ == name)
+}
+
+/// Replaces the condition of the same type, or adds it.
+pub fn set(conditions: &mut Vec<Condition>, condition: Condition) {
+    match conditions.iter_mut().find(|old| old.type_ == condition.type_) {
+        Some(old) => *old = condition,
+        None => conditions.push(condition),
+    }
 }
 
 pub fn is_true(conditions: &[Condition], name: &str) -> bool {

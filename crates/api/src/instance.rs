@@ -86,12 +86,17 @@ pub struct ArchiveTask {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct BackupTask {
     pub id: String,
     /// The run of the agent that was given the task.
     pub agent: String,
     pub repository: Location,
     pub image: Build,
+    /// How many incremental backups may follow a full one. With 0, this one is full.
+    pub max_incrementals: u8,
+    /// The BackupSchedule whose retention it falls under.
+    pub schedule: Option<String>,
 }
 
 /// An image, and the build that its tag stood for.
@@ -196,6 +201,7 @@ pub struct Board {
     pub decision: Option<Decision>,
     pub volumes: Option<VolumeSet>,
     pub switched_by: Option<String>,
+    pub pruned: Option<String>,
     pub kept: Vec<Kept>,
     pub reports: BTreeMap<Ordinal, Report>,
 }
@@ -218,6 +224,7 @@ impl Board {
             decision: decode(map, key::DECISION),
             volumes: decode(map, key::VOLUMES),
             switched_by: text(key::SWITCHED_BY),
+            pruned: text(key::PRUNED),
             kept: kept.filter_map(|name| decode(map, name)).collect(),
             reports: ordinals
                 .filter_map(|ordinal| Some((ordinal, decode(map, &key::report(ordinal))?)))

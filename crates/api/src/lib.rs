@@ -3,6 +3,7 @@
 
 pub mod archive;
 pub mod backup;
+pub mod cloud;
 pub mod condition;
 pub mod database;
 pub mod instance;
@@ -13,7 +14,9 @@ pub mod record;
 pub mod replication;
 pub mod repository;
 pub mod restore;
+pub mod retention;
 pub mod scalar;
+pub mod schedule;
 pub mod volumes;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
@@ -24,12 +27,13 @@ pub use backup::Backup;
 pub use postgres::Postgres;
 pub use repository::Repository;
 pub use restore::Restore;
+pub use schedule::BackupSchedule;
 
 pub const GROUP: &str = "holdfast.dev";
 pub const API_VERSION: &str = "holdfast.dev/v1";
 
 pub fn crds() -> Vec<CustomResourceDefinition> {
-    vec![Postgres::crd(), Repository::crd(), Backup::crd(), Restore::crd()]
+    vec![Postgres::crd(), Repository::crd(), Backup::crd(), BackupSchedule::crd(), Restore::crd()]
 }
 
 /// A short hash that is the same in every build, for telling one content from another.

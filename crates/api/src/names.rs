@@ -5,6 +5,9 @@ use crate::record::Ordinal;
 pub mod label {
     pub const DATABASE: &str = "holdfast.dev/database";
     pub const REPOSITORY: &str = "holdfast.dev/repository";
+    pub const SCHEDULE: &str = "holdfast.dev/schedule";
+    /// The UID of the Backup that a pod works for, since its name may be too long for a label.
+    pub const BACKUP: &str = "holdfast.dev/backup";
     pub const KIND: &str = "holdfast.dev/kind";
     /// The name of the pod.
     pub const INSTANCE: &str = "holdfast.dev/instance";
@@ -44,6 +47,8 @@ pub mod key {
     pub const VOLUMES: &str = "volumes";
     /// The UID of the Restore that last switched the volumes.
     pub const SWITCHED_BY: &str = "switchedBy";
+    /// Changes when something has been removed from a repository, which the primary then lists afresh.
+    pub const PRUNED: &str = "pruned";
     pub const KEPT_PREFIX: &str = "kept-";
     pub const REPORT_PREFIX: &str = "report-";
     /// The one key of the ConfigMap `NAME-config`.
@@ -65,8 +70,8 @@ pub mod path {
     pub const TLS: &str = "/holdfast-tls";
     /// Sockets and generated configuration. It lives as long as the pod.
     pub const RUN: &str = "/holdfast-run";
-    pub const CREDENTIALS: &str = "/holdfast-credentials";
-    pub const ENCRYPTION: &str = "/holdfast-encryption";
+    /// Has a folder for each of a Repository's Secrets, by its name.
+    pub const SECRETS: &str = "/holdfast-secrets";
     /// What a pod writes here becomes its termination message.
     pub const ANSWER: &str = "/dev/termination-log";
 }
@@ -79,6 +84,8 @@ pub mod port {
 }
 
 pub const CONTAINER: &str = "database";
+/// On a Backup whose stored data is deleted with it.
+pub const FINALIZER: &str = "holdfast.dev/stored-backup";
 
 /// The names of one database's objects.
 #[derive(Clone, Copy, Debug)]
@@ -122,6 +129,14 @@ impl Names<'_> {
     /// The pods that look at its source, and at its own archive, before it is created.
     pub fn surveys(self) -> [String; 2] {
         ["source", "archive"].map(|what| format!("{}-{what}-survey", self.0))
+    }
+
+    /// The Repository that a schedule makes where none is named. Its name has 40 characters at most.
+    pub fn own_repository(self) -> String {
+        match self.0.len() {
+            ..=32 => format!("{}-backups", self.0),
+            _ => format!("{:.26}{:.6}-backups", self.0, crate::fingerprint(self.0)),
+        }
     }
 
     pub fn config(self) -> String {

@@ -1,15 +1,18 @@
 //! The kind Repository: a place for backups.
 
+use std::collections::BTreeSet;
+
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::cloud::{Azure, Cloud, Gcs, Oss, S3};
 use crate::condition::Condition;
 use crate::database::{ObjectName, Storage};
 use crate::names;
 
 /// Where the backups are stored.
-#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "holdfast.dev",
     version = "v1",
@@ -26,8 +29,8 @@ use crate::names;
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
 )]
 #[schemars(extend("x-kubernetes-validations" = [{
-    "rule": "has(self.volume) != has(self.s3)",
-    "message": "name one store: set either volume or s3",
+    "rule": "[has(self.volume), has(self.s3), has(self.gcs), has(self.azure), has(self.oss)].filter(set, set).size() == 1",
+    "message": "name one store: set volume, s3, gcs, azure or oss",
 }]))]
 #[serde(rename_all = "camelCase")]
 pub struct RepositorySpec {
@@ -37,6 +40,15 @@ pub struct RepositorySpec {
     /// A bucket of Amazon S3, or of a store with the same API.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub s3: Option<S3>,
+    /// A bucket of Google Cloud Storage.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gcs: Option<Gcs>,
+    /// A container of Azure Blob Storage.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub azure: Option<Azure>,
+    /// A bucket of Alibaba Cloud's Object Storage Service.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub oss: Option<Oss>,
     /// Encrypts what is stored, with age. Keep a copy of the key outside the cluster.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub encryption: Option<Encryption>,
@@ -45,38 +57,12 @@ pub struct RepositorySpec {
     pub read_only: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct S3 {
-    /// The bucket's name. It must exist.
-    #[schemars(length(max = 255), extend("x-kubernetes-validations" = [{
-        "rule": "self.matches('^[A-Za-z0-9][A-Za-z0-9._-]*$')",
-        "message": "must be the bucket's name alone, with no s3:// and no slash: put a path in prefix",
-    }]))]
-    pub bucket: String,
-    /// A folder in the bucket. Default: its top.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(length(max = 512))]
-    pub prefix: Option<String>,
-    /// The bucket's region. Default: us-east-1.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(length(max = 64), extend("x-kubernetes-validations" = [{
-        "rule": "self.matches('^[A-Za-z0-9_-]+$')",
-        "message": "must be a region's name, such as eu-west-1",
-    }]))]
-    pub region: Option<String>,
-    /// The address of a store other than Amazon's. Without a scheme, https is used.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(length(max = 512))]
-    pub endpoint: Option<String>,
-    /// Who to sign in as.
-    pub credentials: Credentials,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Credentials {
-    /// A Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
-    #[schemars(with = "ObjectName")]
-    pub secret: String,
+impl RepositorySpec {
+    /// The store, unless it is a volume.
+    pub fn cloud(&self) -> Option<Cloud<'_>> {
+        let (s3, gcs) = (self.s3.as_ref().map(Cloud::S3), self.gcs.as_ref().map(Cloud::Gcs));
+        s3.or(gcs).or(self.azure.as_ref().map(Cloud::Azure)).or(self.oss.as_ref().map(Cloud::Oss))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -94,7 +80,7 @@ pub struct RepositoryStatus {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     /// Ready: with the current settings it was listed and, unless it is read-only, a test object
-    /// was written, read back and deleted.
+    /// was written, read back and deleted. With workload identity, only a database can try it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
     /// A fingerprint of the settings and Secrets that were last tried.
@@ -110,19 +96,24 @@ pub struct Location {
 }
 
 impl Location {
-    /// The Secret that lets its holder into the store.
-    pub fn credentials_secret(&self) -> String {
-        match &self.spec.s3 {
-            Some(s3) => s3.credentials.secret.clone(),
-            None => names::repository_server(&self.name),
+    /// The Secret that lets its holder into the store. With workload identity there is none.
+    pub fn credentials_secret(&self) -> Option<String> {
+        match self.spec.cloud() {
+            Some(cloud) => cloud.access().credentials.secret.clone(),
+            None => Some(names::repository_server(&self.name)),
         }
+    }
+
+    pub fn authority_secret(&self) -> Option<String> {
+        Some(self.spec.cloud()?.access().ca.as_ref()?.secret.clone())
     }
 
     pub fn encryption_secret(&self) -> Option<String> {
         self.spec.encryption.as_ref().map(|encryption| encryption.secret.clone())
     }
 
-    pub fn secrets(&self) -> impl Iterator<Item = String> {
-        std::iter::once(self.credentials_secret()).chain(self.encryption_secret())
+    pub fn secrets(&self) -> BTreeSet<String> {
+        let named = [self.credentials_secret(), self.authority_secret(), self.encryption_secret()];
+        named.into_iter().flatten().collect()
     }
 }

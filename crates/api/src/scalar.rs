@@ -28,6 +28,11 @@ impl fmt::Display for Scalar {
     }
 }
 
+/// The default of a switch that is on.
+pub(crate) fn yes() -> bool {
+    true
+}
+
 macro_rules! schema {
     ($type:ident, $schema:tt) => {
         impl JsonSchema for $type {
@@ -109,6 +114,29 @@ impl Period {
     }
 }
 
+/// A longer length of time, such as `14d`. A day has 24 hours.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Age(pub String);
+
+schema!(Age, {
+    "type": "string",
+    "maxLength": 32,
+    "x-kubernetes-validations": [{
+        "rule": "self.matches('^([0-9]{1,4}w)?([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$') && self.matches('[1-9]')",
+        "message": "must be a time above zero in weeks, days, hours, minutes or seconds, such as 14d, 2w or 1h30m",
+    }],
+});
+
+impl Age {
+    pub fn duration(&self) -> Result<jiff::SignedDuration, String> {
+        let length = |span: jiff::Span| span.to_duration(jiff::SpanRelativeTo::days_are_24_hours());
+        let length = self.0.parse().and_then(length).ok().filter(|time| time.as_secs() > 0);
+        length.ok_or_else(|| {
+            format!("`{}` is not a time of a second or more: write one such as 90s or 14d", self.0)
+        })
+    }
+}
+
 /// A point in time, with its zone.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Moment(pub String);
@@ -149,6 +177,13 @@ mod tests {
         }
         assert!(read("2026-03-01 09:30").unwrap_err().contains("write 2026-03-01T09:30:00Z"));
         assert!(read("2026-02-30T09:30:00Z").unwrap_err().contains("is not a time"));
+    }
+
+    #[test]
+    fn an_age_has_days_and_weeks_but_no_months() {
+        let seconds = |text: &str| Age(text.into()).duration().ok().map(|time| time.as_secs());
+        assert_eq!(["1w1d", "1h30m", "90s"].map(seconds), [8 * 86_400, 5400, 90].map(Some));
+        assert_eq!(["1mo", "0s", "-1d", "14", ""].map(seconds), [None; 5]);
     }
 
     #[test]

@@ -114,6 +114,11 @@ pub trait Server: Send + Sync {
     async fn recover(&self, recovery: &Recovery) -> Result<Position>;
     /// Reads all of a stopped server's data, and fails if any is damaged.
     async fn check_data(&self) -> Result<()>;
+    /// For a copy that is thrown away afterwards: makes the settings fit an unpacked backup,
+    /// with those of its source's `parameters` that the data cannot do without.
+    async fn prepare_drill(&self, parameters: BTreeMap<String, String>) -> Result<()>;
+    /// Starts such a copy with no link to the outside, and has the server test its own structures.
+    async fn check_content(&self) -> Result<()>;
     async fn back_up(&self, writer: &mut BackupWriter) -> Result<Description>;
 
     async fn history(&self, epoch: Epoch) -> Result<History>;

@@ -148,7 +148,12 @@ pub async fn run(command: &mut Command, input: &str) -> Result<String> {
     }
     let output = child.wait_with_output().await?;
     group.0 = None;
-    let complaint = String::from_utf8_lossy(&output.stderr);
+    // A checker prints its findings as output.
+    let complaint = String::from_utf8_lossy(if output.stderr.is_empty() {
+        &output.stdout
+    } else {
+        &output.stderr
+    });
     let lines: Vec<_> = complaint.lines().map(str::trim).collect();
     ensure!(
         output.status.success(),

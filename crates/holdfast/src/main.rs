@@ -7,7 +7,8 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
-use holdfast_agent::repository;
+use holdfast_agent::{drill, errands};
+use serde_json::from_str;
 
 /// Runs databases on Kubernetes. Linked as `kubectl-holdfast`, it is also `kubectl holdfast`.
 #[derive(Parser)]
@@ -43,10 +44,15 @@ enum Agent {
     CheckRepository { location: String },
     /// Plan the restore that a query asks of a repository, both as JSON
     Survey { location: String, query: String },
+    /// Remove what has expired from a repository, or one backup
+    Prune { location: String, pruning: Vec<String> },
+    /// Restore a backup onto this pod's volume, and check it
+    Drill { location: String, task: Vec<String> },
 }
 
 fn main() -> ExitCode {
     resolve_names_without_modules();
+    return_large_buffers();
     holdfast_net::install_crypto();
     match run(Arguments::parse()) {
         Ok(()) => ExitCode::SUCCESS,
@@ -86,14 +92,20 @@ fn run(Arguments { global, command }: Arguments) -> Result<()> {
             std::fs::copy(std::env::current_exe()?, &partial)?;
             Ok(std::fs::rename(partial, target)?)
         }
-        Command::Agent(Agent::ServeRepository) => block_on(repository::serve()),
+        Command::Agent(Agent::ServeRepository) => block_on(errands::serve()),
         Command::Agent(Agent::CheckRepository { location }) => {
-            block_on(repository::check(&serde_json::from_str(&location)?, &namespace?))
+            block_on(errands::check(&from_str(&location)?, &namespace?))
         }
         Command::Agent(Agent::Survey { location, query }) => {
-            let (location, query) =
-                (serde_json::from_str(&location)?, serde_json::from_str(&query)?);
-            block_on(repository::survey(&location, &namespace?, query))
+            block_on(errands::survey(&from_str(&location)?, &namespace?, from_str(&query)?))
+        }
+        Command::Agent(Agent::Prune { location, pruning }) => block_on(errands::prune(
+            &from_str(&location)?,
+            &namespace?,
+            &from_str(&pruning.concat())?,
+        )),
+        Command::Agent(Agent::Drill { location, task }) => {
+            drill::run(from_str(&location)?, namespace?, from_str(&task.concat())?)
         }
     }
 }
@@ -115,5 +127,15 @@ fn resolve_names_without_modules() {
             // SAFETY: both are valid C strings, and no other thread exists yet.
             unsafe { __nss_configure_lookup(database.as_ptr(), services.as_ptr()) };
         }
+    }
+}
+
+/// Left alone, glibc keeps a backup's buffers for each thread that had one, out of the database's limit.
+fn return_large_buffers() {
+    #[cfg(target_env = "gnu")]
+    #[allow(unsafe_code)]
+    // SAFETY: it takes no pointer, and no other thread exists yet.
+    unsafe {
+        nix::libc::mallopt(nix::libc::M_MMAP_THRESHOLD, 256 << 10);
     }
 }

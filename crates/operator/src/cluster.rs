@@ -34,6 +34,10 @@ pub fn parse<K: DeserializeOwned>(object: &DynamicObject) -> Result<K> {
     parsed.with_context(|| format!("cannot decode {}", object.name_any()))
 }
 
+pub fn erase(object: &impl Serialize) -> Result<DynamicObject> {
+    Ok(serde_json::from_value(serde_json::to_value(object)?)?)
+}
+
 pub struct Cluster {
     client: Client,
     leadership: Arc<Leadership>,
@@ -97,6 +101,14 @@ impl Namespace<'_> {
         };
         items.iter_mut().for_each(|item| item.types = Some(types.clone()));
         Ok(items)
+    }
+
+    /// Leaves out what cannot be decoded.
+    pub async fn list_as<K>(self, selection: &ListParams) -> Result<Vec<K>>
+    where
+        K: kube::Resource<DynamicType = ()> + DeserializeOwned,
+    {
+        Ok(self.list(&resource::<K>(), selection).await?.iter().flat_map(parse).collect())
     }
 
     /// Fails if the name is taken.

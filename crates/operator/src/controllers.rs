@@ -8,13 +8,14 @@ use futures::future::{BoxFuture, join_all};
 use futures::{FutureExt, StreamExt};
 use holdfast_api::database::Kind;
 use holdfast_api::names::label;
-use holdfast_api::{Backup, Repository, Restore};
+use holdfast_api::{Backup, BackupSchedule, Repository, Restore};
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{
     ConfigMap, PersistentVolumeClaim, Pod, Secret, Service, ServiceAccount,
 };
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::api::rbac::v1::{Role, RoleBinding};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::api::{ApiResource, DynamicObject, PartialObjectMeta};
 use kube::runtime::controller::{self, Action, Controller};
 use kube::runtime::reflector::ObjectRef;
@@ -23,7 +24,7 @@ use kube::runtime::watcher;
 use kube::{Api, ResourceExt};
 
 use crate::cluster::resource;
-use crate::{Context, backup, database, objects, repository, restore};
+use crate::{Context, backup, database, objects, repository, restore, schedule};
 
 /// Only metadata is watched, which any object decodes to.
 type Meta = PartialObjectMeta<DynamicObject>;
@@ -80,6 +81,14 @@ pub async fn run(context: Arc<Context>) {
     running.push(drive(&context, backups, resource::<Backup>(), |context, namespace, name| {
         backup::reconcile(context, namespace, name).boxed()
     }));
+    let main = resource::<BackupSchedule>();
+    let mut schedules = controller(&context, main.clone(), label::SCHEDULE, &[resource::<Pod>()]);
+    for neighbour in [resource::<Backup>(), resource::<Repository>()] {
+        schedules = with_neighbours(&context, schedules, main.clone(), neighbour);
+    }
+    running.push(drive(&context, schedules, main, |context, namespace, name| {
+        schedule::reconcile(context, namespace, name).boxed()
+    }));
     let restores = controller(&context, resource::<Restore>(), "", &[]);
     running.push(drive(&context, restores, resource::<Restore>(), |context, namespace, name| {
         restore::reconcile(context, namespace, name).boxed()
@@ -88,9 +97,8 @@ pub async fn run(context: Arc<Context>) {
 }
 
 /// How soon to look again at a run that goes on. The longer it has taken, the less a second matters.
-pub fn pace(object: &DynamicObject) -> Duration {
-    let age =
-        objects::age(&serde_json::json!(object.metadata.creation_timestamp)).unwrap_or_default();
+pub fn pace(since: Option<&Time>) -> Duration {
+    let age = objects::age(&serde_json::json!(since)).unwrap_or_default();
     (age / 20).clamp(Duration::from_millis(500), Duration::from_secs(15))
 }
 

@@ -10,16 +10,22 @@ use holdfast_api::repository::Location;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use kube::api::DynamicObject;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::Context;
+use crate::account::Account;
 use crate::cluster::{Namespace, resource};
 use crate::objects::{self, OWN_USER, Owner};
+
+/// Linux takes none of more than 128 KiB, so a longer one goes in pieces.
+const LONGEST_ARGUMENT: usize = 100_000;
 
 pub struct Errand<'a> {
     pub name: &'a str,
     pub owner: &'a Owner,
     pub location: &'a Location,
+    /// The ServiceAccount of the database that it works for. It runs without one that is gone.
+    pub account: Option<&'a str>,
     /// A subcommand of `holdfast agent`, and what it takes after the repository.
     pub command: &'a str,
     pub argument: Option<String>,
@@ -43,14 +49,39 @@ impl Errand<'_> {
         namespace: Namespace<'_>,
         live: Option<&DynamicObject>,
     ) -> Result<Outcome> {
+        self.advance_with(context, namespace, live, |_| {}).await
+    }
+
+    /// The same, where `adapt` changes the spec of a new pod.
+    pub async fn advance_with(
+        &self,
+        context: &Context,
+        namespace: Namespace<'_>,
+        live: Option<&DynamicObject>,
+        adapt: impl FnOnce(&mut Value),
+    ) -> Result<Outcome> {
         let Some(pod) = live else {
-            namespace.create(&self.pod(context, namespace)?).await?;
+            let mut pod = self.pod(context, namespace)?;
+            adapt(&mut pod.data["spec"]);
+            if let Some(name) = self.account
+                && let Some(account) = Account::find(namespace, name).await?
+            {
+                account.assign(&mut pod);
+            }
+            namespace.create(&pod).await?;
             return Ok(Outcome::Pending(String::new()));
         };
         let ended = &pod.data["status"]["containerStatuses"][0]["state"]["terminated"];
         let outdated =
             pod.annotations().get(annotation::REVISION).is_none_or(|inputs| inputs != self.inputs);
-        if outdated || ended.is_null() && pod.data["status"]["phase"] == "Failed" {
+        // A pod that was evicted or deleted has found out nothing, unless it had finished.
+        let disrupted = pod.metadata.deletion_timestamp.is_some()
+            || pod.data["status"]["reason"] == "Evicted"
+            || objects::condition(pod, "DisruptionTarget")["status"] == "True";
+        if outdated
+            || disrupted && ended["exitCode"] != 0
+            || ended.is_null() && pod.data["status"]["phase"] == "Failed"
+        {
             dismiss(namespace, live).await?;
             return Ok(Outcome::Pending(String::new()));
         }
@@ -65,24 +96,27 @@ impl Errand<'_> {
 
     fn pod(&self, context: &Context, namespace: Namespace) -> Result<DynamicObject> {
         let location = serde_json::to_string(self.location)?;
-        let words = ["agent", self.command, "--namespace", namespace.name, &location];
+        let words = ["agent", self.command, "--namespace", namespace.name, "--", &location];
+        let mut rest = self.argument.as_deref().unwrap_or_default();
+        let pieces = std::iter::from_fn(|| {
+            let piece;
+            (piece, rest) = rest.split_at(rest.floor_char_boundary(LONGEST_ARGUMENT));
+            Some(piece).filter(|piece| !piece.is_empty())
+        });
         // The kubelet expands $(NAME) in arguments, and reads $$ as a plain $.
-        let arguments =
-            words.into_iter().chain(self.argument.as_deref()).map(|word| word.replace('$', "$$"));
+        let arguments = words.into_iter().chain(pieces).map(|word| word.replace('$', "$$"));
         let mut container = objects::own_container("errand", &context.image, arguments.collect());
         container["terminationMessagePolicy"] = json!("FallbackToLogsOnError");
 
-        let secrets = [("credentials", path::CREDENTIALS), ("encryption", path::ENCRYPTION)]
-            .into_iter()
-            .zip(self.location.secrets());
-        let (mounts, volumes): (Vec<_>, Vec<_>) = secrets
-            .map(|((name, folder), secret)| {
-                (
-                    json!({"name": name, "mountPath": folder}),
-                    json!({"name": name, "secret": {"secretName": secret}}),
-                )
-            })
-            .unzip();
+        let mount = |(number, secret): (usize, String)| {
+            let name = format!("secret-{number}");
+            (
+                json!({"name": name, "mountPath": format!("{}/{secret}", path::SECRETS)}),
+                json!({"name": name, "secret": {"secretName": secret}}),
+            )
+        };
+        let (mounts, volumes): (Vec<_>, Vec<_>) =
+            self.location.secrets().into_iter().enumerate().map(mount).unzip();
         container["volumeMounts"] = mounts.into();
         let spec = json!({
             "restartPolicy": "Never",

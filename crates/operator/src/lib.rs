@@ -3,6 +3,7 @@
 //! Watches only say when to look. What a decision rests on is read from the API server at that
 //! moment, so there is no cache to be stale or to grow.
 
+mod account;
 mod backup;
 mod cluster;
 mod controllers;
@@ -12,8 +13,11 @@ pub mod install;
 mod leader;
 mod metrics;
 mod objects;
+mod pruning;
 mod repository;
 mod restore;
+mod schedule;
+mod server_pod;
 
 use std::sync::Arc;
 
@@ -35,12 +39,17 @@ pub struct Options {
     /// This replica's name in the Lease
     #[arg(long, env = "HOLDFAST_POD")]
     identity: String,
+    #[command(flatten)]
+    caps: install::Caps,
 }
 
 struct Context {
     cluster: Cluster,
     image: String,
     metrics: Arc<Metrics>,
+    caps: install::Caps,
+    /// Held from counting what runs until one more is recorded as running.
+    admitting: tokio::sync::Mutex<()>,
 }
 
 /// Runs until it is told to stop, or loses its Lease.
@@ -53,7 +62,13 @@ pub async fn run(options: Options) -> Result<()> {
         Arc::new(Leadership::new(client.clone(), &options.lease_namespace, options.identity));
     let metrics = Arc::new(Metrics::new());
     let cluster = Cluster::new(client, leadership.clone());
-    let context = Arc::new(Context { cluster, image: options.image, metrics: metrics.clone() });
+    let context = Arc::new(Context {
+        cluster,
+        image: options.image,
+        metrics: metrics.clone(),
+        caps: options.caps,
+        admitting: tokio::sync::Mutex::new(()),
+    });
 
     let lead = async {
         leadership.acquire().await;

@@ -3,4 +3,6 @@
 pub mod failover;
 pub mod fleet;
 pub mod recovery;
+pub mod retention;
+pub mod schedule;
 pub mod timers;

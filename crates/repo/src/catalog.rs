@@ -4,15 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
 use futures::{StreamExt, TryStreamExt};
+use holdfast_api::backup;
 use holdfast_api::database::{Kind, Origin, OriginKind};
 use holdfast_api::record::Epoch;
 use holdfast_api::restore::Address;
-use holdfast_plan::recovery::Lineage;
+use holdfast_plan::recovery::{History, Lineage, Unfinished};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::document::Parsed;
 use crate::log::{self, EpochNote};
+use crate::manifest::{Announcement, STARTED};
 use crate::{Manifest, Repository};
 
 const READS_AT_ONCE: usize = 8;
@@ -29,7 +30,7 @@ impl Folder {
         format!("{self}/backups/{id}")
     }
 
-    fn note(&self) -> String {
+    pub(crate) fn note(&self) -> String {
         format!("{self}/lineage.json")
     }
 }
@@ -120,6 +121,28 @@ impl Repository {
     }
 
     pub async fn contents(&self, folder: Folder) -> Result<Contents> {
+        self.read_contents(folder, &[], None).await
+    }
+
+    /// The same in little memory, since one chunk stands for each unbroken run of them. That is
+    /// enough to tell the windows, and no use for a restore.
+    pub async fn outline(&self, folder: Folder) -> Result<Contents> {
+        let epochs = self.folders(&folder.log()).await?;
+        let epoch = epochs.iter().filter_map(|name| Epoch::from_str_radix(name, 16).ok()).max();
+        let epoch = epoch.unwrap_or_default();
+        let note =
+            self.document::<EpochNote>(&folder.epoch_note(epoch)).await?.and_then(Result::ok);
+        let history = History { epoch, forks: note.map(|note| note.forks).unwrap_or_default() };
+        self.read_contents(folder, &[], Some(history)).await
+    }
+
+    /// Also looks for the backups in `known`, whether or not the store lists them.
+    pub(crate) async fn read_contents(
+        &self,
+        folder: Folder,
+        known: &[String],
+        join_in: Option<History>,
+    ) -> Result<Contents> {
         let mut lineage = Lineage { id: folder.lineage.clone(), ..Lineage::default() };
         let mut damage = Vec::new();
         let missing = |name: &str| format!("{name} is missing");
@@ -134,29 +157,47 @@ impl Repository {
         }
 
         let mut manifests = BTreeMap::new();
-        for (id, manifest) in self.backups(&folder).await? {
+        let listed = self.folders(&folder.backup("")).await?;
+        let read = async |id: String| anyhow::Ok((self.manifest(&folder.backup(&id)).await?, id));
+        let ids: BTreeSet<_> = listed.iter().chain(known).cloned().collect();
+        let reads: Vec<_> = ids.into_iter().map(read).collect();
+        let found: Vec<_> =
+            futures::stream::iter(reads).buffered(READS_AT_ONCE).try_collect().await?;
+        for (manifest, id) in found {
             match manifest {
-                Ok(manifest) => {
+                Some(Ok(manifest)) => {
                     lineage.backups.push(manifest.base(&id));
                     manifests.insert(id, manifest);
                 }
-                Err(why) => {
+                Some(Err(why)) => {
                     damage.push(why.clone());
                     lineage.damaged_backups.insert(id, why);
                 }
+                None if listed.contains(&id) => {
+                    lineage.unfinished.extend(self.unfinished(&folder, id).await?)
+                }
+                None => {}
             }
         }
 
-        let log = folder.log();
-        for name in self.store.list(&log).await.with_context(|| format!("cannot list {log}"))? {
-            let Some((epoch, name)) = name.split_once('/') else { continue };
-            let Ok(epoch) = Epoch::from_str_radix(epoch, 16) else { continue };
+        let mut note_name = |name: &str| {
+            let Some((epoch, name)) = name.split_once('/') else { return };
+            let Ok(epoch) = Epoch::from_str_radix(epoch, 16) else { return };
             let chunk = log::parse_chunk_name(epoch, name);
             if chunk.is_some() || name == log::EPOCH_NOTE {
                 lineage.epochs.insert(epoch, None);
             }
-            lineage.chunks.extend(chunk);
-        }
+            let fork = join_in.as_ref().map(|history| history.shares(epoch).unwrap_or(u64::MAX));
+            let last = lineage.chunks.last_mut().zip(fork).zip(chunk);
+            if !last.is_some_and(|((last, fork), chunk)| last.absorb(&chunk, fork)) {
+                lineage.chunks.extend(chunk);
+            }
+        };
+        let log = folder.log();
+        self.store
+            .list(&log, &mut note_name)
+            .await
+            .with_context(|| format!("cannot list {log}"))?;
         // The latest epoch's note has the whole history.
         if let Some(mut latest) = lineage.epochs.last_entry() {
             let name = folder.epoch_note(*latest.key());
@@ -168,16 +209,17 @@ impl Repository {
         Ok(Contents { folder, lineage, manifests, damage })
     }
 
-    /// The backups that have a manifest, by their IDs.
-    pub async fn backups(&self, folder: &Folder) -> Result<Vec<(String, Parsed<Manifest>)>> {
-        let read = async |id: String| {
-            anyhow::Ok(self.manifest(&folder.backup(&id)).await?.map(|manifest| (id, manifest)))
-        };
-        let ids = self.folders(&format!("{folder}/backups")).await?;
-        let reads: Vec<_> = ids.into_iter().map(read).collect();
-        let found: Vec<_> =
-            futures::stream::iter(reads).buffered(READS_AT_ONCE).try_collect().await?;
-        Ok(found.into_iter().flatten().collect())
+    /// `None` for a folder that Holdfast did not make.
+    async fn unfinished(&self, folder: &Folder, id: String) -> Result<Option<Unfinished>> {
+        let announced = self.document(&format!("{}/{STARTED}", folder.backup(&id))).await?;
+        let by_name =
+            backup::time_of(&id).map(|started_at| Announcement { started_at, parents: Vec::new() });
+        let announced = announced.and_then(Result::ok).or(by_name);
+        Ok(announced.map(|Announcement { started_at, parents }| Unfinished {
+            id,
+            started_at,
+            parents,
+        }))
     }
 
     pub(crate) async fn folders(&self, path: &str) -> Result<Vec<String>> {

@@ -58,37 +58,49 @@ pub fn extension(encrypted: bool) -> &'static str {
 }
 
 pub fn encode(plain: &[u8], key: Option<&Key>) -> Result<Vec<u8>> {
-    let compressed = zstd::bulk::compress(plain, LEVEL)?;
-    let Some(key) = key else { return Ok(compressed) };
+    encode_from(plain.len() as u64, key, |out| Ok(out.write_all(plain)?))
+}
+
+/// Encodes the `size` bytes that `fill` writes, which need never be in memory together.
+pub fn encode_from(
+    size: u64,
+    key: Option<&Key>,
+    fill: impl FnOnce(&mut dyn Write) -> Result<()>,
+) -> Result<Vec<u8>> {
+    let compress = |out: &mut dyn Write| {
+        let mut encoder = zstd::Encoder::new(out, LEVEL)?;
+        encoder.set_pledged_src_size(Some(size))?;
+        fill(&mut encoder)?;
+        anyhow::Ok(encoder.finish().map(drop)?)
+    };
+    let mut stored = Vec::with_capacity(largest_encoding(size).try_into()?);
+    let Some(key) = key else { return compress(&mut stored).map(|()| stored) };
     let recipients = key.file()?.to_recipients()?;
     let encryptor =
         Encryptor::with_recipients(recipients.iter().take(1).map(|recipient| &**recipient as _))?;
-    let mut writer = encryptor
-        .wrap_output(Vec::with_capacity(largest_encoding(compressed.len() as u64) as usize))?;
-    writer.write_all(&compressed)?;
+    let mut writer = encryptor.wrap_output(stored)?;
+    compress(&mut writer)?;
     Ok(writer.finish()?)
 }
 
-/// Fails if the object holds more than `limit` bytes.
-pub fn decode(stored: &[u8], limit: u64, key: Option<&Key>) -> Result<Vec<u8>> {
-    let mut decrypted = Vec::new();
-    if let Some(key) = key {
-        let identities = key.file()?.into_identities()?;
-        let reader = Decryptor::new_buffered(stored)?
-            .decrypt(identities.iter().map(|identity| &**identity as _));
-        let mut reader = reader.map_err(|error| match error {
-            DecryptError::NoMatchingKeys => {
-                anyhow!("wrong key: it was encrypted with another one")
-            }
-            other => other.into(),
-        })?;
-        reader.read_to_end(&mut decrypted)?;
-    }
-    let compressed = if key.is_some() { &decrypted } else { stored };
-    let size = zstd::zstd_safe::get_frame_content_size(compressed).ok().flatten();
-    let size = size.context("it is not a zstd frame that states its size")?;
-    ensure!(size <= limit, "it holds {size} bytes, and should hold at most {limit}");
-    Ok(zstd::bulk::decompress(compressed, size.try_into()?)?)
+pub fn decode<'a>(stored: &'a [u8], key: Option<&Key>) -> Result<Box<dyn Read + 'a>> {
+    let Some(key) = key else { return Ok(Box::new(zstd::Decoder::with_buffer(stored)?)) };
+    let identities = key.file()?.into_identities()?;
+    let reader = Decryptor::new_buffered(stored)?
+        .decrypt(identities.iter().map(|identity| &**identity as _));
+    let reader = reader.map_err(|error| match error {
+        DecryptError::NoMatchingKeys => anyhow!("wrong key: it was encrypted with another one"),
+        other => other.into(),
+    })?;
+    Ok(Box::new(zstd::Decoder::new(reader)?))
+}
+
+/// Fails if there are more than `limit` bytes.
+pub fn read_all(content: &mut dyn Read, limit: u64) -> Result<Vec<u8>> {
+    let mut plain = Vec::new();
+    content.take(limit + 1).read_to_end(&mut plain)?;
+    ensure!(plain.len() as u64 <= limit, "it holds more than the {limit} bytes that it should");
+    Ok(plain)
 }
 
 /// An upper bound on the stored size of `size` bytes.

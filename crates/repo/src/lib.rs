@@ -1,12 +1,15 @@
 //! The backup repository: its format, the pipelines that write and read it, and the stores that
 //! hold it. It knows no database engine and no Kubernetes. `docs/repository.md` has the format.
 
+mod blocks;
 mod catalog;
 mod codec;
 mod document;
 mod log;
 mod manifest;
 mod meter;
+mod part;
+mod prune;
 mod recovery;
 mod restore;
 pub mod store;
@@ -63,7 +66,7 @@ impl Repository {
     }
 }
 
-/// How many parts are in memory at once. One more than the cores keeps them busy during uploads.
+/// How many parts are in memory at once. More than the cores keeps them busy during uploads.
 fn parts_in_flight() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from).min(3) + 1
+    std::thread::available_parallelism().map_or(1, usize::from).min(4) + 2
 }

@@ -110,7 +110,10 @@ impl Repository {
 
     pub async fn chunk(&self, folder: &Folder, chunk: Chunk) -> Result<Vec<u8>> {
         let intact = move |stored: &[u8]| digest(stored) == chunk.digest;
-        self.fetch(folder.chunk(&chunk), LARGEST_CHUNK, chunk.key.is_some(), intact).await
+        self.fetch(folder.chunk(&chunk), LARGEST_CHUNK, chunk.key.is_some(), intact, |content| {
+            codec::read_all(content, LARGEST_CHUNK)
+        })
+        .await
     }
 }
 

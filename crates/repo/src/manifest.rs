@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::codec;
 
 pub const STARTED: &str = "started.json";
+pub const CHILD: &str = "child.json";
 pub const MANIFEST: &str = "manifest.json";
 pub const LARGEST_INDEX: u64 = 512 << 20;
 pub const LARGEST_PART: u64 = 64 << 20;
@@ -25,6 +26,9 @@ pub struct Manifest {
     pub description: Description,
     /// The public key that the other objects are encrypted to, if they are.
     pub recipient: Option<String>,
+    /// For an incremental backup: the IDs of those that it builds on, the full one first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub parents: Vec<String>,
     pub data_bytes: u64,
     pub stored_bytes: u64,
     pub(crate) index: Object,
@@ -46,6 +50,24 @@ pub struct Description {
     pub epoch: u64,
     pub log_start: u64,
     pub log_end: u64,
+    /// The schedule that took it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub schedule: Option<String>,
+}
+
+/// Written first, so that retention spares what a running backup builds on.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Announcement {
+    pub started_at: Timestamp,
+    #[serde(default)]
+    pub parents: Vec<String>,
+}
+
+/// Names the last backup that began to build on this one, since a listing may leave that out.
+#[derive(Serialize, Deserialize)]
+pub struct Child {
+    pub id: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -59,9 +81,28 @@ pub struct Object {
 /// The parts of the tar stream, and where each file is in it.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Index {
-    pub parts: Vec<Object>,
+    pub parts: Vec<Part>,
+    /// The pages that hold the hash of each block of each file.
+    #[serde(default)]
+    pub hashes: Vec<Object>,
     pub folders: Vec<String>,
     pub files: Vec<IndexedFile>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Part {
+    /// In an incremental backup, an object of size 0 is not stored.
+    #[serde(flatten)]
+    pub object: Object,
+    /// In an incremental backup: the length of the stream that the object holds the changes of.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub covers: Option<u64>,
+}
+
+impl Part {
+    pub fn length(&self) -> u64 {
+        self.covers.unwrap_or(self.object.size)
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -76,15 +117,34 @@ pub fn index_name(encrypted: bool) -> String {
     format!("index.json.{}", codec::extension(encrypted))
 }
 
-pub fn part_name(number: usize, encrypted: bool) -> String {
-    format!("part-{number:08}.tar.{}", codec::extension(encrypted))
+pub fn part_name(number: usize, incremental: bool, encrypted: bool) -> String {
+    match incremental {
+        false => format!("part-{number:08}.tar.{}", codec::extension(encrypted)),
+        true => format!("changes-{number:08}.{}", codec::extension(encrypted)),
+    }
+}
+
+pub fn hashes_name(number: usize, encrypted: bool) -> String {
+    format!("hashes-{number:08}.{}", codec::extension(encrypted))
+}
+
+/// The folder of the backup `id`, which is of the same lineage as the one in `path`.
+pub fn sibling(path: &str, id: &str) -> String {
+    format!("{}/{id}", path.rsplit_once('/').map_or("", |(backups, _)| backups))
 }
 
 impl Manifest {
     pub fn base(&self, id: &str) -> Base {
         let Description { epoch, log_end, .. } = self.description;
         let end = Position { epoch, offset: log_end };
-        Base { id: id.into(), end, finished_at: self.finished_at, stored_bytes: self.stored_bytes }
+        Base {
+            id: id.into(),
+            end,
+            finished_at: self.finished_at,
+            stored_bytes: self.stored_bytes,
+            parents: self.parents.clone(),
+            schedule: self.description.schedule.clone(),
+        }
     }
 }
 
@@ -92,11 +152,12 @@ impl Index {
     /// Accepts only an index whose files lie inside the target folder and inside the stream.
     pub fn parse(json: &[u8]) -> Result<Self> {
         let index: Index = serde_json::from_slice(json).context("the index is damaged")?;
+        let parts = index.parts.iter().flat_map(|part| [part.object.size, part.length()]);
         ensure!(
-            index.parts.iter().all(|part| part.size <= LARGEST_PART),
+            parts.chain(index.hashes.iter().map(|page| page.size)).all(|size| size <= LARGEST_PART),
             "the index is damaged: a part is too large"
         );
-        let length: u64 = index.parts.iter().map(|part| part.size).sum();
+        let length: u64 = index.parts.iter().map(Part::length).sum();
         let mut previous_end = 0;
         for file in &index.files {
             let end = file

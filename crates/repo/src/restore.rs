@@ -1,16 +1,18 @@
 //! Reading a backup: its parts are fetched, checked and written to their files in parallel.
 
 use std::fs::{DirBuilder, File, OpenOptions};
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::io::Read;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use futures::{StreamExt, TryStreamExt};
 use tokio::task::spawn_blocking;
 
 use crate::document::Parsed;
 use crate::manifest::{self, Index, Manifest, Object};
+use crate::part::{self, Target};
 use crate::{Meter, Repository, codec};
 
 impl Repository {
@@ -29,27 +31,54 @@ impl Repository {
         Ok(())
     }
 
-    /// Writes a backup's files into `target`, which must hold none of them, and syncs them.
+    /// The folders and the manifests of these parents of the backup in `path`.
+    pub(crate) async fn chain(
+        &self,
+        path: &str,
+        parents: &[String],
+    ) -> Result<Parsed<Vec<(String, Manifest)>>> {
+        let mut chain = Vec::new();
+        for id in parents {
+            let path = manifest::sibling(path, id);
+            match self.manifest(&path).await?.unwrap_or(Err("it is gone".into())) {
+                Ok(manifest) => chain.push((path, manifest)),
+                Err(why) => {
+                    return Ok(Err(format!(
+                        "it builds on the backup {id}, which cannot be used: {why}"
+                    )));
+                }
+            }
+        }
+        Ok(Ok(chain))
+    }
+
+    /// Writes a backup's files into `folder`, which must hold none of them, and syncs them.
     pub async fn restore(
         &self,
         path: &str,
         manifest: &Manifest,
-        target: &Path,
+        folder: &Path,
         meter: &Meter,
     ) -> Result<()> {
-        let target: Arc<Path> = target.into();
-        self.read_backup(path, manifest, Some(target.clone()), meter).await?;
-        spawn_blocking(move || anyhow::Ok(nix::unistd::syncfs(File::open(&target)?)?)).await?
+        let parents = self.chain(path, &manifest.parents).await?.map_err(|why| anyhow!(why))?;
+        let index = Arc::new(self.index(path, manifest).await?);
+        let sizes = index.files.iter().map(|file| (file.path.clone(), file.size)).collect();
+        let target = Arc::new(Target { folder: folder.into(), sizes });
+        let (wanted, folder) = (index.clone(), folder.to_owned());
+        let folder = spawn_blocking(move || create_files(&wanted, &folder)).await??;
+
+        // Each block ends up as the last backup that holds it has it. The full one is most of the work.
+        let mut meters = std::iter::once(meter.clone());
+        for (path, manifest) in &parents {
+            let index = Arc::new(self.index(path, manifest).await?);
+            self.read_parts(path, manifest, index, &target, &meters.next().unwrap_or_default())
+                .await?;
+        }
+        self.read_parts(path, manifest, index, &target, &meters.next().unwrap_or_default()).await?;
+        spawn_blocking(move || nix::unistd::syncfs(folder).context("cannot sync the files")).await?
     }
 
-    /// With no `target`, only checks what it reads.
-    pub(crate) async fn read_backup(
-        &self,
-        path: &str,
-        manifest: &Manifest,
-        target: Option<Arc<Path>>,
-        meter: &Meter,
-    ) -> Result<()> {
+    pub(crate) async fn index(&self, path: &str, manifest: &Manifest) -> Result<Index> {
         self.check_key(manifest)?;
         ensure!(
             manifest.index.size <= manifest::LARGEST_INDEX,
@@ -57,55 +86,60 @@ impl Repository {
         );
         let encrypted = manifest.recipient.is_some();
         let name = format!("{path}/{}", manifest::index_name(encrypted));
-        let index = Arc::new(Index::parse(
-            &self.fetch_exactly(name, manifest.index.clone(), encrypted).await?,
-        )?);
-        if let Some(target) = target.clone() {
-            let index = index.clone();
-            spawn_blocking(move || create_files(&index, &target)).await??;
-        }
+        Index::parse(&self.fetch_whole(name, manifest.index.clone(), encrypted).await?)
+    }
 
-        let mut offset = 0;
+    pub(crate) async fn read_parts(
+        &self,
+        path: &str,
+        manifest: &Manifest,
+        index: Arc<Index>,
+        target: &Arc<Target>,
+        meter: &Meter,
+    ) -> Result<()> {
+        let (encrypted, mut offset) = (manifest.recipient.is_some(), 0);
         let parts = index.parts.clone().into_iter().enumerate().map(|(number, part)| {
-            let start = offset;
-            offset += part.size;
-            let name = format!("{path}/{}", manifest::part_name(number, encrypted));
+            let (start, length, object) = (offset, part.length(), part.object.clone());
+            offset += length;
+            let name =
+                format!("{path}/{}", manifest::part_name(number, part.covers.is_some(), encrypted));
             let (index, target) = (index.clone(), target.clone());
             async move {
-                let plain = self.fetch_exactly(name, part, encrypted).await?;
-                meter.advance(plain.len() as u64);
-                let Some(target) = target else { return Ok(()) };
-                spawn_blocking(move || write_part(&index, start, &plain, &target)).await?
+                if object.size > 0 {
+                    let unpack = move |content: &mut dyn Read| {
+                        part::unpack(content, &part, start, &index, &target)
+                    };
+                    self.fetch(name, object.size, encrypted, matches(object), unpack).await?;
+                }
+                meter.advance(length);
+                Ok(())
             }
         });
         futures::stream::iter(parts).buffer_unordered(crate::parts_in_flight()).try_collect().await
     }
 
-    async fn fetch_exactly(
+    pub(crate) async fn fetch_whole(
         &self,
         name: String,
         object: Object,
         encrypted: bool,
     ) -> Result<Vec<u8>> {
-        let Object { size, sha256 } = object;
-        let intact = move |stored: &[u8]| codec::sha256(stored) == sha256;
-        let plain = self.fetch(name.clone(), size, encrypted, intact).await?;
-        ensure!(
-            plain.len() as u64 == size,
-            "{name} holds {} bytes in place of {size}",
-            plain.len()
-        );
-        Ok(plain)
+        let size = object.size;
+        self.fetch(name, size, encrypted, matches(object), move |content| {
+            codec::read_all(content, size)
+        })
+        .await
     }
 
-    /// The content of an object, which is at most `limit` bytes.
-    pub(crate) async fn fetch(
+    /// Gives `consume` the content of an object, which is at most `limit` bytes.
+    pub(crate) async fn fetch<T: Send + 'static>(
         &self,
         name: String,
         limit: u64,
         encrypted: bool,
         intact: impl FnOnce(&[u8]) -> bool + Send + 'static,
-    ) -> Result<Vec<u8>> {
+        consume: impl FnOnce(&mut dyn Read) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         let key = self.key.clone().filter(|_| encrypted);
         ensure!(key.is_some() == encrypted, "{name} is encrypted, and no key is named");
         let stored = self.store.get(&name, codec::largest_encoding(limit)).await;
@@ -113,14 +147,20 @@ impl Repository {
         let stored = stored.with_context(|| format!("{name} is missing from the repository"))?;
         spawn_blocking(move || {
             ensure!(intact(&stored), "{name} is damaged: its SHA-256 has changed");
-            codec::decode(&stored, limit, key.as_ref())
-                .with_context(|| format!("cannot decode {name}"))
+            codec::decode(&stored, key.as_ref())
+                .and_then(|mut content| consume(&mut content))
+                .with_context(|| format!("cannot unpack {name}"))
         })
         .await?
     }
 }
 
-fn create_files(index: &Index, target: &Path) -> Result<()> {
+fn matches(object: Object) -> impl FnOnce(&[u8]) -> bool {
+    move |stored| codec::sha256(stored) == object.sha256
+}
+
+/// Returns the open folder. A sync reports only the errors that came after it was opened.
+fn create_files(index: &Index, target: &Path) -> Result<File> {
     for folder in std::iter::once("").chain(index.folders.iter().map(String::as_str)) {
         let created = DirBuilder::new().recursive(true).mode(0o700).create(target.join(folder));
         created.with_context(|| format!("cannot create the folder {folder:?}"))?;
@@ -131,22 +171,9 @@ fn create_files(index: &Index, target: &Path) -> Result<()> {
             .create_new(true)
             .mode(0o600)
             .open(target.join(&file.path));
-        created.with_context(|| format!("cannot create {:?}", file.path))?;
+        created
+            .and_then(|created| created.set_len(file.size))
+            .with_context(|| format!("cannot create {:?}", file.path))?;
     }
-    Ok(())
-}
-
-/// Writes what the stream holds from `start` on to the files that it belongs to.
-fn write_part(index: &Index, start: u64, plain: &[u8], target: &Path) -> Result<()> {
-    let end = start + plain.len() as u64;
-    let first = index.files.partition_point(|file| file.offset + file.size <= start);
-    for file in index.files[first..].iter().take_while(|file| file.offset < end) {
-        let (from, to) = (file.offset.max(start), (file.offset + file.size).min(end));
-        let content = &plain[(from - start) as usize..(to - start) as usize];
-        let opened = OpenOptions::new().write(true).open(target.join(&file.path));
-        opened
-            .and_then(|opened| opened.write_all_at(content, from - file.offset))
-            .with_context(|| format!("cannot write {:?}", file.path))?;
-    }
-    Ok(())
+    Ok(File::open(target)?)
 }

@@ -1,9 +1,12 @@
 //! Reading back all that a lineage holds.
 
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow};
 use futures::StreamExt;
 use holdfast_plan::recovery::Chunk;
 
-use crate::{Contents, Meter, Repository};
+use crate::{Contents, Manifest, Meter, Repository, manifest};
 
 impl Contents {
     /// What [`Repository::verify`] adds to its meter.
@@ -25,7 +28,7 @@ impl Repository {
         let (Contents { folder, lineage, .. }, mut problems) = (contents, contents.damage.clone());
         for (id, manifest) in &contents.manifests {
             let path = folder.backup(id);
-            if let Err(error) = self.read_backup(&path, manifest, None, meter).await {
+            if let Err(error) = self.verify_backup(&path, manifest, meter).await {
                 problems.push(format!("the backup {path}: {error:#}"));
             }
         }
@@ -56,5 +59,15 @@ impl Repository {
             )
         }));
         problems
+    }
+
+    async fn verify_backup(&self, path: &str, manifest: &Manifest, meter: &Meter) -> Result<()> {
+        self.chain(path, &manifest.parents).await?.map_err(|why| anyhow!(why))?;
+        let (index, encrypted) = (self.index(path, manifest).await?, manifest.recipient.is_some());
+        for (number, page) in index.hashes.iter().enumerate() {
+            let name = format!("{path}/{}", manifest::hashes_name(number, encrypted));
+            self.fetch_whole(name, page.clone(), encrypted).await?;
+        }
+        self.read_parts(path, manifest, Arc::new(index), &Arc::default(), meter).await
     }
 }

@@ -2,25 +2,23 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use jiff::Timestamp;
-use tokio::task::JoinHandle;
+use tokio::task::{JoinHandle, spawn_blocking};
 
-use crate::manifest::{self, Description, Index, IndexedFile, Manifest, Object};
+use crate::blocks::{BLOCK_BYTES, HASHES_PER_PAGE, Hash, Parent};
+use crate::manifest::{
+    self, Announcement, Child, Description, Index, IndexedFile, Manifest, Object, Part,
+};
+use crate::part::{self, Packed, Piece, Source};
 use crate::{Meter, Repository, codec};
 
 const PART_BYTES: u64 = 8 << 20;
 /// Bounds the files that are open at once.
 const PIECES_PER_PART: usize = 400;
-const BLOCK: u64 = 512;
-
-enum Piece {
-    Bytes(Vec<u8>),
-    Range { file: Arc<File>, offset: u64, size: u64 },
-}
+const TAR_BLOCK: u64 = 512;
 
 pub struct BackupWriter {
     repository: Repository,
@@ -28,34 +26,62 @@ pub struct BackupWriter {
     /// Counts what is stored. Whoever adds the files says how much to expect.
     pub meter: Meter,
     started_at: Timestamp,
+    parent: Option<Parent>,
     index: Index,
     /// The part that is being filled.
     pieces: Vec<Piece>,
     part_size: u64,
     stream_size: u64,
     stored_bytes: u64,
-    /// Each yields a part and its stored size, in the stream's order.
-    uploads: VecDeque<JoinHandle<Result<(Object, u64)>>>,
+    /// In the stream's order.
+    uploads: VecDeque<JoinHandle<Result<Uploaded>>>,
+    /// The page of hashes that is being filled.
+    hashes: Vec<Hash>,
+    /// The manifest has been sent, and may arrive whatever the answer was.
+    committed: bool,
+}
+
+struct Uploaded {
+    part: Part,
+    hashes: Vec<Hash>,
+    stored_bytes: u64,
 }
 
 impl Repository {
-    /// Announces a backup in the folder `path`, which must be new.
-    pub async fn begin_backup(&self, path: &str) -> Result<BackupWriter> {
-        let started_at = Timestamp::now();
-        let announcement = serde_json::json!({"startedAt": started_at});
-        self.put_document(&format!("{path}/{}", manifest::STARTED), &announcement).await?;
-        Ok(BackupWriter {
+    /// Announces a backup in the folder `path`, which must be new. It builds on the newest one
+    /// beside it, unless that would make more than `max_incrementals` in a row.
+    pub async fn begin_backup(&self, path: &str, max_incrementals: u8) -> Result<BackupWriter> {
+        let writer = BackupWriter {
             repository: self.clone(),
             path: path.into(),
             meter: Meter::default(),
-            started_at,
+            started_at: Timestamp::now(),
+            parent: Parent::choose(self, path, max_incrementals).await?,
             index: Index::default(),
             pieces: Vec::new(),
             part_size: 0,
             stream_size: 0,
             stored_bytes: 0,
             uploads: VecDeque::new(),
-        })
+            hashes: Vec::new(),
+            committed: false,
+        };
+        let announcement =
+            Announcement { started_at: writer.started_at, parents: writer.parents() };
+        self.put_document(&format!("{path}/{}", manifest::STARTED), &announcement).await?;
+        if let Some(parent) = announcement.parents.last() {
+            let child = Child { id: path.rsplit('/').next().unwrap_or_default().into() };
+            self.put_document(
+                &format!("{}/{}", manifest::sibling(path, parent), manifest::CHILD),
+                &child,
+            )
+            .await?;
+        }
+        Ok(writer)
+    }
+
+    async fn put_object(&self, name: &str, stored: Vec<u8>) -> Result<()> {
+        self.store.put(name, stored.into()).await.with_context(|| format!("cannot store {name}"))
     }
 }
 
@@ -67,24 +93,13 @@ impl BackupWriter {
     }
 
     pub async fn add_bytes(&mut self, path: &str, content: Vec<u8>) -> Result<()> {
-        self.begin_file(path, content.len() as u64).await?;
-        self.push(Piece::Bytes(content)).await?;
-        self.pad().await
+        self.add(path, content.len() as u64, Source::Memory(content)).await
     }
 
     /// Adds a file at the size that it has now. It is read later, by [`Self::flush`] at the latest;
     /// if it has shrunk by then, zeros stand for the rest.
     pub async fn add_file(&mut self, path: &str, file: File) -> Result<()> {
-        let total = file.metadata()?.len();
-        self.begin_file(path, total).await?;
-        let file = Arc::new(file);
-        let mut offset = 0;
-        while offset < total {
-            let size = (total - offset).min(PART_BYTES - self.part_size);
-            self.push(Piece::Range { file: file.clone(), offset, size }).await?;
-            offset += size;
-        }
-        self.pad().await
+        self.add(path, file.metadata()?.len(), Source::File(file)).await
     }
 
     /// Returns once all that was added has been read and stored.
@@ -94,37 +109,64 @@ impl BackupWriter {
     }
 
     /// Stores the manifest, which makes the backup exist.
-    pub async fn finish(mut self, description: Description) -> Result<Manifest> {
-        self.push(Piece::Bytes(vec![0; 2 * BLOCK as usize])).await?;
+    pub async fn finish(&mut self, description: Description) -> Result<Manifest> {
+        self.push(Piece::Framing(vec![0; 2 * TAR_BLOCK as usize])).await?;
         self.flush().await?;
+        self.store_hashes(self.hashes.len()).await?;
 
-        let encrypted = self.repository.key.is_some();
         let json = serde_json::to_vec(&self.index)?;
         ensure!(
             json.len() as u64 <= manifest::LARGEST_INDEX,
             "the backup has too many files to be restored"
         );
-        let name = format!("{}/{}", self.path, manifest::index_name(encrypted));
-        let (index, index_bytes) =
-            store(self.repository.clone(), name, vec![Piece::Bytes(json)]).await?;
+        let index = self.store(manifest::index_name(self.repository.key.is_some()), json).await?;
+        let parents = self.parents();
+        self.repository.chain(&self.path, &parents).await?.map_err(|why| anyhow!(why))?;
         let manifest = Manifest {
             started_at: self.started_at,
             finished_at: Timestamp::now(),
             description,
             recipient: self.repository.key.as_ref().and_then(|key| key.name().cloned()),
+            parents,
             data_bytes: self.index.files.iter().map(|file| file.size).sum(),
-            stored_bytes: self.stored_bytes + index_bytes,
+            stored_bytes: self.stored_bytes,
             index,
         };
+        self.committed = true;
         let name = format!("{}/{}", self.path, manifest::MANIFEST);
         self.repository.put_document(&name, &manifest).await?;
         Ok(manifest)
     }
 
-    async fn begin_file(&mut self, path: &str, size: u64) -> Result<()> {
-        self.add_header(path, tar::EntryType::Regular, size).await?;
-        self.index.files.push(IndexedFile { path: path.into(), offset: self.stream_size, size });
-        Ok(())
+    /// Removes what a backup that has failed has stored, so that it does not fill the store.
+    pub async fn discard(mut self) -> Result<()> {
+        futures::future::join_all(self.uploads.iter_mut()).await;
+        if self.committed { Ok(()) } else { self.repository.remove_backup(&self.path).await }
+    }
+
+    fn parents(&self) -> Vec<String> {
+        self.parent.as_ref().map(|parent| parent.chain.clone()).unwrap_or_default()
+    }
+
+    async fn add(&mut self, path: &str, total: u64, source: Source) -> Result<()> {
+        self.add_header(path, tar::EntryType::Regular, total).await?;
+        let file = IndexedFile { path: path.into(), offset: self.stream_size, size: total };
+        self.index.files.push(file);
+        let (source, mut offset) = (Arc::new(source), 0);
+        while offset < total {
+            let size =
+                (total - offset).min((PART_BYTES - self.part_size).next_multiple_of(BLOCK_BYTES));
+            let known = match &mut self.parent {
+                Some(parent) => parent.hashes(path, offset, size).await?,
+                None => Vec::new(),
+            };
+            self.push(Piece::Content { source: source.clone(), offset, size, known }).await?;
+            offset += size;
+        }
+        match self.stream_size.next_multiple_of(TAR_BLOCK) - self.stream_size {
+            0 => Ok(()),
+            missing => self.push(Piece::Framing(vec![0; missing as usize])).await,
+        }
     }
 
     async fn add_header(&mut self, path: &str, kind: tar::EntryType, size: u64) -> Result<()> {
@@ -137,23 +179,12 @@ impl BackupWriter {
         // Given no content, the builder writes only the header, with the extension for a long name.
         let mut builder = tar::Builder::new(Vec::new());
         builder.append_data(&mut header, path, std::io::empty())?;
-        self.push(Piece::Bytes(std::mem::take(builder.get_mut()))).await
-    }
-
-    async fn pad(&mut self) -> Result<()> {
-        match self.stream_size.next_multiple_of(BLOCK) - self.stream_size {
-            0 => Ok(()),
-            missing => self.push(Piece::Bytes(vec![0; missing as usize])).await,
-        }
+        self.push(Piece::Framing(std::mem::take(builder.get_mut()))).await
     }
 
     async fn push(&mut self, piece: Piece) -> Result<()> {
         self.part_size += piece.size();
         self.stream_size += piece.size();
-        ensure!(
-            self.part_size <= manifest::LARGEST_PART,
-            "too much content for one part: add it as a file"
-        );
         self.pieces.push(piece);
         if self.part_size >= PART_BYTES || self.pieces.len() >= PIECES_PER_PART {
             self.cut_part().await?;
@@ -166,12 +197,21 @@ impl BackupWriter {
             return Ok(());
         }
         self.await_uploads(crate::parts_in_flight() - 1).await?;
-        let number = self.index.parts.len() + self.uploads.len();
+        let (repository, incremental) = (self.repository.clone(), self.parent.is_some());
+        let (number, key) = (self.index.parts.len() + self.uploads.len(), repository.key.clone());
         let name =
-            format!("{}/{}", self.path, manifest::part_name(number, self.repository.key.is_some()));
+            format!("{}/{}", self.path, manifest::part_name(number, incremental, key.is_some()));
         self.part_size = 0;
         let pieces = std::mem::take(&mut self.pieces);
-        self.uploads.push_back(tokio::spawn(store(self.repository.clone(), name, pieces)));
+        self.uploads.push_back(tokio::spawn(async move {
+            let Packed { part, hashes, stored } =
+                spawn_blocking(move || part::pack(&pieces, incremental, key.as_ref())).await??;
+            let stored_bytes = stored.len() as u64;
+            if stored_bytes > 0 {
+                repository.put_object(&name, stored).await?;
+            }
+            Ok(Uploaded { part, hashes, stored_bytes })
+        }));
         Ok(())
     }
 
@@ -179,12 +219,40 @@ impl BackupWriter {
         while self.uploads.len() > leave
             && let Some(upload) = self.uploads.pop_front()
         {
-            let (part, stored_bytes) = upload.await??;
-            self.meter.advance(part.size);
+            let Uploaded { part, hashes, stored_bytes } = upload.await??;
+            self.meter.advance(part.length());
             self.index.parts.push(part);
             self.stored_bytes += stored_bytes;
+            self.hashes.extend(hashes);
+            if self.hashes.len() > HASHES_PER_PAGE {
+                self.store_hashes(HASHES_PER_PAGE).await?;
+            }
         }
         Ok(())
+    }
+
+    async fn store_hashes(&mut self, count: usize) -> Result<()> {
+        let name = manifest::hashes_name(self.index.hashes.len(), self.repository.key.is_some());
+        let page = self.hashes[..count].as_flattened().to_vec();
+        self.hashes.drain(..count);
+        let page = self.store(name, page).await?;
+        self.index.hashes.push(page);
+        Ok(())
+    }
+
+    async fn store(&mut self, name: String, content: Vec<u8>) -> Result<Object> {
+        let key = self.repository.key.clone();
+        let (object, stored) = spawn_blocking(move || {
+            let stored = codec::encode(&content, key.as_ref())?;
+            anyhow::Ok((
+                Object { size: content.len() as u64, sha256: codec::sha256(&stored) },
+                stored,
+            ))
+        })
+        .await??;
+        self.stored_bytes += stored.len() as u64;
+        self.repository.put_object(&format!("{}/{name}", self.path), stored).await?;
+        Ok(object)
     }
 }
 
@@ -192,52 +260,4 @@ impl Drop for BackupWriter {
     fn drop(&mut self) {
         self.uploads.iter().for_each(JoinHandle::abort);
     }
-}
-
-impl Piece {
-    fn size(&self) -> u64 {
-        match self {
-            Piece::Bytes(bytes) => bytes.len() as u64,
-            Piece::Range { size, .. } => *size,
-        }
-    }
-
-    /// Fills `buffer`, which holds zeros and has this piece's size.
-    fn read(&self, mut buffer: &mut [u8]) -> std::io::Result<()> {
-        match self {
-            Piece::Bytes(bytes) => buffer.copy_from_slice(bytes),
-            Piece::Range { file, offset, .. } => {
-                let mut offset = *offset;
-                while let count @ 1.. = file.read_at(buffer, offset)? {
-                    buffer = &mut buffer[count..];
-                    offset += count as u64;
-                }
-            }
-        }
-        Ok(())
-    }
-}
-
-async fn store(repository: Repository, name: String, pieces: Vec<Piece>) -> Result<(Object, u64)> {
-    let key = repository.key.clone();
-    let (object, stored) = tokio::task::spawn_blocking(move || {
-        let size: u64 = pieces.iter().map(Piece::size).sum();
-        let mut plain = vec![0; size as usize];
-        let mut filled = 0;
-        for piece in pieces {
-            let end = filled + piece.size() as usize;
-            piece.read(&mut plain[filled..end]).context("cannot read the database's files")?;
-            filled = end;
-        }
-        let stored = codec::encode(&plain, key.as_ref())?;
-        anyhow::Ok((Object { size, sha256: codec::sha256(&stored) }, stored))
-    })
-    .await??;
-    let stored_bytes = stored.len() as u64;
-    repository
-        .store
-        .put(&name, stored.into())
-        .await
-        .with_context(|| format!("cannot store {name}"))?;
-    Ok((object, stored_bytes))
 }

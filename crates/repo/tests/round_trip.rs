@@ -53,7 +53,7 @@ impl Fixture {
     }
 
     async fn back_up(&self, repository: &Repository) {
-        let mut writer = repository.begin_backup(BACKUP).await.unwrap();
+        let mut writer = repository.begin_backup(BACKUP, 0).await.unwrap();
         writer.add_folder("data").await.unwrap();
         for (number, (name, content)) in files().into_iter().enumerate() {
             let source = self.path(&number.to_string());
@@ -150,7 +150,7 @@ async fn after_a_rotation_the_first_key_encrypts_and_both_decrypt() {
 #[tokio::test]
 async fn a_read_only_repository_takes_no_write() {
     let fixture = Fixture::new(None);
-    let error = fixture.repository().read_only().begin_backup(BACKUP).await.err().unwrap();
+    let error = fixture.repository().read_only().begin_backup(BACKUP, 0).await.err().unwrap();
     assert!(format!("{error:#}").contains("read-only"));
     assert_eq!(fs::read_dir(fixture.path("store")).unwrap().count(), 0);
 }
@@ -186,7 +186,7 @@ async fn a_file_that_shrinks_while_it_is_read_is_padded() {
     let fixture = Fixture::new(None);
     let repository = fixture.repository();
     fs::write(fixture.path("source"), b"abcdef").unwrap();
-    let mut writer = repository.begin_backup(BACKUP).await.unwrap();
+    let mut writer = repository.begin_backup(BACKUP, 0).await.unwrap();
     writer.add_file("f", File::open(fixture.path("source")).unwrap()).await.unwrap();
     fs::write(fixture.path("source"), b"abc").unwrap();
     writer.finish(Description::default()).await.unwrap();
@@ -214,13 +214,9 @@ async fn a_served_volume_admits_only_its_own_certificates() {
     fixture.restore(&repository).await.unwrap();
     assert_holds_the_files(&fixture.path("out"));
     assert_eq!(repository.databases().await.unwrap()[0].to_string(), "ns/db");
-    assert!(
-        store
-            .list("ns/Postgres/db")
-            .await
-            .unwrap()
-            .contains(&"lineage/backups/1/manifest.json".into())
-    );
+    let mut names = Vec::new();
+    store.list("ns/Postgres/db", &mut |name| names.push(name.to_owned())).await.unwrap();
+    assert!(names.is_sorted() && names.contains(&"lineage/backups/1/manifest.json".into()));
 
     let stranger = holdfast_net::Identity { authority: own.authority, ..issue() };
     let stranger =

@@ -1,4 +1,4 @@
-//! `cargo xtask demo`: takes a database through a dropped table and the loss of its node.
+//! `cargo xtask demo`: takes a database through a drill, a dropped table and the loss of its node.
 
 use std::time::Instant;
 
@@ -11,6 +11,7 @@ const DIGEST: &str = "SELECT count(*) || ' rows, md5 ' || md5(string_agg(orders:
 async fn main() {
     let sandbox = Sandbox::kept(NAMESPACE).await;
     let orders = create(&sandbox).await;
+    prove_a_backup(&sandbox).await;
     drop_a_table(&orders).await;
     lose_a_node(&orders).await;
 
@@ -42,6 +43,16 @@ async fn create(sandbox: &Sandbox) -> Database<'_> {
     orders.sql("CREATE TABLE orders AS SELECT id, md5(random()::text) AS item FROM generate_series(1, 100000) id").await;
     println!("  orders has {}", orders.sql(DIGEST).await[0]);
     orders
+}
+
+async fn prove_a_backup(sandbox: &Sandbox) {
+    step("Take a backup, and prove it by restoring it onto a throwaway volume");
+    holdfast(sandbox, &["backup", "orders", "--incremental", "--verify"]).await;
+    step("Have that done every night");
+    apply(sandbox, "backup-schedule.yaml").await;
+    sandbox.wait_for("BackupSchedule", "orders-nightly", "Ready", "Scheduled", "").await;
+    let schedule = sandbox.get("BackupSchedule", "orders-nightly").await.unwrap();
+    println!("  The next run is at {}.", schedule["status"]["nextRunAt"].as_str().unwrap());
 }
 
 async fn drop_a_table(orders: &Database<'_>) {

@@ -91,12 +91,31 @@ async fn a_wrong_spec_is_refused_with_the_field_and_the_mend() {
     .await;
     let s3 = |bucket: &str| json!({"bucket": bucket, "credentials": {"secret": "aws"}});
     for (spec, expected) in [
-        (json!({}), ["spec", "either volume or s3"]),
-        (json!({"volume": {"size": "1Gi"}, "s3": s3("b")}), ["spec", "either volume or s3"]),
+        (json!({}), ["spec", "name one store"]),
+        (json!({"volume": {"size": "1Gi"}, "s3": s3("b")}), ["spec", "name one store"]),
         (json!({"s3": s3("s3://b/p")}), ["spec.s3.bucket", "put a path in prefix"]),
         (json!({"s3": {"bucket": "b"}}), ["spec.s3.credentials", "Required"]),
+        (
+            json!({"gcs": {"bucket": "b", "credentials": {}}}),
+            ["spec.gcs.credentials", "either name a secret"],
+        ),
     ] {
         assert_refused(&sandbox, Sandbox::manifest("Repository", "main", spec), &expected).await;
+    }
+    for (field, value, mend) in [
+        ("schedule", json!("0 0 3 * * *"), "leave out seconds"),
+        ("schedule", json!("TZ=UTC 0 3 * * *"), "five cron fields"),
+        ("schedule", json!("@every 90"), "@every 90s"),
+        ("timeZone", json!("Europe/Atlantis"), "such as Europe/Berlin"),
+        ("timeZone", json!("+02:00"), "such as Europe/Berlin"),
+        ("retention", json!({}), "set count, window or both"),
+        ("retention", json!({"window": "14"}), "such as"),
+        ("maxIncrementals", json!(3), "set method to Incremental"),
+    ] {
+        let mut spec = json!({"target": {"kind": "Postgres", "name": "db"}, "schedule": "@daily"});
+        spec[field] = value;
+        assert_refused(&sandbox, Sandbox::manifest("BackupSchedule", "s", spec), &[field, mend])
+            .await;
     }
 }
 

@@ -7,21 +7,12 @@ use axum::http::{Method, StatusCode};
 use holdfast_tests::bucket::{new_key, stored};
 use holdfast_tests::faults::Signal;
 use holdfast_tests::gateway::{Gateway, Treatment};
-use holdfast_tests::{Database, Sandbox, eventually};
+use holdfast_tests::{Sandbox, eventually};
 use serde_json::{Value, json};
 use xtask::lab::{S3_ACCESS_KEY, S3_BUCKET, S3_ENDPOINT, S3_SECRET_KEY, network};
 
 const FILL: &str = "CREATE TABLE t AS SELECT n, md5(n::text) FROM generate_series(1, 50000) n";
 const DIGEST: &str = "SELECT md5(string_agg(t::text, ',' ORDER BY n)) FROM t";
-
-async fn back_up(db: &Database<'_>, name: &str) -> Value {
-    let backup = db
-        .sandbox
-        .holdfast(&["backup", &db.name, "--name", name, "-o", "json", "--timeout=3m"])
-        .await
-        .unwrap();
-    serde_json::from_str::<Value>(&backup).unwrap()["status"].take()
-}
 
 #[tokio::test]
 async fn a_backup_under_load_restores_every_write_from_before_it() {
@@ -36,7 +27,7 @@ async fn a_backup_under_load_restores_every_write_from_before_it() {
     let mut before = db.judge().await;
     before.stop();
     let _during = db.judge().await;
-    let backup = back_up(&db, "first").await;
+    let backup = db.back_up("first", &[]).await.unwrap();
 
     sandbox.holdfast(&["restore", "copy", "--backup", "first", "--timeout=3m"]).await.unwrap();
     let copy = sandbox.database("copy");
@@ -71,7 +62,7 @@ async fn an_encrypted_backup_in_s3_outlives_its_database_and_needs_its_key() {
     let db = sandbox.postgres("db", json!({"instances": 1, "deletionPolicy": "Delete"})).await;
     db.sql(FILL).await;
     let digest = db.sql(DIGEST).await;
-    let backup = back_up(&db, "last").await;
+    let backup = db.back_up("last", &[]).await.unwrap();
     sandbox.delete("postgres", "db").await;
     assert!(
         stored(backup["stored"]["path"].as_str().unwrap())
@@ -139,13 +130,14 @@ async fn a_restore_waits_for_its_backup_and_refuses_a_failed_or_damaged_one() {
 
     sandbox.mend();
     db.settled().await;
-    let path = back_up(&db, "damaged").await["stored"]["path"].as_str().unwrap().to_owned();
+    let path =
+        db.back_up("damaged", &[]).await.unwrap()["stored"]["path"].as_str().unwrap().to_owned();
     std::fs::remove_dir_all(stored(&path).join("part-00000001.tar.zst")).unwrap();
     copy.edit(json!({"restore": {"backup": "damaged"}})).await;
     copy.wait_for("Ready", "CreationFailed", "part-00000001.tar.zst is missing").await;
 
     db.sql(FILL).await;
-    back_up(&db, "good").await;
+    db.back_up("good", &[]).await.unwrap();
     copy.edit(json!({"restore": {"backup": "good"}})).await;
     copy.settled().await;
     assert_eq!(copy.sql(DIGEST).await, db.sql(DIGEST).await);
@@ -157,10 +149,7 @@ async fn a_backup_that_is_cut_short_fails_with_the_cause_and_leaves_no_manifest(
     sandbox.bucket(json!({"s3": {"endpoint": gateway.endpoint}})).await;
     let db = sandbox.postgres("db", json!({"instances": 1})).await;
 
-    gateway.treat(|request| match request.uri.path().ends_with("part-00000002.tar.zst") {
-        true => Treatment::Hold,
-        false => Treatment::Pass,
-    });
+    gateway.treat_uploads("part-00000002", Treatment::Hold);
     sandbox.holdfast(&["backup", "db", "--name=killed", "--no-wait"]).await.unwrap();
     eventually("the backup to be under way", async || {
         let status = sandbox.get("Backup", "killed").await?["status"].take();
@@ -171,12 +160,7 @@ async fn a_backup_that_is_cut_short_fails_with_the_cause_and_leaves_no_manifest(
     let server = db.server("db-1").await;
     server.signal(Signal::SIGKILL);
     server.ended().await;
-    gateway.treat(|request| {
-        match request.method == Method::PUT && request.uri.path().ends_with("manifest.json") {
-            true => Treatment::Refuse(StatusCode::FORBIDDEN),
-            false => Treatment::Pass,
-        }
-    });
+    gateway.treat_uploads("manifest.json", Treatment::Refuse(StatusCode::FORBIDDEN));
     sandbox.wait_for("Backup", "killed", "Completed", "Failed", "during the backup").await;
 
     db.settled().await;
@@ -222,21 +206,20 @@ mod long_tail {
         let db = sandbox.postgres("db", json!({"instances": 1, "storage": {"size": "2Gi"}})).await;
         db.sql(FILL).await;
         let digest = db.sql(DIGEST).await;
-        back_up(&db, "small").await;
+        db.back_up("small", &[]).await.unwrap();
 
         let noise = "COPY (SELECT 1) TO PROGRAM 'head -c 300M /dev/urandom >noise'";
         db.sql_in("db-1", noise).await.unwrap();
         let error =
             sandbox.holdfast(&["backup", "db", "--timeout=3m"]).await.unwrap_err().to_string();
         assert!(error.contains("No space left"), "{error}");
+        // What it had stored is gone, so there is room for the next one.
+        db.sql_in("db-1", "COPY (SELECT 1) TO PROGRAM 'truncate -s 50M noise'").await.unwrap();
+        db.back_up("next", &[]).await.unwrap();
 
         // Deleting the Repository keeps its volume, and applying it again finds the backups.
         sandbox.delete("repository", "main").await;
-        eventually("its server to go", async || {
-            ensure!(sandbox.find("Service", "main-repository").await?.is_none());
-            Ok(())
-        })
-        .await;
+        sandbox.gone("Service", "main-repository").await;
         sandbox.apply(repository).await;
         let copy =
             sandbox.postgres("copy", json!({"instances": 1, "restore": {"backup": "small"}})).await;

@@ -9,6 +9,8 @@ use crate::cmd;
 use crate::shell::{Run, wait_for};
 
 pub const S3_ENDPOINT: &str = "http://10.77.0.1:9000";
+/// Under this name, the S3 server takes the bucket from the front of the host's name.
+pub const S3_DOMAIN: &str = "s3.test";
 pub const S3_BUCKET: &str = "backups";
 pub const S3_ACCESS_KEY: &str = "holdfast-lab";
 pub const S3_SECRET_KEY: &str = "holdfast-lab-secret";
@@ -51,13 +53,15 @@ pub(super) fn prepare() -> Result<Vec<Service>> {
         "kubernetes cluster.local in-addr.arpa {{\nkubeconfig {} lab\n}}",
         config.display()
     );
-    std::fs::write("Corefile", format!(".:53 {{\nbind {HUB}\n{zone}\n}}\n"))?;
+    let buckets = format!("hosts {{\n{HUB} {S3_BUCKET}.{S3_DOMAIN} missing.{S3_DOMAIN}\n}}");
+    let server = |name: &str, plugin: &str| format!("{name}:53 {{\nbind {HUB}\n{plugin}\n}}\n");
+    std::fs::write("Corefile", server(".", &zone) + &server(S3_DOMAIN, &buckets))?;
 
     // A folder is a bucket to a single-drive MinIO.
     std::fs::create_dir_all(format!("s3/{S3_BUCKET}"))?;
     let mut s3 = cmd!("minio", "server", "s3", "--quiet", "--address", format!("{HUB}:9000"));
     s3.envs([("MINIO_ROOT_USER", S3_ACCESS_KEY), ("MINIO_ROOT_PASSWORD", S3_SECRET_KEY)]);
-    s3.envs([("MINIO_UPDATE", "off"), ("MINIO_BROWSER", "off")]);
+    s3.envs([("MINIO_UPDATE", "off"), ("MINIO_BROWSER", "off"), ("MINIO_DOMAIN", S3_DOMAIN)]);
 
     Ok(vec![
         Service::new("etcd", etcd),

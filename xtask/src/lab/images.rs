@@ -12,8 +12,8 @@ use crate::shell::{Run, wait_for};
 
 /// BusyBox. It is also every pod's sandbox.
 pub const TOOLBOX: (&str, &str) = ("localhost/toolbox", "lab");
-/// What `cargo xtask bench failover` compares Holdfast with.
-pub const PATRONI: (&str, &str) = ("localhost/patroni", "patroni");
+/// PostgreSQL with what the benchmarks compare Holdfast with: Patroni and pgBackRest.
+pub const PEERS: (&str, &str) = ("localhost/peers", "peers");
 /// A second build of PostgreSQL 17, as the target of a minor upgrade.
 pub const OTHER_POSTGRES_BUILD: &str = "17-trixie";
 
@@ -44,7 +44,7 @@ pub(super) fn build_stand_ins(peers: bool) -> Result<Vec<PathBuf>> {
         archives.push(postgres_image(("docker.io/library/postgres", tag), "")?);
     }
     if peers {
-        archives.push(postgres_image(PATRONI, ",patroni,python3-kubernetes")?);
+        archives.push(postgres_image(PEERS, ",patroni,python3-kubernetes,pgbackrest")?);
     }
     Ok(archives)
 }

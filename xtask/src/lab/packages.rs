@@ -1,4 +1,4 @@
-//! Installing the programs that the lab runs, from Debian and conda-forge.
+//! Installing the programs that the lab runs, from Debian, conda-forge, npm and PyPI.
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -9,13 +9,14 @@ use super::cache_dir;
 use crate::cmd;
 use crate::shell::{Run, which};
 
-const DEBIAN: [&str; 16] = [
+const DEBIAN: [&str; 17] = [
     "age",
     "binutils",
     "busybox-static",
     "conntrack",
     "containerd",
     "containernetworking-plugins",
+    "curl",
     "debian-archive-keyring",
     "etcd-server",
     "iproute2",
@@ -28,13 +29,20 @@ const DEBIAN: [&str; 16] = [
     "zstd",
 ];
 
-const CONDA: [&str; 5] = [
+const CONDA: [&str; 8] = [
     "kubernetes-server=1.34",
     "kubernetes-node=1.34",
     "kubernetes-client=1.34",
     "coredns",
     "minio-server",
+    "nodejs=22",
+    "python=3.12",
+    "pip",
 ];
+
+/// The emulators of Azure's and Google's stores, for npm and for pip.
+const AZURITE: &str = "azurite@3.37.0";
+const GCS_EMULATOR: &str = "gcp-storage-emulator==2026.7.19";
 
 pub fn install() -> Result<()> {
     ensure!(
@@ -46,7 +54,7 @@ pub fn install() -> Result<()> {
         "The lab's volumes need loop devices: load them with `modprobe loop`."
     );
     install_from_debian()?;
-    install_from_conda()
+    install_tools()
 }
 
 fn install_from_debian() -> Result<()> {
@@ -90,20 +98,33 @@ fn install_from_debian() -> Result<()> {
     Ok(())
 }
 
-fn install_from_conda() -> Result<()> {
+fn install_tools() -> Result<()> {
     let tools = cache_dir().join("tools");
     let stamp = tools.join("installed");
-    if std::fs::read_to_string(&stamp).is_ok_and(|installed| installed == CONDA.join(" ")) {
+    let wanted = [&CONDA[..], &[AZURITE, GCS_EMULATOR]].concat().join(", ");
+    if std::fs::read_to_string(&stamp).is_ok_and(|installed| installed == wanted) {
         return Ok(());
     }
     let micromamba = which("micromamba").context(
         "The lab gets Kubernetes from conda-forge: install micromamba and put it on the PATH.",
     )?;
-    eprintln!("lab: installing {}", CONDA.join(", "));
+    eprintln!("lab: installing {wanted}");
     cmd!("rm", "-rf", tools).run()?;
     cmd!(micromamba, "create", "-yq", "--override-channels", "-c", "conda-forge", "-p", tools)
         .args(CONDA)
         .env("MAMBA_ROOT_PREFIX", cache_dir().join("conda"))
         .run()?;
-    Ok(std::fs::write(stamp, CONDA.join(" "))?)
+    cmd!(
+        tools.join("bin/npm"),
+        "install",
+        "--global",
+        "--ignore-scripts",
+        "--prefix",
+        tools,
+        AZURITE
+    )
+    .env("PATH", super::search_path())
+    .run()?;
+    cmd!(tools.join("bin/pip"), "install", GCS_EMULATOR).run()?;
+    Ok(std::fs::write(stamp, wanted)?)
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use holdfast_api::backup;
 use holdfast_api::database::Progress;
-use holdfast_api::instance::BackupOutcome;
+use holdfast_api::instance::{BackupOutcome, BackupTask};
 use holdfast_plan::recovery::Lineage;
 use holdfast_repo::{Contents, Folder, Key, Meter, Repository};
 use jiff::Timestamp;
@@ -25,7 +25,8 @@ impl Archiver<'_> {
     pub(super) async fn keep_base(&self, session: Session) -> Result<()> {
         // The shipping begins before the backup does, so that nothing lies between them.
         let mark = self.agent.until(|_| self.state.lock().shipped.last().copied()).await;
-        let completed = self.agent.read(completed_backups);
+        let (completed, pruned) =
+            self.agent.read(|world| (completed_backups(world), world.board.pruned.clone()));
         let (listing, has_present_key) = list(&session).await?;
         let (gaps, needed) = {
             let mut state = self.state.lock();
@@ -53,6 +54,7 @@ impl Archiver<'_> {
         let changed = |world: &World| {
             self.state.lock().shipped.len() != gaps
                 || completed_backups(world) > completed
+                || world.board.pruned != pruned
                 || revision(world) != session.revision
         };
         self.agent.until_or(TRUSTED, changed).await;
@@ -73,23 +75,24 @@ impl Archiver<'_> {
         // It counts as failed until it is seen in the repository.
         self.state.lock().base_failures += 1;
 
-        let task =
+        let archive =
             self.agent.read(|world| world.config.archive.clone()).context("nothing is archived")?;
-        let (id, meter) = (backup::new_id(Timestamp::now(), &crate::random_id()), Meter::default());
+        let task = BackupTask {
+            id: backup::new_id(Timestamp::now(), &crate::random_id()),
+            agent: self.agent.id.clone(),
+            repository: self.location.clone(),
+            image: archive.image,
+            max_incrementals: 0,
+            schedule: None,
+        };
+        let meter = Meter::default();
         let note = |world: &mut World, percent: Option<u8>| {
             world.progress.measured =
                 percent.map(|percent| Progress { step: "taking a base backup".into(), percent });
         };
-        let work = backups::take(
-            self.agent,
-            &session.repository,
-            &session.folder,
-            &id,
-            &task.image,
-            &meter,
-        );
+        let work = backups::take(self.agent, &session.repository, &session.folder, &task, &meter);
         self.agent.metered(&meter, note, work).await?;
-        tracing::info!(backup = id, "took a base backup");
+        tracing::info!(backup = task.id, "took a base backup");
         Ok(())
     }
 }
@@ -104,7 +107,7 @@ fn completed_backups(world: &World) -> Option<String> {
 
 /// Also says whether the newest backup needs nothing but the key that now encrypts.
 async fn list(Session { repository, folder, history, .. }: &Session) -> Result<(Listing, bool)> {
-    let contents = repository.contents(folder.clone()).await?;
+    let contents = repository.outline(folder.clone()).await?;
     let newest = contents.lineage.backups.iter().max_by_key(|base| base.end);
     let recipient = newest.and_then(|base| contents.manifests.get(&base.id)?.recipient.as_ref());
     let has_present_key = recipient == repository.key().and_then(Key::name);
@@ -117,7 +120,7 @@ async fn list(Session { repository, folder, history, .. }: &Session) -> Result<(
 
     let mut earlier = Vec::new();
     for ancestor in &lineage.ancestors {
-        match repository.contents(Folder { lineage: ancestor.clone(), ..folder.clone() }).await {
+        match repository.outline(Folder { lineage: ancestor.clone(), ..folder.clone() }).await {
             Ok(contents) => {
                 earlier.extend(readable(repository, contents).windows_before(lineage.created_at))
             }

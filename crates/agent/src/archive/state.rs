@@ -73,6 +73,7 @@ impl State {
                 backup_id: base.id.clone(),
                 finished_at: whole_second(base.finished_at),
                 stored_bytes: base.stored_bytes,
+                incremental: !base.parents.is_empty(),
             };
             recovery.windows = windows.split_off(windows.len().saturating_sub(LISTED));
             recovery.backups =

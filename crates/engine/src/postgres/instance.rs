@@ -24,7 +24,7 @@ pub const STANDBY_SIGNAL: &str = "standby.signal";
 pub struct Instance {
     pub home: Home,
     pub data: PathBuf,
-    major: u32,
+    pub major: u32,
     pub process: Process,
     pub config: Mutex<Config>,
     /// The files have changed since the server was last asked whether it must restart.

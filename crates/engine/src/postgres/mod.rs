@@ -4,6 +4,7 @@ mod archive;
 mod backup;
 mod config;
 mod control;
+mod drill;
 mod instance;
 mod primary;
 mod recovery;

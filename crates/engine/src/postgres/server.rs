@@ -1,5 +1,6 @@
 //! The [`Server`] and [`Replicated`] traits for PostgreSQL.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -17,7 +18,7 @@ use tokio::process::Command;
 
 use super::config::{CAPACITIES, Config, Duty};
 use super::instance::Instance;
-use super::{SUPERUSER, archive, backup, primary, recovery, replica, sql};
+use super::{SUPERUSER, archive, backup, drill, primary, recovery, replica, sql};
 use crate::{Account, Replicated, Server, Settings, Upstream, Vitals, files, process};
 
 #[async_trait]
@@ -70,6 +71,14 @@ impl Server for Instance {
         process::run(Command::new("pg_checksums").arg("--check").arg(&self.data), "")
             .await
             .map(drop)
+    }
+
+    async fn prepare_drill(&self, parameters: BTreeMap<String, String>) -> Result<()> {
+        drill::prepare(self, parameters).await
+    }
+
+    async fn check_content(&self) -> Result<()> {
+        drill::check_content(self).await
     }
 
     async fn back_up(&self, writer: &mut BackupWriter) -> Result<Description> {

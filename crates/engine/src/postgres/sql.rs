@@ -13,13 +13,15 @@ const OPTIONS: &str = "-c search_path=pg_catalog -c synchronous_commit=local -c 
                        -c default_transaction_isolation=read\\ committed -c log_min_duration_statement=-1 \
                        -c log_min_error_statement=panic -c jit=off";
 
+pub fn options(major: u32) -> String {
+    if major >= 17 { format!("{OPTIONS} -c transaction_timeout=0") } else { OPTIONS.into() }
+}
+
 pub async fn connect(run: &Path, major: u32) -> Result<Client, tokio_postgres::Error> {
-    let options =
-        if major >= 17 { format!("{OPTIONS} -c transaction_timeout=0") } else { OPTIONS.into() };
     let mut config = tokio_postgres::Config::new();
     config.host_path(run).port(super::PORT).user(super::SUPERUSER).dbname("postgres");
     let (client, connection) =
-        config.application_name("holdfast").options(options).connect(NoTls).await?;
+        config.application_name("holdfast").options(options(major)).connect(NoTls).await?;
     tokio::spawn(connection);
     Ok(client)
 }

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use holdfast_api::backup::{BackupSpec, Method, Phase, Target};
-use holdfast_api::condition::{self, COMPLETED};
+use holdfast_api::backup::{BackupSpec, Manner, Method, Phase, Target};
+use holdfast_api::condition::{self, COMPLETED, VERIFIED};
+use holdfast_api::database::DeletionPolicy;
 use holdfast_api::{Backup, Repository};
 use kube::ResourceExt;
 use kube::api::{ListParams, PostParams};
@@ -23,6 +24,12 @@ pub struct TakeBackup {
     /// The name of the Backup [default: the database's and the time]
     #[arg(long)]
     name: Option<String>,
+    /// Store only the blocks that differ from the last backup, if it can build on that
+    #[arg(long)]
+    incremental: bool,
+    /// Prove it by a restore drill, and fail if that does
+    #[arg(long)]
+    verify: bool,
     /// Return once the Backup is created
     #[arg(long)]
     no_wait: bool,
@@ -35,10 +42,13 @@ impl TakeBackup {
     pub async fn run(self, session: &Session) -> Result<()> {
         let database = session.database(&self.database).await?;
         let wanted = self.repository.as_deref().or(database.archive());
+        let method = if self.incremental { Method::Incremental } else { Method::Full };
         let spec = BackupSpec {
             target: Target { kind: database.kind, name: self.database.clone() },
             repository: Some(choose_repository(session, wanted).await?),
-            method: Method::Full,
+            manner: Manner { method, max_incrementals: None },
+            verify: self.verify,
+            deletion_policy: DeletionPolicy::Retain,
         };
         let mut backup = Backup::new("", spec);
         backup.metadata = session::named_or_dated(self.name, &self.database);
@@ -52,6 +62,9 @@ impl TakeBackup {
         let backup = wait::until(self.timeout, async || {
             let backup = backups.get(&name).await?;
             match backup.status.as_ref().map(|status| status.phase) {
+                Some(Phase::Completed) if backup.awaits_drill() => {
+                    Ok(Progress::Waiting(drill_message(&backup)))
+                }
                 Some(Phase::Completed) => Ok(Progress::Done(backup)),
                 Some(Phase::Failed) => bail!("the Backup {name} failed: {}", message(&backup)),
                 _ => Ok(Progress::unfinished(
@@ -61,7 +74,20 @@ impl TakeBackup {
             }
         });
         let backup = backup.await?;
-        session.format.print(&backup, &format!("Backup {name} completed: {}.", message(&backup)))
+        let mut text = format!("Backup {name} completed: {}.", message(&backup));
+        if backup.spec.verify {
+            let passed = backup
+                .status
+                .as_ref()
+                .is_some_and(|status| condition::is_true(&status.conditions, VERIFIED));
+            ensure!(
+                passed,
+                "the Backup {name} was stored, but failed its drill: {}",
+                drill_message(&backup)
+            );
+            text += &format!("\nIts drill passed: {}.", drill_message(&backup));
+        }
+        session.format.print(&backup, &text)
     }
 }
 
@@ -81,7 +107,14 @@ pub async fn choose_repository(session: &Session, wanted: Option<&str>) -> Resul
 }
 
 pub fn message(backup: &Backup) -> String {
-    let completed =
-        backup.status.as_ref().and_then(|status| condition::find(&status.conditions, COMPLETED));
-    completed.map_or("waiting for the operator".into(), |condition| one_line(&condition.message))
+    message_of(backup, COMPLETED)
+}
+
+pub fn drill_message(backup: &Backup) -> String {
+    message_of(backup, VERIFIED)
+}
+
+fn message_of(backup: &Backup, name: &str) -> String {
+    let found = backup.status.as_ref().and_then(|status| condition::find(&status.conditions, name));
+    found.map_or("waiting for the operator".into(), |condition| one_line(&condition.message))
 }

@@ -41,7 +41,7 @@ impl ListBackups {
             }
             rows => write!(
                 text,
-                "NAME\tDATABASE\tREPOSITORY\tID\tPHASE\tFINISHED\tSIZE\tMESSAGE\n{}",
+                "NAME\tDATABASE\tREPOSITORY\tID\tPHASE\tFINISHED\tSIZE\tMETHOD\tDRILL\tMESSAGE\n{}",
                 rows.join("\n")
             )?,
         }
@@ -78,9 +78,10 @@ fn rows(databases: &[Database], backups: &[Backup]) -> Vec<String> {
                     quantity::display(listed.stored_bytes),
                 );
                 format!(
-                    "-\t{}\t{}\t{id}\tCompleted\t{finished}\t{size}\t-",
+                    "-\t{}\t{}\t{id}\tCompleted\t{finished}\t{size}\t{}\t-\t-",
                     object.name_any(),
-                    recovery.repository
+                    recovery.repository,
+                    method(listed.incremental)
                 )
             },
         ));
@@ -89,11 +90,21 @@ fn rows(databases: &[Database], backups: &[Backup]) -> Vec<String> {
         let status = backup.status.clone().unwrap_or_default();
         let [repository, id] = [&status.repository, &status.backup_id].map(or_dash);
         let finished = or_dash(&status.finished_at.map(|time| time.0));
-        let size = or_dash(&status.stored.map(|stored| quantity::display(stored.stored_bytes)));
-        let note =
-            if status.phase == Phase::Completed { "-".into() } else { backup::message(backup) };
+        let size = or_dash(&status.stored.as_ref().map(|stored| quantity::display(stored.stored_bytes)));
+        let method = or_dash(&status.stored.map(|stored| method(!stored.parents.is_empty())));
+        let (drill, note) = match status.drill.map(|drill| drill.phase) {
+            _ if status.phase != Phase::Completed => ("-", backup::message(backup)),
+            None => ("-", "-".into()),
+            Some(Phase::Completed) => ("Passed", backup::drill_message(backup)),
+            Some(Phase::Failed) => ("Failed", backup::drill_message(backup)),
+            Some(_) => ("Awaited", backup::drill_message(backup)),
+        };
         let (name, database, phase) = (backup.name_any(), &backup.spec.target.name, status.phase);
-        format!("{name}\t{database}\t{repository}\t{id}\t{phase:?}\t{finished}\t{size}\t{note}")
+        format!("{name}\t{database}\t{repository}\t{id}\t{phase:?}\t{finished}\t{size}\t{method}\t{drill}\t{note}")
     }));
     rows
+}
+
+fn method(incremental: bool) -> &'static str {
+    if incremental { "Incremental" } else { "Full" }
 }

@@ -27,6 +27,8 @@ pub struct Install {
     /// Leave the CRDs to someone else
     #[arg(long)]
     skip_crds: bool,
+    #[command(flatten)]
+    caps: install::Caps,
     /// How long to wait for the operator to run
     #[arg(long, default_value = "5m", value_parser = wait::parse_timeout)]
     timeout: Duration,
@@ -42,7 +44,7 @@ impl Install {
         let namespace = global.namespace.as_deref().unwrap_or("holdfast-system");
         session::check_name(namespace)?;
         let crds = install::crds()?;
-        let operator = install::operator(&self.image, namespace)?;
+        let operator = install::operator(&self.image, namespace, self.caps)?;
         let objects: Vec<_> = crds.iter().filter(|_| !self.skip_crds).chain(&operator).collect();
         let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
         if self.dry_run {

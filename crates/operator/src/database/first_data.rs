@@ -149,18 +149,22 @@ impl Inquiry<'_> {
         pod: &str,
         Question { repository: name, query }: &Question,
     ) -> Result<Result<(Finding, Location), Verdict>> {
-        let Some(Known { location, revision, why_not_ready }) =
-            repository::find(self.namespace, name).await?
-        else {
-            return Ok(Err(repository::waiting(name, "does not exist")));
+        let Known { location, revision, .. } = match repository::ready(self.namespace, name).await?
+        {
+            Ok(known) => known,
+            Err(waiting) => return Ok(Err(waiting)),
         };
-        if let Some(why) = why_not_ready {
-            return Ok(Err(repository::waiting(name, &why)));
-        }
         let inputs = &fingerprint(json!([location, revision, query]).to_string());
         let (owner, argument) = (&self.database.owner, Some(serde_json::to_string(query)?));
-        let errand =
-            Errand { name: pod, owner, location: &location, command: "survey", argument, inputs };
+        let errand = Errand {
+            name: pod,
+            owner,
+            location: &location,
+            account: Some(&self.database.account.name),
+            command: "survey",
+            argument,
+            inputs,
+        };
         let finding = match errand
             .advance(self.context, self.namespace, self.observed.get::<Pod>(pod))
             .await?

@@ -19,6 +19,7 @@ use holdfast_api::database::Kind;
 use holdfast_plan::fleet::{self, Fleet};
 use k8s_openapi::api::core::v1::Pod;
 
+use crate::account::Account;
 use crate::cluster::Namespace;
 use crate::controllers::Recheck;
 use crate::{Context, errand, repository};
@@ -42,10 +43,13 @@ pub async fn reconcile(
     };
     let status = status::Writer::new(namespace, kind, &object);
 
-    let database = match Database::validate(kind, &object) {
+    let mut database = match Database::validate(kind, &object) {
         Ok(database) => database,
         Err(why) => return status.blocked(Verdict::no("InvalidSpec", why)).await.map(|()| None),
     };
+    if let Some(account) = Account::find(namespace, &database.account.name).await? {
+        database.account = account;
+    }
     let mut observed = observe::observe(namespace, &database).await?;
     if let Some(conflict) = observed.everything().find_map(|live| database.owner.conflict(live)) {
         return status.blocked(Verdict::no("NameTaken", conflict)).await.map(|()| Some(WAITING));
@@ -66,6 +70,7 @@ async fn converge(
     observed: &mut Observed,
     status: &status::Writer<'_>,
 ) -> Result<Recheck> {
+    supporting::ensure_account(namespace, database, observed).await?;
     let has_data = observed.board.record.is_some()
         || observed.board.reports.values().any(|report| report.has_data);
     let (first_data, obstacle) = match has_data {

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use super::spec::Database;
 use crate::cluster::resource;
 use crate::objects::{self, from_field};
+use crate::server_pod;
 
 pub struct Instance<'a> {
     pub ordinal: Ordinal,
@@ -25,33 +26,29 @@ pub fn build(database: &Database, instance: &Instance) -> DynamicObject {
     let name = names.instance(instance.ordinal);
     let resources = json!(database.spec.resources.clone().unwrap_or_default());
 
-    let mut install =
-        objects::own_container("agent", instance.agent_image, json!(["agent", "copy", program()]));
-    install["volumeMounts"] = json!([{"name": "programs", "mountPath": path::PROGRAMS}]);
+    let mut install = server_pod::agent_installer(instance.agent_image);
     // The same resources keep the pod in the quality-of-service class that the user chose.
     install["resources"] = resources.clone();
 
     let siblings = json!({"matchLabels": database.owner.labels});
     let spread = ["topology.kubernetes.io/zone", "kubernetes.io/hostname"];
     let apart = spread.map(|key| json!({"weight": 100, "podAffinityTerm": {"topologyKey": key, "labelSelector": siblings}}));
+    let claim = json!({"persistentVolumeClaim": {"claimName": database.claim_names().instance(instance.ordinal)}});
+    let mut volumes = server_pod::volumes(claim);
+    volumes.push(
+        json!({"name": "tls", "secret": {"secretName": names.tls_secret(), "defaultMode": 0o440}}),
+    );
     let spec = json!({
-        "serviceAccountName": database.name,
         "enableServiceLinks": false,
         "terminationGracePeriodSeconds": 120,
         "securityContext": objects::pod_security(database.engine.user_id()),
         "affinity": {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": apart}},
         "initContainers": [install],
         "containers": [container(database, instance, resources)],
-        "volumes": [
-            {"name": "data", "persistentVolumeClaim": {"claimName": database.claim_names().instance(instance.ordinal)}},
-            {"name": "tls", "secret": {"secretName": names.tls_secret(), "defaultMode": 0o440}},
-            {"name": "programs", "emptyDir": {}},
-            {"name": "run", "emptyDir": {"medium": "Memory"}},
-            {"name": "shm", "emptyDir": {"medium": "Memory"}},
-            {"name": "tmp", "emptyDir": {}},
-        ],
+        "volumes": volumes,
     });
     let mut pod = database.owner.object(&resource::<Pod>(), &name, json!({"spec": spec}));
+    database.account.assign(&mut pod);
     pod.labels_mut().insert(label::INSTANCE.into(), name);
     pod.annotations_mut().extend([
         (annotation::REVISION.into(), database.pod_revision(instance.requested)),
@@ -59,10 +56,6 @@ pub fn build(database: &Database, instance: &Instance) -> DynamicObject {
         ("kubectl.kubernetes.io/default-container".into(), CONTAINER.into()),
     ]);
     pod
-}
-
-fn program() -> String {
-    format!("{}/holdfast", path::PROGRAMS)
 }
 
 fn container(database: &Database, instance: &Instance, resources: Value) -> Value {
@@ -85,12 +78,14 @@ fn container(database: &Database, instance: &Instance, resources: Value) -> Valu
             .iter()
             .map(|(name, value)| json!({"name": name, "value": value})),
     );
+    let mut mounts = server_pod::mounts();
+    mounts.push(json!({"name": "tls", "mountPath": path::TLS}));
     let probe = |path: &str, period: u32, failures: u32| json!({"httpGet": {"path": path, "port": port::PROBES}, "periodSeconds": period, "failureThreshold": failures, "timeoutSeconds": 5});
     json!({
         "name": CONTAINER,
         "image": instance.image,
         "imagePullPolicy": "IfNotPresent",
-        "command": [program(), "agent", "run"],
+        "command": [server_pod::agent_program(), "agent", "run"],
         "args": arguments,
         "env": environment,
         "resources": resources,
@@ -99,14 +94,7 @@ fn container(database: &Database, instance: &Instance, resources: Value) -> Valu
         "livenessProbe": probe("/livez", 10, 6),
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": objects::container_security(),
-        "volumeMounts": [
-            {"name": "data", "mountPath": path::VOLUME},
-            {"name": "tls", "mountPath": path::TLS},
-            {"name": "programs", "mountPath": path::PROGRAMS, "readOnly": true},
-            {"name": "run", "mountPath": path::RUN},
-            {"name": "shm", "mountPath": "/dev/shm"},
-            {"name": "tmp", "mountPath": "/tmp"},
-        ],
+        "volumeMounts": mounts,
     })
 }
 

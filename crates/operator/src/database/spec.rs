@@ -13,6 +13,7 @@ use kube::ResourceExt;
 use kube::api::DynamicObject;
 use serde_json::json;
 
+use crate::account::Account;
 use crate::objects::Owner;
 
 pub struct Database {
@@ -23,6 +24,8 @@ pub struct Database {
     pub owner: Owner,
     /// For a Restore's own database: whose volumes it makes, and the number of the first.
     pub prepares: Option<(String, Ordinal)>,
+    /// A Restore's own database uses its target's, which is the one that a cloud trusts.
+    pub account: Account,
     pub spec: DatabaseSpec,
     /// As the spec names it, before its tag is resolved.
     pub image: String,
@@ -59,6 +62,9 @@ impl Database {
             name: object.name_any(),
             uid: object.uid().unwrap_or_default(),
             owner,
+            account: Account::named(
+                prepares.as_ref().map_or(&object.name_any(), |(target, _)| target),
+            ),
             prepares,
             image: spec
                 .image
@@ -97,6 +103,7 @@ impl Database {
     /// Covers only what the user asked for, so that a new operator finds no pod outdated.
     pub fn pod_revision(&self, image: &str) -> String {
         let resources = self.spec.resources.clone().unwrap_or_default();
-        fingerprint(json!([image, self.spec.version.major(), resources]).to_string())
+        let asked = json!([image, self.spec.version.major(), resources]).to_string();
+        fingerprint(asked + &self.account.revision().unwrap_or_default())
     }
 }

@@ -46,11 +46,12 @@ impl<'a> Writer<'a> {
             for condition in
                 status.conditions.iter_mut().filter(|condition| condition.type_ != PROGRESSING)
             {
-                let before = condition::find(&self.previous.conditions, &condition.type_);
-                if let Some(before) = before.filter(|before| before.status == "Unknown") {
-                    condition.last_transition_time = before.last_transition_time.clone();
-                }
-                condition.status = "Unknown".into();
+                *condition = why.to_unknown(
+                    &condition.type_,
+                    &self.previous.conditions,
+                    condition.observed_generation,
+                    Timestamp::now(),
+                );
             }
         }
         self.namespace.set_status(&self.kind.resource(), self.object, &status).await

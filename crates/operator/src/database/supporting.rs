@@ -36,6 +36,20 @@ pub async fn ensure(
     Ok(())
 }
 
+/// It comes before all else, since a look into a repository may have to sign in with it.
+pub async fn ensure_account(
+    namespace: Namespace<'_>,
+    database: &Database,
+    observed: &Observed,
+) -> Result<()> {
+    if database.prepares.is_none() {
+        let wanted =
+            database.owner.object(&resource::<ServiceAccount>(), &database.name, json!({}));
+        objects::ensure(namespace, observed.counterpart(&wanted), wanted).await?;
+    }
+    Ok(())
+}
+
 fn services(database: &Database) -> [DynamicObject; 2] {
     let (names, owner) = (database.names(), &database.owner);
     let ports = json!([{"name": database.engine.scheme(), "port": database.engine.port()}]);
@@ -50,7 +64,7 @@ fn services(database: &Database) -> [DynamicObject; 2] {
 }
 
 /// The database's superuser can read the agent's token, so every right names its object.
-fn rights(database: &Database, config: &Config) -> [DynamicObject; 3] {
+fn rights(database: &Database, config: &Config) -> [DynamicObject; 2] {
     let (names, owner, name) = (database.names(), &database.owner, &database.name);
     let mut secrets = BTreeSet::from([names.app_secret()]);
     secrets.extend(config.backups.iter().flat_map(|task| task.repository.secrets()));
@@ -69,10 +83,9 @@ fn rights(database: &Database, config: &Config) -> [DynamicObject; 3] {
     ];
     let binding = json!({
         "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": name},
-        "subjects": [{"kind": "ServiceAccount", "name": name}],
+        "subjects": [{"kind": "ServiceAccount", "name": database.account.name}],
     });
     [
-        owner.object(&resource::<ServiceAccount>(), name, json!({})),
         owner.object(&resource::<Role>(), name, json!({"rules": rules})),
         owner.object(&resource::<RoleBinding>(), name, binding),
     ]

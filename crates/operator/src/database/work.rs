@@ -2,13 +2,15 @@
 
 use anyhow::Result;
 use holdfast_api::instance::{ArchiveTask, BackupTask, Config, PROTOCOL, Seed};
+use holdfast_api::names::label;
 use holdfast_api::{Backup, fingerprint};
+use kube::ResourceExt;
 use kube::api::ListParams;
 use serde_json::json;
 
 use super::observe::Observed;
 use super::spec::Database;
-use crate::cluster::{Namespace, parse, resource};
+use crate::cluster::Namespace;
 use crate::repository::{self, Known};
 
 /// `archive` is the Repository that the spec names, if it exists.
@@ -53,16 +55,25 @@ async fn backups(
 ) -> Result<Vec<BackupTask>> {
     let running = ListParams::default()
         .fields(&format!("spec.target.name={},status.phase=Running", database.name));
-    let running = namespace.list(&resource::<Backup>(), &running).await?;
+
     let mut tasks = Vec::new();
-    for backup in running.iter().filter_map(|object| parse::<Backup>(object).ok()) {
+    for backup in namespace.list_as::<Backup>(&running).await? {
+        let schedule = backup.labels().get(label::SCHEDULE).cloned();
+        let max_incrementals = backup.spec.manner.incrementals_allowed();
         let status =
             backup.status.filter(|_| backup.spec.target.kind == database.kind).unwrap_or_default();
         let Some(name) = &status.repository else { continue };
         let repository = repository::find(namespace, name).await?;
         let task = || {
             let (repository, image) = (repository?.location, observed.board.build.clone()?);
-            Some(BackupTask { id: status.backup_id?, agent: status.agent?, repository, image })
+            Some(BackupTask {
+                id: status.backup_id?,
+                agent: status.agent?,
+                repository,
+                image,
+                max_incrementals,
+                schedule,
+            })
         };
         tasks.extend(task());
     }

@@ -15,6 +15,17 @@ pub use crate::objects::{condition, pod_problem};
 /// The name of the operator's Deployment, and of most of what goes with it.
 pub const NAME: &str = "holdfast";
 
+/// How much may run at once in the whole cluster. A database has one of each at most.
+#[derive(Clone, Copy, clap::Args)]
+pub struct Caps {
+    /// How many Backups may run at once in the cluster
+    #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..))]
+    pub max_backups: u16,
+    /// How many restore drills may
+    #[arg(long, default_value_t = 4, value_parser = clap::value_parser!(u16).range(1..))]
+    pub max_drills: u16,
+}
+
 pub fn crds() -> Result<Vec<DynamicObject>> {
     let to_object = |crd| {
         let mut object: DynamicObject = serde_json::from_value(serde_json::to_value(crd)?)?;
@@ -25,7 +36,7 @@ pub fn crds() -> Result<Vec<DynamicObject>> {
 }
 
 /// Everything but the CRDs, in the order in which to apply it.
-pub fn operator(image: &str, namespace: &str) -> Result<Vec<DynamicObject>> {
+pub fn operator(image: &str, namespace: &str, caps: Caps) -> Result<Vec<DynamicObject>> {
     const RBAC: &str = "rbac.authorization.k8s.io/v1";
     let binding = |role: &str| {
         json!({
@@ -43,7 +54,7 @@ pub fn operator(image: &str, namespace: &str) -> Result<Vec<DynamicObject>> {
         object(RBAC, "RoleBinding", NAME, Some(namespace), binding("Role")),
     ];
     objects.extend(policies::all());
-    objects.push(object("apps/v1", "Deployment", NAME, Some(namespace), deployment(image)));
+    objects.push(object("apps/v1", "Deployment", NAME, Some(namespace), deployment(image, caps)));
     Ok(serde_json::from_value(objects.into())?)
 }
 
@@ -73,17 +84,18 @@ fn rules() -> Vec<Value> {
     vec![
         rule(
             GROUP,
-            &["postgreses", "repositories", "backups", "restores"],
+            &["postgreses", "repositories", "backups", "backupschedules", "restores"],
             &["get", "list", "watch"],
         ),
-        // A Restore prepares its volumes with a database of its own.
-        rule(GROUP, &["postgreses"], &["create", "delete"]),
+        // A Restore prepares its volumes with a database of its own, and a schedule makes the others.
+        rule(GROUP, &["postgreses", "backups", "repositories"], &["create", "delete"]),
         rule(
             GROUP,
             &[
                 "postgreses/status",
                 "repositories/status",
                 "backups/status",
+                "backupschedules/status",
                 "restores/status",
                 "backups",
             ],
@@ -102,7 +114,7 @@ fn rules() -> Vec<Value> {
             ],
             MANAGE,
         ),
-        rule("", &["nodes", "persistentvolumes"], &["get"]),
+        rule("", &["namespaces", "nodes", "persistentvolumes"], &["get"]),
         rule("", &["events"], &["create"]),
         rule("apps", &["deployments"], MANAGE),
         rule("policy", &["poddisruptionbudgets"], MANAGE),
@@ -110,9 +122,16 @@ fn rules() -> Vec<Value> {
     ]
 }
 
-fn deployment(image: &str) -> Value {
-    let mut container =
-        objects::own_container("operator", image, json!(["operator", "--image", image]));
+fn deployment(image: &str, caps: Caps) -> Value {
+    let (backups, drills) = (
+        format!("--max-backups={}", caps.max_backups),
+        format!("--max-drills={}", caps.max_drills),
+    );
+    let mut container = objects::own_container(
+        "operator",
+        image,
+        json!(["operator", "--image", image, backups, drills]),
+    );
     container["env"] = json!([
         from_field("HOLDFAST_NAMESPACE", "metadata.namespace"),
         from_field("HOLDFAST_POD", "metadata.name")

@@ -144,15 +144,20 @@ fn agent_policy(resource: &str, annotations: &[&str], rules: [(String, &str); 2]
     let validations = rules.into_iter().chain(metadata);
     let validations = validations.map(|(rule, what)| json!({"expression": rule, "message": format!("an agent may change {what}")}));
     let account = format!(
-        "'system:serviceaccount:' + request.namespace + ':' + oldObject.metadata.?labels[?'{}'].orValue('')",
+        "('system:serviceaccount:' + request.namespace + ':' + oldObject.metadata.?labels[?'{}'].orValue(''))",
         label::DATABASE
+    );
+    // A Restore's own database runs under its target's account, and has that name and a suffix.
+    let is_agent = format!(
+        "request.userInfo.username == {account} || {account}.matches('-r[0-9a-f]{{6}}$') && \
+         request.userInfo.username.startsWith({account}.substring(0, {account}.size() - 8))"
     );
     json!({
         "matchConstraints": {
             "objectSelector": {"matchExpressions": [{"key": label::DATABASE, "operator": "Exists"}]},
             "resourceRules": [{"apiGroups": [""], "apiVersions": ["v1"], "resources": [resource], "operations": ["UPDATE"]}],
         },
-        "matchConditions": [{"name": "agent", "expression": format!("request.userInfo.username == {account}")}],
+        "matchConditions": [{"name": "agent", "expression": is_agent}],
         "validations": validations.collect::<Vec<_>>(),
     })
 }

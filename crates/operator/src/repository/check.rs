@@ -39,14 +39,19 @@ pub async fn run(
     let settings = fingerprint(Value::from(inputs).to_string());
     let known = condition::find(&previous.conditions, READY)
         .filter(|_| previous.checked.as_ref() == Some(&settings));
-    let done = match location.spec.read_only {
-        true => "it was listed",
-        false => "a test object was written, read and deleted",
+    let workload = location.credentials_secret().is_none();
+    let (reason, done) = match location.spec.read_only {
+        _ if workload => (
+            "NotChecked",
+            "each database signs in as its own ServiceAccount, so only their use can try it",
+        ),
+        true => ("Checked", "it was listed"),
+        false => ("Checked", "a test object was written, read and deleted"),
     };
     let warning = location.encryption_secret().map_or(String::new(), |secret| {
         format!(". Keep a copy of the Secret {secret} outside the cluster: without it, nothing can be restored")
     });
-    let works = Verdict::yes("Checked", note.unwrap_or(done.into()) + &warning);
+    let works = Verdict::yes(reason, note.unwrap_or(done.into()) + &warning);
 
     let name = format!("{}-check", names::repository_server(&location.name));
     let live = namespace.get(&resource::<Pod>(), &name).await?;
@@ -54,7 +59,7 @@ pub async fn run(
     if let Some(conflict) = live.and_then(|pod| owner.conflict(pod)) {
         return Ok((Verdict::no("NameTaken", conflict), None));
     }
-    if known.is_some_and(|ready| ready.status == "True") {
+    if workload || known.is_some_and(|ready| ready.status == "True") {
         errand::dismiss(namespace, live).await?;
         return Ok((works, Some(settings)));
     }
@@ -62,6 +67,7 @@ pub async fn run(
         name: &name,
         owner,
         location,
+        account: None,
         command: "check-repository",
         argument: None,
         inputs: &settings,

@@ -40,6 +40,15 @@ pub async fn find(namespace: Namespace<'_>, name: &str) -> Result<Option<Known>>
     Ok(Some(Known { location, revision: status.checked, why_not_ready }))
 }
 
+/// The Repository, once it is ready.
+pub async fn ready(namespace: Namespace<'_>, name: &str) -> Result<Result<Known, Verdict>> {
+    Ok(match find(namespace, name).await? {
+        None => Err(waiting(name, "does not exist")),
+        Some(Known { why_not_ready: Some(why), .. }) => Err(waiting(name, &why)),
+        Some(known) => Ok(known),
+    })
+}
+
 pub fn waiting(name: &str, why: &str) -> Verdict {
     Verdict::no("WaitingForRepository", format!("the Repository {name} {why}"))
 }

@@ -78,7 +78,7 @@ pub async fn reconcile(context: &Context, namespace: &str, name: &str) -> Result
     status.observed_generation = generation;
     status.conditions = vec![verdict.to_condition(COMPLETED, &status.conditions, generation, now)];
     namespace.set_status(&resource::<Restore>(), &object, &status).await?;
-    Ok(Some(controllers::pace(&object)))
+    Ok(Some(controllers::pace(object.metadata.creation_timestamp.as_ref())))
 }
 
 /// Acts only on a status that has been stored, so that any step can be repeated.

@@ -7,7 +7,7 @@ use jiff::SignedDuration;
 use super::Lineage;
 
 /// A lineage that is written to for longer after another took its place has a database of its own.
-const OVERLAP: SignedDuration = SignedDuration::from_secs(60);
+pub const OVERLAP: SignedDuration = SignedDuration::from_secs(60);
 
 /// The lineage that the query names, or else the one that took the place of all the others.
 pub(super) fn head<'a>(held: &[&'a Lineage], query: &Query) -> Result<&'a Lineage, String> {

@@ -17,6 +17,8 @@ pub struct Lineage {
     pub backups: Vec<Base>,
     /// By the backup's ID: why its manifest cannot be used.
     pub damaged_backups: BTreeMap<String, String>,
+    /// The backups that have no manifest, or none yet.
+    pub unfinished: Vec<Unfinished>,
     /// For each epoch: where the earlier ones end in its log, unless that is missing or damaged.
     pub epochs: BTreeMap<Epoch, Option<Vec<Position>>>,
     pub chunks: Vec<Chunk>,
@@ -29,6 +31,17 @@ pub struct Base {
     pub end: Position,
     pub finished_at: Timestamp,
     pub stored_bytes: u64,
+    /// The IDs of the backups that it builds on, the full one first.
+    pub parents: Vec<String>,
+    /// The schedule that took it.
+    pub schedule: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Unfinished {
+    pub id: String,
+    pub started_at: Timestamp,
+    pub parents: Vec<String>,
 }
 
 /// A stretch of the log, as the primary of `epoch` had it. Chunks may overlap, and an empty one
@@ -44,6 +57,20 @@ pub struct Chunk {
     /// Fingerprints of the stored object, and of the key that it is encrypted to.
     pub digest: u64,
     pub key: Option<u32>,
+}
+
+impl Chunk {
+    /// Makes this one stand for `next` too, if that changes no window. `fork` is where its epoch ends.
+    pub fn absorb(&mut self, next: &Chunk, fork: u64) -> bool {
+        let joins = (self.epoch, self.key) == (next.epoch, next.key)
+            && (self.start..=self.end).contains(&next.start)
+            && next.start < next.end
+            && self.end.max(next.end) <= fork;
+        if joins {
+            (self.end, self.time) = (self.end.max(next.end), self.time.max(next.time));
+        }
+        joins
+    }
 }
 
 /// The log of `epoch`, and where each of its ancestors ends in it.

@@ -7,8 +7,9 @@ use holdfast_api::archive;
 use holdfast_api::restore::{Goal, Query};
 use jiff::Timestamp;
 
+pub(crate) use ancestry::OVERLAP;
 use ancestry::{ambiguous, head};
-pub use lineage::{Base, Chunk, History, Lineage, Span, extend, window};
+pub use lineage::{Base, Chunk, History, Lineage, Span, Unfinished, extend, window};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Plan {
@@ -251,5 +252,7 @@ pub fn volume_bytes(data: u64, log: u64, of: u64) -> u64 {
     generous.min(of.max(data.saturating_mul(5) / 4))
 }
 
+#[cfg(test)]
+pub(crate) mod simulation;
 #[cfg(test)]
 mod tests;

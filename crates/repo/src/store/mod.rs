@@ -1,7 +1,9 @@
 //! The places that can hold a repository.
 
-mod s3;
+mod cloud;
+mod keys;
 pub mod volume;
+mod workload;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -13,7 +15,11 @@ use futures::TryStreamExt;
 use object_store::local::LocalFileSystem;
 use object_store::{ObjectStore, ObjectStoreExt};
 
-pub use s3::S3;
+pub use cloud::open;
+pub use keys::{KeySource, Keys};
+
+/// Is given one name after another.
+pub type Visitor<'a> = &'a mut (dyn FnMut(&str) + Send);
 
 /// How long a store is retried before its error is passed on.
 #[derive(Clone, Copy, PartialEq)]
@@ -31,8 +37,8 @@ pub trait Store: Send + Sync {
     /// `None` only if the store says that there is no such object. A larger one than `limit` is an error.
     async fn get(&self, path: &str, limit: u64) -> Result<Option<Bytes>>;
     async fn delete(&self, path: &str) -> Result<()>;
-    /// The paths of the objects at any depth in a folder, from there on.
-    async fn list(&self, folder: &str) -> Result<Vec<String>>;
+    /// Visits the paths of the objects at any depth in a folder, from there on. They may be too many to hold.
+    async fn list(&self, folder: &str, visit: Visitor<'_>) -> Result<()>;
     /// The names of the folders in a folder.
     async fn folders(&self, folder: &str) -> Result<Vec<String>>;
 }
@@ -53,8 +59,8 @@ impl Store for ReadOnly {
         bail!("the repository is read-only")
     }
 
-    async fn list(&self, folder: &str) -> Result<Vec<String>> {
-        self.0.list(folder).await
+    async fn list(&self, folder: &str, visit: Visitor<'_>) -> Result<()> {
+        self.0.list(folder, visit).await
     }
 
     async fn folders(&self, folder: &str) -> Result<Vec<String>> {
@@ -64,7 +70,8 @@ impl Store for ReadOnly {
 
 /// A folder of this machine.
 pub fn folder(root: &Path) -> Result<Arc<dyn Store>> {
-    let files = LocalFileSystem::new_with_prefix(root)?.with_fsync(true);
+    let files =
+        LocalFileSystem::new_with_prefix(root)?.with_fsync(true).with_automatic_cleanup(true);
     Ok(Arc::new(Objects(Box::new(files))))
 }
 
@@ -83,7 +90,9 @@ impl Store for Objects {
     async fn get(&self, path: &str, limit: u64) -> Result<Option<Bytes>> {
         let found = match self.0.get(&object_store::path::Path::parse(path)?).await {
             Err(object_store::Error::NotFound { source, .. })
-                if !source.to_string().contains("NoSuchBucket") =>
+                if !["NoSuchBucket", "ContainerNotFound"]
+                    .iter()
+                    .any(|code| source.to_string().contains(code)) =>
             {
                 return Ok(None);
             }
@@ -100,13 +109,14 @@ impl Store for Objects {
         }
     }
 
-    async fn list(&self, folder: &str) -> Result<Vec<String>> {
+    async fn list(&self, folder: &str, visit: Visitor<'_>) -> Result<()> {
         let folder = object_store::path::Path::parse(folder)?;
-        let relative = |path: &str| {
-            path.strip_prefix(folder.as_ref()).unwrap_or(path).trim_matches('/').to_owned()
-        };
-        let names = self.0.list(Some(&folder)).map_ok(|object| relative(object.location.as_ref()));
-        names.try_collect().await.map_err(flatten)
+        let mut objects = self.0.list(Some(&folder));
+        while let Some(object) = objects.try_next().await.map_err(flatten)? {
+            let path = object.location.as_ref();
+            visit(path.strip_prefix(folder.as_ref()).unwrap_or(path).trim_matches('/'));
+        }
+        Ok(())
     }
 
     async fn folders(&self, folder: &str) -> Result<Vec<String>> {
@@ -142,5 +152,17 @@ fn flatten(error: object_store::Error) -> anyhow::Error {
             text = format!("{text}: {cause}");
         }
     }
-    anyhow::anyhow!(s3::shorten(&text))
+    anyhow::anyhow!(shorten(&text))
+}
+
+/// Replaces a store's error document, and all before it, with its code and message.
+fn shorten(error: &str) -> String {
+    let element = |name: &str| Some(error.split_once(&format!("<{name}>"))?.1.split_once('<')?.0);
+    match (element("Code"), element("Message")) {
+        // Azure's next lines name the request.
+        (Some(code), Some(message)) => {
+            format!("the store answered {code}: {}", message.lines().next().unwrap_or_default())
+        }
+        _ => error.chars().take(600).collect(),
+    }
 }

@@ -13,7 +13,7 @@ use holdfast_net::Identity;
 use reqwest::{Method, StatusCode};
 use serde::Deserialize;
 
-use super::{Patience, Store};
+use super::{Patience, Store, Visitor};
 use crate::{codec, manifest};
 
 /// Tells "no such object" from a 404 for a route that the server does not have.
@@ -36,7 +36,11 @@ pub fn routes(store: Arc<dyn Store>) -> Router {
     let delete =
         async |State(store): Stored, Path(path): Path<String>| respond(store.delete(&path).await);
     let list = async |State(store): Stored, Query(Listing { folder })| {
-        respond(store.list(&folder).await.map(Json))
+        let mut names = Vec::new();
+        let listed = store.list(&folder, &mut |name| names.push(format!("{name}\n"))).await;
+        // In order, as a bucket lists them.
+        names.sort_unstable();
+        respond(listed.map(|()| names.concat()))
     };
     let folders = async |State(store): Stored, Query(Listing { folder })| {
         respond(store.folders(&folder).await.map(Json))
@@ -81,10 +85,10 @@ impl Client {
         self.request(method, url, body).await
     }
 
-    async fn names(&self, route: &str, folder: &str) -> Result<Vec<String>> {
+    async fn listing(&self, route: &str, folder: &str) -> Result<reqwest::Response> {
         let mut url = self.base.join(route)?;
         url.query_pairs_mut().append_pair("folder", folder);
-        Ok(self.request(Method::GET, url, Bytes::new()).await?.json().await?)
+        self.request(Method::GET, url, Bytes::new()).await
     }
 
     /// Waits out a restart of the server. Every request can be repeated.
@@ -135,11 +139,18 @@ impl Store for Client {
         self.send(Method::DELETE, path, Bytes::new()).await.map(drop)
     }
 
-    async fn list(&self, folder: &str) -> Result<Vec<String>> {
-        self.names("objects", folder).await
+    async fn list(&self, folder: &str, visit: Visitor<'_>) -> Result<()> {
+        let (mut response, mut pending) = (self.listing("objects", folder).await?, Vec::new());
+        while let Some(more) = response.chunk().await? {
+            pending.extend(more);
+            let whole = pending.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
+            str::from_utf8(&pending[..whole])?.lines().for_each(&mut *visit);
+            pending.drain(..whole);
+        }
+        Ok(())
     }
 
     async fn folders(&self, folder: &str) -> Result<Vec<String>> {
-        self.names("folders", folder).await
+        Ok(self.listing("folders", folder).await?.json().await?)
     }
 }

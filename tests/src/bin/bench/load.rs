@@ -10,7 +10,7 @@ use serde_json::json;
 static BURNING: AtomicBool = AtomicBool::new(true);
 
 /// Runs pgbench in a pod, against the write Service as the application.
-async fn pgbench(db: &Database<'_>, pod: &str, options: &[&str]) -> String {
+pub async fn pgbench(db: &Database<'_>, pod: &str, options: &[&str]) -> String {
     let password =
         String::from_utf8_lossy(db.login().await.config.get_password().unwrap()).into_owned();
     let target =

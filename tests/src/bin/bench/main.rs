@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: measurements and soaks. `docs/benchmarks.md` has the current figures.
 
+mod backup;
 mod failover;
 mod load;
 mod patroni;
@@ -42,6 +43,14 @@ enum Bench {
         #[arg(long, default_value_t = 5)]
         restores: usize,
     },
+    /// Full and incremental backups and restores beside pgBackRest's, and the agent's memory
+    Backup {
+        #[arg(long, default_value_t = 5)]
+        runs: usize,
+        /// Also measure the memory with this many times the data. Each takes 2.2 GiB of disk
+        #[arg(long, default_value_t = 10)]
+        copies: u32,
+    },
     /// Random faults under load: no write may be lost, and no help may be needed
     Soak {
         #[arg(long, default_value_t = 200)]
@@ -63,6 +72,7 @@ async fn main() {
         Bench::Failover { runs, without_patroni } => failover::run(runs, !without_patroni).await,
         Bench::Throughput { seconds, runs } => load::throughput(seconds, runs).await,
         Bench::Recovery { commits, restores } => recovery::run(commits, restores).await,
+        Bench::Backup { runs, copies } => backup::run(runs, copies).await,
         Bench::Soak { faults, seed } => soak::run(faults, seed).await,
         Bench::Saturation { minutes } => load::saturation(minutes).await,
     }

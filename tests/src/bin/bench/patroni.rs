@@ -3,7 +3,7 @@
 use anyhow::{Context, ensure};
 use holdfast_tests::{Judge, Login, Sandbox, eventually};
 use serde_json::{Value, json};
-use xtask::lab::images::PATRONI;
+use xtask::lab::images::PEERS;
 
 use crate::failover::Subject;
 
@@ -63,7 +63,7 @@ fn stateful_set() -> Value {
     let field = |name: &str, path: &str| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}});
     let container = json!({
         "name": NAME,
-        "image": format!("{}:{}", PATRONI.0, PATRONI.1),
+        "image": format!("{}:{}", PEERS.0, PEERS.1),
         "command": ["sh", "-c", "printenv CONFIG >/tmp/patroni.yml; chmod 700 /data/postgres; exec patroni /tmp/patroni.yml"],
         "env": [field("POD", "metadata.name"), field("NAMESPACE", "metadata.namespace"), field("ADDRESS", "status.podIP"), {"name": "CONFIG", "value": config.to_string()}],
         "volumeMounts": [{"name": "data", "mountPath": "/data"}],

@@ -109,7 +109,7 @@ fn list(lineages: &[Contents], format: Format) -> Result<()> {
 
         writeln!(text, "{} {}", database.kind, one_line(&database.to_string()))?;
         writeln!(text, "{}", timeline::draw(&windows, &times, last.unwrap_or_default()))?;
-        writeln!(text, "  LINEAGE\tID\tFINISHED\tVERSION\tPOSITION\tSIZE\tKEY")?;
+        writeln!(text, "  LINEAGE\tID\tFINISHED\tVERSION\tPOSITION\tSIZE\tBUILDS ON\tKEY")?;
         let mut backups = Vec::new();
         for (contents, (id, manifest)) in manifests() {
             let (lineage, version) = (&contents.lineage.id, &manifest.description.version);
@@ -119,7 +119,9 @@ fn list(lineages: &[Contents], format: Format) -> Result<()> {
                 quantity::display(manifest.stored_bytes),
             );
             let key = manifest.recipient.as_deref().unwrap_or("-");
-            let cells = [lineage, id, &finished, version, &position, &size, key].map(one_line);
+            let parent = manifest.parents.last().map_or("-", String::as_str);
+            let cells =
+                [lineage, id, &finished, version, &position, &size, parent, key].map(one_line);
             writeln!(text, "  {}", cells.join("\t"))?;
             backups.push(json!({"lineage": lineage, "backupID": id, "position": position, "manifest": manifest}));
         }

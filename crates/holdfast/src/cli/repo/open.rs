@@ -2,76 +2,119 @@
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use holdfast_repo::store::{self, Patience, S3};
+use holdfast_api::cloud::{Access, Azure, Cloud, Gcs, Oss, S3};
+use holdfast_repo::store::{self, KeySource, Keys, Patience, Store};
 use holdfast_repo::{Key, Repository};
 
-const LARGEST_KEY_FILE: u64 = 1 << 20;
+const LARGEST_FILE: u64 = 1 << 20;
+const FORMS: &str =
+    "s3://BUCKET/PREFIX, gs://BUCKET/PREFIX, azure://ACCOUNT/CONTAINER/PREFIX, oss://BUCKET/PREFIX";
 
 #[derive(clap::Args)]
 pub struct Place {
-    /// s3://BUCKET/PREFIX, with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY set; or a folder
+    /// A folder, or a store with the variables that sign in to it: s3://BUCKET/PREFIX
+    /// (AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY), gs://BUCKET/PREFIX (GOOGLE_APPLICATION_CREDENTIALS),
+    /// azure://ACCOUNT/CONTAINER/PREFIX (AZURE_STORAGE_KEY), or
+    /// oss://BUCKET/PREFIX (OSS_ACCESS_KEY_ID, OSS_ACCESS_KEY_SECRET)
     pub url: String,
     /// The file with its age identities. Keep it outside the cluster: without it, nothing
     /// encrypted can be restored
     #[arg(long, value_name = "FILE")]
     key: Option<PathBuf>,
-    /// The address of a store other than Amazon's
-    #[arg(long, env = "AWS_ENDPOINT_URL")]
+    /// The store's address, if it is not the cloud's public one [for s3://, default: $AWS_ENDPOINT_URL]
+    #[arg(long)]
     endpoint: Option<String>,
-    /// The bucket's region [default: us-east-1]
-    #[arg(long, env = "AWS_REGION")]
+    /// The bucket's region, which oss:// needs [for s3://, default: $AWS_REGION, or us-east-1]
+    #[arg(long)]
     region: Option<String>,
+    /// The certificates of a private authority to trust, as PEM
+    #[arg(long, value_name = "FILE")]
+    ca: Option<PathBuf>,
+    /// For s3://: whether the bucket goes in a request's path, and not in front of the host's name
+    #[arg(long, default_value_t = true, action = clap::ArgAction::Set)]
+    path_style: bool,
 }
 
 impl Place {
     pub fn open(&self) -> Result<Repository> {
-        let variable = |name: &str| {
-            std::env::var(name).ok().with_context(|| format!("set {name} to sign in to the store"))
-        };
         let store = match self.url.trim().split_once("://") {
-            Some(("s3", rest)) => {
-                let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
-                let plain = |letter: char| letter.is_ascii_alphanumeric() || "._-".contains(letter);
-                ensure!(
-                    !bucket.is_empty() && bucket.chars().all(plain),
-                    "the URL must look like s3://BUCKET/PREFIX"
-                );
-                S3 {
-                    bucket,
-                    prefix: Some(prefix),
-                    region: self.region.as_deref(),
-                    endpoint: self.endpoint.as_deref(),
-                    access_key_id: &variable("AWS_ACCESS_KEY_ID")?,
-                    secret_access_key: &variable("AWS_SECRET_ACCESS_KEY")?,
-                }
-                .open(Patience::Long)?
-            }
             Some(("file", path)) => folder(path)?,
-            Some(_) => bail!(
-                "the URL must be s3://BUCKET/PREFIX or a folder: give a store's address with --endpoint"
-            ),
+            Some((scheme, rest)) => self.cloud(scheme, rest)?,
             None => folder(&self.url)?,
         };
         let key = self.key.as_deref().map(|file| {
-            read_key(file).with_context(|| format!("cannot use the key in {}", file.display()))
+            let key = read_text(file).and_then(|text| Key::parse(&text));
+            key.with_context(|| format!("cannot use the key in {}", file.display()))
         });
         Ok(Repository::new(store, key.transpose()?).read_only())
     }
+
+    fn cloud(&self, scheme: &str, rest: &str) -> Result<Arc<dyn Store>> {
+        let mut keys = Keys::from_environment(KeySource::Shell);
+        let read =
+            |file: &Path| read_text(file).with_context(|| format!("cannot use {}", file.display()));
+        let authority = self.ca.as_deref().map(read).transpose()?;
+        let open = |cloud: Cloud, keys: &Keys| {
+            store::open(cloud, keys, authority.as_deref(), Patience::Long)
+        };
+        let access = |prefix: &str| Access {
+            prefix: Some(prefix.into()),
+            endpoint: self.endpoint.clone(),
+            ..Access::default()
+        };
+        let (bucket, prefix) = split_name(rest)?;
+        match scheme {
+            "s3" => {
+                let variable = |name: &str| {
+                    keys.text(name).ok().filter(|text| !text.is_empty()).map(str::to_owned)
+                };
+                let region = self.region.clone().or(variable("AWS_REGION"));
+                let endpoint = self.endpoint.clone().or(variable("AWS_ENDPOINT_URL"));
+                let access = Access { endpoint, ..access(prefix) };
+                open(Cloud::S3(&S3 { bucket, region, path_style: self.path_style, access }), &keys)
+            }
+            "gs" => {
+                let json = read(Path::new(keys.text("GOOGLE_APPLICATION_CREDENTIALS")?))?;
+                keys.values.insert("credentials.json".into(), json.into());
+                open(Cloud::Gcs(&Gcs { bucket, access: access(prefix) }), &keys)
+            }
+            "azure" => {
+                let (container, prefix) = split_name(prefix)?;
+                open(
+                    Cloud::Azure(&Azure { account: bucket, container, access: access(prefix) }),
+                    &keys,
+                )
+            }
+            "oss" => {
+                let region =
+                    self.region.clone().context("name the bucket's region with --region")?;
+                open(Cloud::Oss(&Oss { bucket, region, access: access(prefix) }), &keys)
+            }
+            _ => bail!(
+                "the URL must be a folder, or one of {FORMS}: give a store's address with --endpoint"
+            ),
+        }
+    }
 }
 
-fn folder(path: &str) -> Result<std::sync::Arc<dyn store::Store>> {
-    ensure!(
-        Path::new(path).is_dir(),
-        "{path} is not a folder: for a bucket, write s3://BUCKET/PREFIX"
-    );
+fn split_name(path: &str) -> Result<(String, &str)> {
+    let (name, rest) = path.split_once('/').unwrap_or((path, ""));
+    let plain = |letter: char| letter.is_ascii_alphanumeric() || "._-".contains(letter);
+    ensure!(!name.is_empty() && name.chars().all(plain), "the URL must look like one of {FORMS}");
+    Ok((name.into(), rest))
+}
+
+fn folder(path: &str) -> Result<Arc<dyn Store>> {
+    ensure!(Path::new(path).is_dir(), "{path} is not a folder: for a bucket, write one of {FORMS}");
     store::folder(Path::new(path))
 }
 
-fn read_key(file: &Path) -> Result<Key> {
+fn read_text(file: &Path) -> Result<String> {
     let mut content = Vec::new();
-    std::fs::File::open(file)?.take(LARGEST_KEY_FILE).read_to_end(&mut content)?;
-    let text = str::from_utf8(&content).ok().filter(|text| !text.contains('\0'));
-    Key::parse(text.context("it is not UTF-8 text: save it as that")?)
+    std::fs::File::open(file)?.take(LARGEST_FILE).read_to_end(&mut content)?;
+    let text = String::from_utf8(content).ok().filter(|text| !text.contains('\0'));
+    text.context("it is not UTF-8 text: save it as that")
 }

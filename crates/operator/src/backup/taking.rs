@@ -1,88 +1,64 @@
-//! The Backup controller. It hands a backup to the primary's agent, and records what came of it.
+//! Handing a backup to the primary's agent, and recording what came of it.
 //!
 //! A Running backup appears as a task in its database's config, and the agent reports its outcome.
 
 use anyhow::Result;
 use holdfast_api::backup::{self, BackupStatus, Phase};
-use holdfast_api::condition::{COMPLETED, READY, Verdict};
+use holdfast_api::condition::{READY, Verdict};
 use holdfast_api::database::Progress;
 use holdfast_api::instance::{BackupOutcome, Board};
-use holdfast_api::names::{Names, label};
+use holdfast_api::names::Names;
 use holdfast_api::{Backup, quantity};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ConfigMap, Pod};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 use kube::api::DynamicObject;
-use serde_json::json;
 
-use crate::cluster::{Namespace, parse, resource};
-use crate::controllers::{self, Recheck};
-use crate::{Context, objects, repository};
+use super::{Run, Work};
+use crate::cluster::{Namespace, resource};
+use crate::{objects, repository};
 
-struct Observed {
-    database: Option<DynamicObject>,
+struct Observed<'a> {
+    database: Option<&'a DynamicObject>,
     repository: Option<repository::Known>,
     board: Board,
 }
 
-pub async fn reconcile(context: &Context, namespace: &str, name: &str) -> Result<Recheck> {
-    let namespace = context.cluster.namespace(namespace);
-    let Some(mut object) = namespace.get(&resource::<Backup>(), name).await? else {
-        return Ok(None);
-    };
-    let backup: Backup = parse(&object)?;
-    let mut status = backup.status.clone().unwrap_or_default();
-    if status.phase.is_finished() {
-        return Ok(None);
-    }
-    let target = &backup.spec.target;
-    let record = namespace.get_as::<ConfigMap>(&Names(&target.name).record()).await?;
-    let database = namespace.get(&target.kind.resource(), &target.name).await?;
+/// Returns the verdict on Completed.
+pub(super) async fn advance(run: &Run<'_>, status: &mut BackupStatus) -> Result<Verdict> {
+    let (Run { namespace, backup, .. }, database) = (run, run.database.as_ref());
+    let record = namespace.get_as::<ConfigMap>(&Names(&backup.spec.target.name).record()).await?;
     if status.phase == Phase::Pending {
-        let default =
-            database.as_ref().and_then(|one| one.data["spec"]["backup"]["repository"].as_str());
+        let default = database.and_then(|one| one.data["spec"]["backup"]["repository"].as_str());
         status.repository = backup.spec.repository.as_deref().or(default).map(str::to_owned);
     }
     let observed = Observed {
         database,
         repository: match &status.repository {
-            Some(name) => repository::find(namespace, name).await?,
+            Some(name) => repository::find(*namespace, name).await?,
             None => None,
         },
         board: record.as_ref().map(Board::read).unwrap_or_default(),
     };
-    // These wake the database's controller whenever the backup changes.
-    let labels = [(label::DATABASE, target.name.clone()), (label::KIND, target.kind.to_string())];
-    if observed.database.is_some()
-        && !labels.iter().all(|(name, value)| object.labels().get(*name) == Some(value))
-    {
-        let labels = std::collections::BTreeMap::from(labels);
-        object = namespace.merge(&object, json!({"metadata": {"labels": labels}})).await?;
-    }
-
-    let now = Timestamp::now();
     status.progress = None;
     let verdict = match status.phase {
         Phase::Pending => {
-            start(&backup, &observed, &mut status, now).unwrap_or_else(|waiting| waiting)
+            let queued = run.queued(Work::Backup).await?;
+            start(backup, &observed, queued, status, Timestamp::now())
+                .unwrap_or_else(|waiting| waiting)
         }
-        _ => follow(namespace, &backup, &observed, &mut status).await?,
+        _ => follow(*namespace, backup, &observed, status).await?,
     };
-    let finished = status.phase.is_finished();
-    status.finished_at = finished.then_some(Time(now));
-    status.observed_generation = object.metadata.generation;
-    status.conditions =
-        vec![verdict.to_condition(COMPLETED, &status.conditions, object.metadata.generation, now)];
-    namespace.set_status(&resource::<Backup>(), &object, &status).await?;
-
-    Ok((!finished).then(|| controllers::pace(&object)))
+    status.finished_at = status.phase.is_finished().then_some(Time(Timestamp::now()));
+    Ok(verdict)
 }
 
 /// Assigns the backup, or says what it waits for.
 fn start(
     backup: &Backup,
     observed: &Observed,
+    queued: Option<Verdict>,
     status: &mut BackupStatus,
     now: Timestamp,
 ) -> Result<Verdict, Verdict> {
@@ -91,7 +67,7 @@ fn start(
         Verdict::no("WaitingForDatabase", format!("the {} {} {why}", target.kind, target.name))
     };
 
-    let database = observed.database.as_ref().ok_or_else(|| for_database("does not exist"))?;
+    let database = observed.database.ok_or_else(|| for_database("does not exist"))?;
     let name = status.repository.as_ref().ok_or_else(|| {
         for_database(
             "has no spec.backup.repository: set that, or create a Backup that names a repository",
@@ -117,6 +93,7 @@ fn start(
     let (ordinal, report) = primary
         .zip(primary.and_then(|ordinal| board.reports.get(&ordinal)))
         .ok_or_else(|| for_database("is not ready"))?;
+    queued.map_or(Ok(()), Err)?;
 
     status.phase = Phase::Running;
     status.backup_id = Some(backup::new_id(now, &backup.uid().unwrap_or_default()));
@@ -136,7 +113,7 @@ fn running(status: &BackupStatus) -> Verdict {
 async fn follow(
     namespace: Namespace<'_>,
     backup: &Backup,
-    observed: &Observed,
+    observed: &Observed<'_>,
     status: &mut BackupStatus,
 ) -> Result<Verdict> {
     let instance = status.instance.clone().unwrap_or_default();
@@ -150,10 +127,12 @@ async fn follow(
         Some(BackupOutcome::Completed(stored)) => {
             let [data, size] = [stored.data_bytes, stored.stored_bytes].map(quantity::display);
             (status.phase, status.stored) = (Phase::Completed, Some(stored.clone()));
+            let basis =
+                stored.parents.last().map_or(String::new(), |id| format!(", building on {id}"));
             return Ok(Verdict::yes(
                 "Stored",
                 format!(
-                    "{data} stored as {size} in {}",
+                    "{data} stored as {size} in {}{basis}",
                     status.repository.as_deref().unwrap_or_default()
                 ),
             ));

@@ -1,0 +1,55 @@
+//! A restore drill, in a pod and on a volume of its own. It has no way to the API server, and
+//! only reads the repository.
+
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use holdfast_api::backup::{DrillTask, Proof};
+use holdfast_api::names::path;
+use holdfast_api::repository::Location;
+
+use holdfast_engine::{Home, Settings, files};
+use holdfast_net::Authority;
+use holdfast_repo::store::Patience;
+
+use crate::{errands, init, repository, seed};
+
+/// Call it on the process's main thread.
+pub fn run(location: Location, namespace: String, task: DrillTask) -> Result<()> {
+    init::run_and_reap(async move || errands::answer(drill(&location, &namespace, task).await))
+}
+
+async fn drill(location: &Location, namespace: &str, task: DrillTask) -> Result<Proof> {
+    let DrillTask { query, parameters } = task;
+    let (started, engine) = (Instant::now(), holdfast_engine::engine(query.database.kind));
+    let repository = repository::open_with_mounts(location, namespace, Patience::Long)?;
+    let mut recovery = seed::plan(repository, &query).await?;
+    let server = engine.server(Home {
+        volume: path::VOLUME.into(),
+        run: path::RUN.into(),
+        identity: Authority::generate()?.issue(&[])?,
+        memory: None,
+        version: recovery.manifest.description.version.clone(),
+    })?;
+    let volume_bytes = files::capacity(Path::new(path::VOLUME))?;
+    server.configure(&Settings { volume_bytes, ..Settings::default() }).await?;
+
+    holdfast_engine::unpack(engine, &mut recovery, server.data_folder()).await?;
+    server
+        .prepare_drill(
+            parameters.into_iter().map(|(name, value)| (name, value.to_string())).collect(),
+        )
+        .await?;
+    let end = server.recover(&recovery).await.context("cannot replay the log")?;
+    let restored = started.elapsed();
+
+    const DAMAGED: &str = "it restores, but its data fails a check";
+    server.check_data().await.context(DAMAGED)?;
+    server.check_content().await.context(DAMAGED)?;
+    Ok(Proof {
+        position: engine.format_offset(end.offset),
+        restore_millis: restored.as_millis() as u64,
+        check_millis: (started.elapsed() - restored).as_millis() as u64,
+    })
+}

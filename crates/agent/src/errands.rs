@@ -1,0 +1,104 @@
+//! What the pods do that work on a repository with no database: each mounts the Secrets that it needs.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use holdfast_api::instance::Build;
+use holdfast_api::names::{path, port};
+use holdfast_api::repository::Location;
+use holdfast_api::restore::{Finding, Found, Goal, Query};
+use holdfast_api::retention::Pruning;
+use holdfast_net::Identity;
+use holdfast_plan::recovery::{self, Refusal};
+use holdfast_repo::Recovery;
+use holdfast_repo::store::{self, Patience, volume};
+use jiff::{SignedDuration, Timestamp};
+use serde::Serialize;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::repository::open_with_mounts;
+
+/// An archive that was written to this recently may be about to reach a time that has just passed.
+const CATCH_UP: SignedDuration = SignedDuration::from_secs(15);
+/// A termination message holds 4 KiB.
+const LONGEST_REFUSAL: usize = 1800;
+const MOST_IDS: usize = 100;
+
+/// Leaves the outcome as this pod's termination message.
+pub(crate) fn answer(outcome: Result<impl Serialize>) -> Result<()> {
+    let text = match &outcome {
+        Ok(answer) => serde_json::to_string(answer)?,
+        Err(error) => shortened(&format!("{error:#}")),
+    };
+    std::fs::write(path::ANSWER, text).context("cannot leave the answer")?;
+    outcome.map(drop)
+}
+
+fn shortened(why: &str) -> String {
+    why[..why.floor_char_boundary(LONGEST_REFUSAL)].into()
+}
+
+pub async fn prune(location: &Location, namespace: &str, pruning: &Pruning) -> Result<()> {
+    let work = async {
+        let mut pruned =
+            open_with_mounts(location, namespace, Patience::Long)?.prune(pruning).await?;
+        pruned.gone.truncate(MOST_IDS);
+        Ok(pruned)
+    };
+    answer(work.await)
+}
+
+pub async fn check(location: &Location, namespace: &str) -> Result<()> {
+    let repository = open_with_mounts(location, namespace, Patience::Brief)?;
+    if !location.spec.read_only {
+        repository.check_writing(&crate::random_id()).await?;
+    }
+    repository.check_reading().await
+}
+
+/// Plans a restore.
+pub async fn survey(location: &Location, namespace: &str, query: Query) -> Result<()> {
+    let repository = open_with_mounts(location, namespace, Patience::Brief)?.read_only();
+    let engine = holdfast_engine::engine(query.database.kind);
+    let finding = loop {
+        let now = Timestamp::now();
+        break match repository.plan(&query, |offset| engine.format_offset(offset)).await? {
+            Ok(recovery) => Finding::Found(Box::new(found(query, recovery))),
+            Err(Refusal::Missing) => Finding::Missing,
+            Err(Refusal::Later { until, .. })
+                if now.duration_since(until) < CATCH_UP
+                    && matches!(query.goal, Goal::Time(time) if time <= now) =>
+            {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                continue;
+            }
+            Err(Refusal::Later { why, .. } | Refusal::Other(why)) => {
+                Finding::Refused(shortened(&why))
+            }
+        };
+    };
+    answer(Ok(finding))
+}
+
+fn found(query: Query, recovery: Recovery) -> Found {
+    let (log_bytes, Recovery { manifest, plan, .. }) = (recovery.log_bytes(), recovery);
+    let backup = manifest.description;
+    Found {
+        query: Query { lineage: Some(plan.lineage), backup_id: Some(plan.base.id), ..query },
+        version: backup.version,
+        image: Build { requested: backup.requested_image, resolved: backup.image },
+        volume_bytes: recovery::volume_bytes(manifest.data_bytes, log_bytes, backup.volume_bytes),
+    }
+}
+
+/// Serves this pod's volume as a store, until the pod is told to stop.
+pub async fn serve() -> Result<()> {
+    let identity = Identity::from_folder(Path::new(path::TLS))?;
+    let routes = volume::routes(store::folder(Path::new(path::VOLUME))?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    tokio::select! {
+        result = identity.serve(holdfast_net::listen(port::PEERS)?, routes) => result,
+        _ = terminate.recv() => Ok(()),
+    }
+}

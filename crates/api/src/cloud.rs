@@ -1,0 +1,132 @@
+//! The object stores that a Repository can name.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::database::ObjectName;
+
+#[derive(Clone, Copy)]
+pub enum Cloud<'a> {
+    S3(&'a S3),
+    Gcs(&'a Gcs),
+    Azure(&'a Azure),
+    Oss(&'a Oss),
+}
+
+impl<'a> Cloud<'a> {
+    pub fn access(self) -> &'a Access {
+        match self {
+            Cloud::S3(S3 { access, .. })
+            | Cloud::Gcs(Gcs { access, .. })
+            | Cloud::Azure(Azure { access, .. })
+            | Cloud::Oss(Oss { access, .. }) => access,
+        }
+    }
+}
+
+#[derive(JsonSchema)]
+#[schemars(inline, description = "", extend("maxLength" = 255, "x-kubernetes-validations" = [{
+    "rule": "self.matches('^[A-Za-z0-9][A-Za-z0-9._-]*$')",
+    "message": "must be the name alone, with no scheme and no slash: put a path in prefix",
+}]))]
+pub struct BucketName(pub String);
+
+#[derive(JsonSchema)]
+#[schemars(inline, description = "", extend("maxLength" = 64, "x-kubernetes-validations" = [{
+    "rule": "self.matches('^[A-Za-z0-9_-]+$')",
+    "message": "must be a region's name, such as eu-west-1",
+}]))]
+pub struct RegionName(pub String);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct S3 {
+    /// The bucket's name. It must exist.
+    #[schemars(with = "BucketName")]
+    pub bucket: String,
+    /// The bucket's region. Default: us-east-1.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<RegionName>")]
+    pub region: Option<String>,
+    /// Put the bucket in the path of a request. If false, it goes in front of the host's name.
+    #[serde(default = "crate::scalar::yes")]
+    pub path_style: bool,
+    #[serde(flatten)]
+    pub access: Access,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Gcs {
+    /// The bucket's name. It must exist.
+    #[schemars(with = "BucketName")]
+    pub bucket: String,
+    #[serde(flatten)]
+    pub access: Access,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Azure {
+    /// The storage account's name.
+    #[schemars(with = "BucketName")]
+    pub account: String,
+    /// The container's name. It must exist.
+    #[schemars(with = "BucketName")]
+    pub container: String,
+    #[serde(flatten)]
+    pub access: Access,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Oss {
+    /// The bucket's name. It must exist.
+    #[schemars(with = "BucketName")]
+    pub bucket: String,
+    /// The bucket's region, such as cn-hangzhou.
+    #[schemars(with = "RegionName")]
+    pub region: String,
+    #[serde(flatten)]
+    pub access: Access,
+}
+
+// What every store has.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Access {
+    /// A folder in it. Default: its top.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 512))]
+    pub prefix: Option<String>,
+    /// The store's address, if it is not the cloud's public one. Without a scheme, https is used.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 512))]
+    pub endpoint: Option<String>,
+    /// A private certificate authority to trust, beside the public ones.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ca: Option<Authority>,
+    /// Who to sign in as.
+    pub credentials: Credentials,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Authority {
+    /// A Secret whose key `ca.crt` holds one or more certificates as PEM.
+    #[schemars(with = "ObjectName")]
+    pub secret: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = [{
+    "rule": "has(self.secret) != self.workloadIdentity",
+    "message": "say who signs in: either name a secret, or set workloadIdentity to true",
+}]))]
+pub struct Credentials {
+    /// A Secret. Its keys are, for s3: AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. For gcs:
+    /// credentials.json. For azure: AZURE_STORAGE_KEY. For oss:
+    /// OSS_ACCESS_KEY_ID and OSS_ACCESS_KEY_SECRET.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<ObjectName>")]
+    pub secret: Option<String>,
+    /// Each database signs in as its own ServiceAccount, which has the database's name.
+    #[serde(default)]
+    pub workload_identity: bool,
+}

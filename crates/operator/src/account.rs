@@ -1,0 +1,55 @@
+//! A database's ServiceAccount, as a cloud's workload identity sees it.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use holdfast_api::fingerprint;
+use k8s_openapi::api::core::v1::ServiceAccount;
+use kube::ResourceExt;
+use kube::api::DynamicObject;
+use serde_json::json;
+
+use crate::cluster::{Namespace, resource};
+
+/// The annotations that make a cloud's webhook change new pods, and the label that it also needs on them.
+const WEBHOOKS: [(&str, Option<(&str, &str)>); 3] = [
+    ("eks.amazonaws.com/", None),
+    ("azure.workload.identity/", Some(("azure.workload.identity/use", "true"))),
+    ("pod-identity.alibabacloud.com/", Some(("pod-identity.alibabacloud.com/injection", "on"))),
+];
+
+#[derive(Default)]
+pub struct Account {
+    pub name: String,
+    annotations: BTreeMap<String, String>,
+}
+
+impl Account {
+    pub fn named(name: &str) -> Self {
+        Account { name: name.into(), ..Account::default() }
+    }
+
+    pub async fn find(namespace: Namespace<'_>, name: &str) -> Result<Option<Self>> {
+        Ok(namespace.get(&resource::<ServiceAccount>(), name).await?.map(|live| {
+            let mut annotations = live.annotations().clone();
+            annotations
+                .retain(|name, _| WEBHOOKS.iter().any(|(prefix, _)| name.starts_with(prefix)));
+            Account { name: name.into(), annotations }
+        }))
+    }
+
+    /// Changes whenever a pod has to be made anew to get its identity.
+    pub fn revision(&self) -> Option<String> {
+        (!self.annotations.is_empty()).then(|| fingerprint(json!(self.annotations).to_string()))
+    }
+
+    pub fn assign(&self, pod: &mut DynamicObject) {
+        pod.data["spec"]["serviceAccountName"] = json!(self.name);
+        let used = WEBHOOKS
+            .iter()
+            .filter(|(prefix, _)| self.annotations.keys().any(|name| name.starts_with(prefix)));
+        pod.labels_mut().extend(
+            used.filter_map(|(_, label)| *label).map(|(name, value)| (name.into(), value.into())),
+        );
+    }
+}

@@ -1,0 +1,156 @@
+//! A Backup's restore drill: a pod on the image that wrote it, with a volume that goes when the pod does.
+
+use std::time::Duration;
+
+use anyhow::{Context as _, Result};
+use holdfast_api::backup::{BackupStatus, Drill, DrillTask, Phase, Proof, Stored};
+use holdfast_api::condition::Verdict;
+use holdfast_api::restore::{Goal, Query};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use serde_json::{Value, json};
+
+use super::{Run, Work};
+use crate::cluster::{has_code, resource};
+use crate::errand::{self, Errand, Outcome};
+use crate::{objects, repository, server_pod};
+
+/// One that cannot start, or never ends, must not keep its place for ever.
+const START_PATIENCE: Duration = Duration::from_secs(15 * 60);
+const PATIENCE: Duration = Duration::from_secs(48 * 3600);
+
+/// Returns the verdict on Verified, unless that is final already.
+pub(super) async fn advance(run: &Run<'_>, status: &mut BackupStatus) -> Result<Option<Verdict>> {
+    let mut drill = status.drill.clone().unwrap_or_default();
+    if drill.phase.is_finished() {
+        return dismiss(run).await.map(|()| None);
+    }
+    let name = status.repository.as_deref().unwrap_or_default();
+    let verdict = if drill.phase == Phase::Pending {
+        let waiting = repository::ready(run.namespace, name).await?.err();
+        waiting.or(run.queued(Work::Drill).await?).unwrap_or_else(|| {
+            (drill.phase, drill.started_at) = (Phase::Running, Some(Time(Timestamp::now())));
+            Verdict::no("Drilling", "the drill is starting")
+        })
+    } else {
+        let running_for = objects::age(&json!(drill.started_at));
+        match follow(run, status, &drill).await {
+            Ok(Outcome::Succeeded(answer)) => pass(&mut drill, serde_json::from_str(&answer)?),
+            Ok(Outcome::Failed(why)) => fail(&mut drill, why),
+            Ok(Outcome::Pending(_)) if running_for > Some(PATIENCE) => {
+                fail(&mut drill, "it was given up after two days".into())
+            }
+            Ok(Outcome::Pending(problem)) => Verdict::no(
+                "Drilling",
+                format!("the pod {} is restoring it{problem}", run.pod("drill").1),
+            ),
+            Err(error)
+                if running_for > Some(PATIENCE)
+                    || running_for > Some(START_PATIENCE) && is_refusal(&error) =>
+            {
+                fail(&mut drill, format!("its pod was refused: {error:#}"))
+            }
+            Err(error) => Verdict::no("ApplyFailed", format!("{error:#}")),
+        }
+    };
+    status.drill = Some(drill);
+    Ok(Some(verdict))
+}
+
+fn is_refusal(error: &anyhow::Error) -> bool {
+    [400, 403, 422].into_iter().any(|code| has_code(error, code))
+}
+
+pub(super) async fn dismiss(run: &Run<'_>) -> Result<()> {
+    let live = run.namespace.get(&resource::<Pod>(), &run.pod("drill").1).await?;
+    errand::dismiss(run.namespace, live.as_ref()).await
+}
+
+fn pass(drill: &mut Drill, proof: Proof) -> Verdict {
+    let [restored, checked] =
+        [proof.restore_millis, proof.check_millis].map(|millis| millis as f64 / 1000.0);
+    let message = format!(
+        "restored up to {} in {restored:.1} s, and checked in {checked:.1} s",
+        proof.position
+    );
+    (drill.phase, drill.finished_at, drill.result) =
+        (Phase::Completed, Some(Time(Timestamp::now())), Some(proof));
+    Verdict::yes("DrillPassed", message)
+}
+
+fn fail(drill: &mut Drill, why: String) -> Verdict {
+    (drill.phase, drill.finished_at) = (Phase::Failed, Some(Time(Timestamp::now())));
+    Verdict::no("DrillFailed", why)
+}
+
+async fn follow(run: &Run<'_>, status: &BackupStatus, drill: &Drill) -> Result<Outcome> {
+    let (name, stored) =
+        status.repository.as_ref().zip(status.stored.as_ref()).context("nothing is stored")?;
+    let Some(known) = repository::find(run.namespace, name).await? else {
+        return Ok(Outcome::Failed("the Repository was deleted during the drill".into()));
+    };
+    let ((owner, pod), target) = (run.pod("drill"), &run.backup.spec.target);
+    let live = run.namespace.get(&resource::<Pod>(), &pod).await?;
+    let is_stuck = |live: &&kube::api::DynamicObject| {
+        live.data["status"]["phase"] == "Pending"
+            && objects::age(&json!(live.metadata.creation_timestamp)) > Some(START_PATIENCE)
+    };
+    if let Some(stuck) = live.as_ref().filter(is_stuck) {
+        let why =
+            objects::pod_problem(stuck).unwrap_or("its volume or a Secret is not ready".into());
+        return Ok(Outcome::Failed(format!("its pod did not start in 15 minutes: {why}")));
+    }
+    // Where no log is archived, the end of the log is that of the backup.
+    let query = Query {
+        database: target.address(run.namespace.name),
+        lineage: Some(stored.lineage.clone()),
+        backup_id: status.backup_id.clone(),
+        goal: Goal::EndOfLog,
+    };
+    let parameters =
+        run.database.as_ref().and_then(|database| database.data["spec"].get("parameters"));
+    let parameters = serde_json::from_value(parameters.cloned().unwrap_or(json!({})))?;
+    let errand = Errand {
+        name: &pod,
+        owner: &owner,
+        location: &known.location,
+        account: Some(&target.name),
+        command: "drill",
+        argument: Some(serde_json::to_string(&DrillTask { query, parameters })?),
+        inputs: &json!(drill.started_at).to_string(),
+    };
+    errand
+        .advance_with(run.context, run.namespace, live.as_ref(), |spec| {
+            add_server(run, stored, spec)
+        })
+        .await
+}
+
+/// Moves an errand onto the database's image, and gives it a volume like the one that was backed up.
+fn add_server(run: &Run, stored: &Stored, spec: &mut Value) {
+    let engine = holdfast_engine::engine(run.backup.spec.target.kind);
+    let class =
+        run.database.as_ref().map(|database| &database.data["spec"]["storage"]["className"]);
+    let bytes =
+        holdfast_plan::recovery::volume_bytes(stored.data_bytes, u64::MAX, stored.volume_bytes);
+    let claim = json!({
+        "accessModes": ["ReadWriteOnce"],
+        "storageClassName": class,
+        "resources": {"requests": {"storage": format!("{}Mi", bytes.div_ceil(1 << 20))}},
+    });
+    let extend =
+        |list: &mut Value, more: Vec<Value>| list.as_array_mut().map(|list| list.extend(more));
+    extend(
+        &mut spec["volumes"],
+        server_pod::volumes(json!({"ephemeral": {"volumeClaimTemplate": {"spec": claim}}})),
+    );
+    spec["securityContext"] = objects::pod_security(engine.user_id());
+    spec["initContainers"] = json!([server_pod::agent_installer(&run.context.image)]);
+
+    let container = &mut spec["containers"][0];
+    extend(&mut container["volumeMounts"], server_pod::mounts());
+    container["image"] = json!(stored.image.resolved);
+    container["command"] = json!([server_pod::agent_program()]);
+    container["resources"] = json!({"requests": {"cpu": "100m", "memory": "256Mi"}});
+}

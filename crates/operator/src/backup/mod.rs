@@ -1,0 +1,140 @@
+//! The Backup controller: it has the backup taken, then drilled, and in the end perhaps deleted.
+
+mod deletion;
+mod drill;
+mod taking;
+
+use std::time::Duration;
+
+use anyhow::Result;
+use holdfast_api::Backup;
+use holdfast_api::backup::Phase;
+use holdfast_api::condition::{self, COMPLETED, PRUNED, VERIFIED, Verdict};
+use holdfast_api::names::label;
+use jiff::Timestamp;
+use kube::ResourceExt;
+use kube::api::{DynamicObject, ListParams};
+use serde_json::json;
+
+use crate::Context;
+use crate::cluster::{Namespace, parse, resource};
+use crate::controllers::{self, Recheck};
+use crate::objects::Owner;
+
+const QUEUED: &str = "Queued";
+/// The same for all, or a newcomer would get each place that comes free.
+const QUEUE_PACE: Duration = Duration::from_secs(3);
+
+struct Run<'a> {
+    context: &'a Context,
+    namespace: Namespace<'a>,
+    object: DynamicObject,
+    backup: Backup,
+    database: Option<DynamicObject>,
+}
+
+#[derive(Clone, Copy)]
+enum Work {
+    Backup,
+    Drill,
+}
+
+pub async fn reconcile(context: &Context, namespace: &str, name: &str) -> Result<Recheck> {
+    let namespace = context.cluster.namespace(namespace);
+    let Some(object) = namespace.get(&resource::<Backup>(), name).await? else { return Ok(None) };
+    let backup: Backup = parse(&object)?;
+    let (target, mut status) =
+        (backup.spec.target.clone(), backup.status.clone().unwrap_or_default());
+    let database = namespace.get(&target.kind.resource(), &target.name).await?;
+    let mut run = Run { context, namespace, object, backup, database };
+    if !deletion::keep_finalizer(&mut run).await? {
+        return Ok(None);
+    }
+    // These wake the database's controller whenever the backup changes.
+    let labels = json!({label::DATABASE: target.name, label::KIND: target.kind});
+    if run.database.is_some() && !run.object.labels().contains_key(label::KIND) {
+        run.object = namespace.merge(&run.object, json!({"metadata": {"labels": labels}})).await?;
+    }
+
+    let deleted_at = run.object.metadata.deletion_timestamp.as_ref();
+    let drills = run.backup.spec.verify && deleted_at.is_none();
+    let queues = match status.phase {
+        Phase::Completed => {
+            drills && status.drill.as_ref().is_none_or(|drill| drill.phase == Phase::Pending)
+        }
+        phase => phase == Phase::Pending,
+    };
+    let _turn = if queues { Some(context.admitting.lock().await) } else { None };
+
+    let mut verdicts = Vec::new();
+    if !status.phase.is_finished() {
+        verdicts.push((COMPLETED, taking::advance(&run, &mut status).await?));
+    } else if !drills && status.drill.is_some() {
+        drill::dismiss(&run).await?;
+        status.drill = None;
+        status.conditions.retain(|condition| condition.type_ != VERIFIED);
+    } else if drills && status.phase == Phase::Completed {
+        verdicts
+            .extend(drill::advance(&run, &mut status).await?.map(|verdict| (VERIFIED, verdict)));
+    } else if deleted_at.is_some() {
+        verdicts.extend(deletion::advance(&run, &status).await?.map(|verdict| (PRUNED, verdict)));
+    }
+
+    let (generation, now) = (run.object.metadata.generation, Timestamp::now());
+    let open_drill = status.drill.as_ref().filter(|drill| !drill.phase.is_finished());
+    for (name, verdict) in verdicts {
+        let condition = match open_drill.filter(|_| name == VERIFIED) {
+            Some(_) => verdict.to_unknown(name, &status.conditions, generation, now),
+            None => verdict.to_condition(name, &status.conditions, generation, now),
+        };
+        condition::set(&mut status.conditions, condition);
+    }
+    // What a finished run has found holds for any later spec.
+    status.conditions.iter_mut().for_each(|condition| condition.observed_generation = generation);
+    status.observed_generation = generation;
+    namespace.set_status(&resource::<Backup>(), &run.object, &status).await?;
+
+    let created_at = run.object.metadata.creation_timestamp.as_ref();
+    let drill_since = open_drill.and(condition::find(&status.conditions, VERIFIED));
+    let since = drill_since.map(|condition| &condition.last_transition_time).or(deleted_at);
+    let since = since.or(created_at.filter(|_| !status.phase.is_finished()));
+    let is_queued = status.conditions.iter().any(|condition| condition.reason == QUEUED);
+    Ok(since.map(|since| if is_queued { QUEUE_PACE } else { controllers::pace(Some(since)) }))
+}
+
+impl Run<'_> {
+    /// What it has to wait for before it may begin `work`.
+    async fn queued(&self, work: Work) -> Result<Option<Verdict>> {
+        let caps = self.context.caps;
+        let (field, what, cap, flag) = match work {
+            Work::Backup => ("status.phase", "backup", caps.max_backups, "--max-backups"),
+            Work::Drill => ("status.drill.phase", "drill", caps.max_drills, "--max-drills"),
+        };
+        let selection = ListParams::default().fields(&format!("{field}=Running"));
+        let running = self.context.cluster.namespace("").list_as::<Backup>(&selection).await?;
+        let is_rival = |other: &&Backup| {
+            other.namespace() == self.backup.namespace()
+                && other.spec.target == self.backup.spec.target
+        };
+        let why = match running.iter().find(is_rival) {
+            Some(rival) => format!(
+                "a database has one {what} at a time, and that of {} is running",
+                rival.name_any()
+            ),
+            None if running.len() < cap.into() => return Ok(None),
+            None => format!("the cluster runs as many as `holdfast install {flag}={cap}` allows"),
+        };
+        Ok(Some(Verdict::no(QUEUED, why)))
+    }
+
+    /// The owner and the name of a pod that works for this Backup.
+    fn pod(&self, job: &str) -> (Owner, String) {
+        let (mut owner, uid) = (
+            Owner::new("Backup", &self.object, label::BACKUP),
+            self.object.uid().unwrap_or_default(),
+        );
+        let name = format!("{:.40}-{job}-{uid:.8}", self.backup.spec.target.name);
+        owner.labels.insert(label::BACKUP.into(), uid);
+        (owner, name)
+    }
+}

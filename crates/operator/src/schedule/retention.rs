@@ -1,0 +1,171 @@
+//! Having what has expired removed, after each backup and each drill, and when the rules change.
+
+use anyhow::Result;
+
+use holdfast_api::condition::{READY, Verdict};
+use holdfast_api::database::DeletionPolicy;
+use holdfast_api::names::label;
+use holdfast_api::retention::{Policy, Pruned, Retention, Rules, Scope};
+use holdfast_api::schedule::{BackupScheduleSpec, ScheduleStatus};
+use holdfast_api::{Backup, BackupSchedule, Restore, fingerprint};
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use kube::api::{DynamicObject, ListParams};
+use serde_json::json;
+
+use super::Schedule;
+use crate::cluster::{erase, resource};
+use crate::errand::{self, Outcome};
+use crate::objects::{self, Owner};
+use crate::pruning::{self, Job};
+use crate::repository::Known;
+
+/// Ends the fingerprint until a pod has dealt with the present state, so a lost one is made again.
+const UNFINISHED: &str = "?";
+
+pub(super) fn policy(spec: &BackupScheduleSpec) -> Result<Policy, String> {
+    spec.retention.as_ref().map_or(Ok(Policy::default()), Retention::policy)
+}
+
+/// Returns the verdict on Pruned, if there is a new one.
+pub(super) async fn advance(
+    schedule: &mut Schedule<'_>,
+    database: &DynamicObject,
+    repository: &Known,
+) -> Result<Option<Verdict>> {
+    let (namespace, target) = (schedule.namespace, &schedule.spec.target);
+    let (owner, pod) = (
+        Owner::new("BackupSchedule", schedule.object, label::SCHEDULE),
+        format!("{}-retention", schedule.name),
+    );
+    let live = namespace.get(&resource::<Pod>(), &pod).await?;
+    if let Some(conflict) = live.as_ref().and_then(|live| owner.conflict(live)) {
+        return Ok(Some(Verdict::no("ApplyFailed", conflict)));
+    }
+    if let Some(obstacle) = obstacle(schedule).await? {
+        schedule.status.seen.retention.clear();
+        errand::dismiss(namespace, live.as_ref()).await?;
+        return pruning::tell_primary(namespace, target, live.as_ref())
+            .await
+            .map(|()| Some(obstacle));
+    }
+    let finished =
+        |backup: &&Backup| backup.status.as_ref().is_some_and(|status| status.phase.is_finished());
+    let last = schedule.backups.iter().rfind(finished).map(ResourceExt::name_any);
+    let (Some(last), Some(lineage)) = (last, database.data["status"]["lineage"].as_str()) else {
+        return Ok(None);
+    };
+
+    let backups = pruning::backups_in(namespace, target, &repository.location.name).await?;
+    let scope = Scope::Expired(rules(schedule, &backups).await?);
+    let epoch = database.data["status"]["epoch"].as_u64().unwrap_or_default();
+    let job =
+        Job { pod: &pod, owner: &owner, target, repository, lineage, epoch, backups: &backups };
+    let cause =
+        fingerprint(json!([job.inputs(&scope), last, schedule.status.last_drill]).to_string());
+    if live.is_none() && schedule.status.seen.retention == cause {
+        return Ok(None);
+    }
+    let verdict = match job.advance(schedule.context, namespace, live.as_ref(), scope).await? {
+        Outcome::Pending(problem) => {
+            if live.is_none() {
+                schedule.status.seen.retention = cause + UNFINISHED;
+            }
+            let stuck = format!("the pod {pod} is to remove what has expired{problem}");
+            return Ok((!problem.is_empty()).then(|| Verdict::no("Pruning", stuck)));
+        }
+        Outcome::Failed(why) => {
+            Verdict::no("Failed", format!("{why}. It is tried again after the next backup"))
+        }
+        Outcome::Succeeded(answer) => {
+            let Pruned { backups, leftovers, chunks, gone } = serde_json::from_str(&answer)?;
+            for backup in &schedule.backups {
+                let id = backup.status.as_ref().and_then(|status| status.backup_id.as_ref());
+                if id.is_some_and(|id| gone.contains(id)) {
+                    namespace.delete(&erase(backup)?, false).await?;
+                }
+            }
+            Verdict::yes(
+                "Pruned",
+                format!(
+                    "last removed: {backups} backups, {leftovers} unfinished ones and {chunks} chunks of log"
+                ),
+            )
+        }
+    };
+    if schedule.status.seen.retention.strip_suffix(UNFINISHED) == Some(&cause) {
+        schedule.status.seen.retention = cause;
+    }
+    errand::dismiss(namespace, live.as_ref()).await.map(|()| Some(verdict))
+}
+
+fn failed_drill(status: &ScheduleStatus) -> Option<&str> {
+    status.last_drill.as_ref().filter(|drill| !drill.passed).map(|drill| drill.backup.as_str())
+}
+
+async fn obstacle(schedule: &Schedule<'_>) -> Result<Option<Verdict>> {
+    if let Some(backup) = failed_drill(&schedule.status) {
+        return Ok(Some(Verdict::no(
+            "DrillFailed",
+            format!("{backup} failed its drill, so nothing expires until one passes"),
+        )));
+    }
+    let is_restoring = |database: &DynamicObject| {
+        !database.data["spec"]["restore"].is_null()
+            && ["Surveying", "Creating"]
+                .map(Some)
+                .contains(&objects::condition(database, READY)["reason"].as_str())
+    };
+    let databases = schedule
+        .namespace
+        .list(&schedule.spec.target.kind.resource(), &ListParams::default())
+        .await?;
+    if let Some(copy) = databases.iter().find(|database| is_restoring(database)) {
+        return Ok(Some(Verdict::no(
+            "WaitingForRestore",
+            format!("nothing expires while {} is being restored", copy.name_any()),
+        )));
+    }
+    let restores =
+        schedule.namespace.list_as::<Restore>(&pruning::of_target(&schedule.spec.target)).await?;
+    let unfinished = restores
+        .iter()
+        .find(|one| !one.status.as_ref().is_some_and(|status| status.phase.is_finished()));
+    Ok(unfinished.map(|one| {
+        Verdict::no(
+            "WaitingForRestore",
+            format!("nothing expires while the Restore {} runs", one.name_any()),
+        )
+    }))
+}
+
+/// The log serves all of a database's schedules, so the rules are those of all together.
+async fn rules(schedule: &Schedule<'_>, backups: &[Backup]) -> Result<Rules> {
+    let (target, mut rules) =
+        (&schedule.spec.target, Rules { now: schedule.now, ..Rules::default() });
+    for other in schedule.namespace.list_as::<BackupSchedule>(&pruning::of_target(target)).await? {
+        let (name, status) = (other.name_any(), other.status.unwrap_or_default());
+        if other.spec.target == *target && status.repository == schedule.status.repository {
+            let policy = policy(&other.spec).ok().filter(|_| failed_drill(&status).is_none());
+            rules.policies.insert(name, policy.unwrap_or_default());
+        }
+    }
+    rules.policies.insert(schedule.name.into(), policy(&schedule.spec).unwrap_or_default());
+
+    for backup in backups {
+        let Some(id) = backup.status.as_ref().and_then(|status| status.backup_id.clone()) else {
+            continue;
+        };
+        let is_wanted = backup.awaits_drill() || !backup.labels().contains_key(label::SCHEDULE);
+        if is_wanted && backup.metadata.deletion_timestamp.is_none() {
+            rules.pinned.insert(id.clone());
+        }
+        if backup.awaits_drill()
+            || backup.failed_its_drill()
+            || backup.spec.deletion_policy == DeletionPolicy::Delete
+        {
+            rules.doubtful.insert(id);
+        }
+    }
+    Ok(rules)
+}
