@@ -123,7 +123,8 @@ impl Agent {
         let tell = async {
             loop {
                 self.update(|world| note(world, Some(meter.percent())));
-                tokio::time::sleep(Duration::from_secs(1)).await;
+                // Each report costs the API server a round of the operator's reads.
+                tokio::time::sleep(Duration::from_secs(5)).await;
             }
         };
         tokio::select! { outcome = work => outcome, never = tell => never }

@@ -52,7 +52,7 @@ enum Agent {
 
 fn main() -> ExitCode {
     resolve_names_without_modules();
-    return_large_buffers();
+    tune_allocator();
     holdfast_net::install_crypto();
     match run(Arguments::parse()) {
         Ok(()) => ExitCode::SUCCESS,
@@ -130,12 +130,25 @@ fn resolve_names_without_modules() {
     }
 }
 
-/// Left alone, glibc keeps a backup's buffers for each thread that had one, out of the database's limit.
-fn return_large_buffers() {
+/// Left alone, glibc keeps a backup's buffers for each thread that had one, out of the database's
+/// limit. Fresh pages for each buffer would slow a backup, so all share one heap, which is trimmed.
+fn tune_allocator() {
     #[cfg(target_env = "gnu")]
     #[allow(unsafe_code)]
-    // SAFETY: it takes no pointer, and no other thread exists yet.
-    unsafe {
-        nix::libc::mallopt(nix::libc::M_MMAP_THRESHOLD, 256 << 10);
+    {
+        use nix::libc::{M_ARENA_MAX, M_MMAP_THRESHOLD, M_TRIM_THRESHOLD, malloc_trim, mallopt};
+        for (option, value) in
+            [(M_ARENA_MAX, 1), (M_MMAP_THRESHOLD, 16 << 20), (M_TRIM_THRESHOLD, 64 << 20)]
+        {
+            // SAFETY: it takes no pointer, and no other thread exists yet.
+            unsafe { mallopt(option, value) };
+        }
+        std::thread::spawn(|| {
+            loop {
+                std::thread::sleep(std::time::Duration::from_secs(10));
+                // SAFETY: it takes no pointer, and locks the heap itself.
+                unsafe { malloc_trim(0) };
+            }
+        });
     }
 }

@@ -77,7 +77,20 @@ pub async fn run(context: Arc<Context>) {
         |context, namespace, name| repository::reconcile(context, namespace, name).boxed(),
     ));
 
-    let backups = controller(&context, resource::<Backup>(), "", &[]);
+    // An agent reports on a backup in its database's ConfigMap.
+    let (shared, ours) = (context.clone(), watcher::Config::default().labels(label::DATABASE));
+    let reported_on = move |map: Meta| {
+        let database = (map.namespace()?, map.labels().get(label::DATABASE)?.clone());
+        let backup = shared.backing_up.lock().get(&database)?.clone();
+        Some(ObjectRef::new_with(&backup, resource::<Backup>()).within(&database.0))
+    };
+    let maps = resource::<ConfigMap>();
+    let backups = controller(&context, resource::<Backup>(), "", &[]).watches_with(
+        all(&context, &maps),
+        maps,
+        ours,
+        reported_on,
+    );
     running.push(drive(&context, backups, resource::<Backup>(), |context, namespace, name| {
         backup::reconcile(context, namespace, name).boxed()
     }));

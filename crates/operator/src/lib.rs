@@ -50,6 +50,8 @@ struct Context {
     caps: install::Caps,
     /// Held from counting what runs until one more is recorded as running.
     admitting: tokio::sync::Mutex<()>,
+    /// The name of the last Backup seen running, by the namespace and the name of its database.
+    backing_up: parking_lot::Mutex<std::collections::HashMap<(String, String), String>>,
 }
 
 /// Runs until it is told to stop, or loses its Lease.
@@ -68,6 +70,7 @@ pub async fn run(options: Options) -> Result<()> {
         metrics: metrics.clone(),
         caps: options.caps,
         admitting: tokio::sync::Mutex::new(()),
+        backing_up: Default::default(),
     });
 
     let lead = async {

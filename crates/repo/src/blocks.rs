@@ -12,18 +12,33 @@ use crate::manifest::{self, Manifest, Object};
 pub const BLOCK_BYTES: u64 = 8 << 10;
 pub const HASHES_PER_PAGE: usize = 1 << 16;
 
-pub type Hash = [u8; 16];
+pub type Hash = u128;
 
 pub fn hash(block: &[u8]) -> Hash {
-    blake3::hash(block).as_bytes().first_chunk().copied().unwrap_or_default()
+    twox_hash::XxHash3_128::oneshot(block)
 }
 
-/// The backup that a new one builds on.
+/// What the chain so far has at one place in a file.
+#[derive(Clone, Copy, Default)]
+pub struct Known {
+    /// Later backups store their hashes XORed with this one, so an unchanged block costs nothing.
+    pub full: Hash,
+    pub last: Option<Hash>,
+}
+
+/// The backups that a new one builds on.
 pub struct Parent {
+    /// Their IDs, the full one first.
+    pub chain: Vec<String>,
+    full: Hashes,
+    /// The last one's, unless that is the full one.
+    last: Option<Hashes>,
+}
+
+/// One backup's hashes, as they are stored.
+struct Hashes {
     repository: Repository,
     path: String,
-    /// The IDs of its own parents, and then its own.
-    pub chain: Vec<String>,
     /// By path: the numbers of the file's blocks, among all of the backup's.
     files: HashMap<String, std::ops::Range<u64>>,
     pages: Vec<Object>,
@@ -48,33 +63,54 @@ impl Parent {
                     && found.recipient.as_ref() == repository.key().and_then(crate::Key::name)
             };
             let Some(found) = found.ok().filter(fits) else { break };
-            if repository.chain(&path, &found.parents).await?.is_err() {
-                break;
-            }
-            let index = repository.index(&path, &found).await?;
-            let mut blocks = 0;
-            let files = index.files.into_iter().map(|file| {
-                let first = blocks;
-                blocks += file.size.div_ceil(BLOCK_BYTES);
-                (file.path, first..blocks)
-            });
-            let (files, pages) = (files.collect(), index.hashes);
-            let (repository, chain) = (repository.clone(), [found.parents, vec![id]].concat());
-            let parent = Parent { repository, path, chain, files, pages, loaded: None };
-            return Ok(Some(parent).filter(|parent| !parent.pages.is_empty()));
+            let Ok(earlier) = repository.chain(&path, &found.parents).await? else { break };
+            let last = Hashes::open(repository, &path, &found).await?;
+            let (full, last) = match earlier.first() {
+                Some((path, full)) => (Hashes::open(repository, path, full).await?, Some(last)),
+                None => (last, None),
+            };
+            let parent = Parent { chain: [found.parents, vec![id]].concat(), full, last };
+            return Ok(Some(parent).filter(|parent| !parent.full.pages.is_empty()));
         }
         Ok(None)
     }
 
-    /// The hashes of this stretch of a file, as far as the parent has it. `offset` starts a block.
-    pub async fn hashes(&mut self, file: &str, offset: u64, size: u64) -> Result<Vec<Hash>> {
+    /// For each block of this stretch of a file. `offset` starts a block.
+    pub async fn known(&mut self, file: &str, offset: u64, size: u64) -> Result<Vec<Known>> {
+        let full = self.full.read(file, offset, size).await?;
+        let last = match &mut self.last {
+            Some(last) => last.read(file, offset, size).await?,
+            None => vec![0; full.len()],
+        };
+        let known = |block: usize| {
+            let full = full.get(block).copied().unwrap_or(0);
+            Known { full, last: last.get(block).map(|difference| difference ^ full) }
+        };
+        Ok((0..full.len().max(last.len())).map(known).collect())
+    }
+}
+
+impl Hashes {
+    async fn open(repository: &Repository, path: &str, manifest: &Manifest) -> Result<Self> {
+        let (index, mut blocks) = (repository.index(path, manifest).await?, 0);
+        let files = index.files.into_iter().map(|file| {
+            let first = blocks;
+            blocks += file.size.div_ceil(BLOCK_BYTES);
+            (file.path, first..blocks)
+        });
+        let (repository, path) = (repository.clone(), path.into());
+        Ok(Hashes { repository, path, files: files.collect(), pages: index.hashes, loaded: None })
+    }
+
+    /// As far as the backup has this stretch.
+    async fn read(&mut self, file: &str, offset: u64, size: u64) -> Result<Vec<Hash>> {
         let blocks = self.files.get(file).cloned().unwrap_or_default();
         let first = blocks.start + offset / BLOCK_BYTES;
         let mut hashes = Vec::new();
         for block in first..blocks.end.min(first + size.div_ceil(BLOCK_BYTES)) {
             let block = usize::try_from(block)?;
             let (page, _) = self.page(block / HASHES_PER_PAGE).await?.as_chunks();
-            hashes.push(*page.get(block % HASHES_PER_PAGE).context(TOO_FEW)?);
+            hashes.push(Hash::from_be_bytes(*page.get(block % HASHES_PER_PAGE).context(TOO_FEW)?));
         }
         Ok(hashes)
     }

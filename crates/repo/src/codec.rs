@@ -1,13 +1,19 @@
 //! How one object is stored: compressed with zstd, then encrypted with age if there is a key.
 
-use std::io::{Read, Write};
+use std::io::{self, BufWriter, Read, Write};
 use std::sync::Arc;
 
 use age::{DecryptError, Decryptor, Encryptor, IdentityFile, NoCallbacks};
 use anyhow::{Context, Result, anyhow, ensure};
 use sha2::{Digest, Sha256};
+use zstd::bulk::Compressor;
+use zstd::zstd_safe::{CParameter, compress_bound};
 
 const LEVEL: i32 = 1;
+/// With this, and with frames that fit the processor's cache, zstd is a third faster than on a
+/// stream, and its output 1% larger.
+const HASH_LOG: u32 = 12;
+pub const FRAME_BYTES: usize = 512 << 10;
 
 /// The length of an X25519 public key. A longer one is known by as much of its beginning.
 const NAME_LENGTH: usize = 62;
@@ -68,10 +74,17 @@ pub fn encode_from(
     fill: impl FnOnce(&mut dyn Write) -> Result<()>,
 ) -> Result<Vec<u8>> {
     let compress = |out: &mut dyn Write| {
-        let mut encoder = zstd::Encoder::new(out, LEVEL)?;
-        encoder.set_pledged_src_size(Some(size))?;
-        fill(&mut encoder)?;
-        anyhow::Ok(encoder.finish().map(drop)?)
+        let mut compressor = Compressor::new(LEVEL)?;
+        compressor.set_parameter(CParameter::HashLog(HASH_LOG))?;
+        let frame = Vec::with_capacity(compress_bound(FRAME_BYTES));
+        let mut frames = BufWriter::with_capacity(FRAME_BYTES, Frames { compressor, frame, out });
+        fill(&mut frames)?;
+        frames.flush()?;
+        // No frame at all would not be zstd.
+        if size == 0 {
+            frames.get_mut().write(&[]).map(drop)?;
+        }
+        anyhow::Ok(())
     };
     let mut stored = Vec::with_capacity(largest_encoding(size).try_into()?);
     let Some(key) = key else { return compress(&mut stored).map(|()| stored) };
@@ -81,6 +94,25 @@ pub fn encode_from(
     let mut writer = encryptor.wrap_output(stored)?;
     compress(&mut writer)?;
     Ok(writer.finish()?)
+}
+
+/// Makes a frame of each write.
+struct Frames<'a> {
+    compressor: Compressor<'static>,
+    frame: Vec<u8>,
+    out: &'a mut dyn Write,
+}
+
+impl Write for Frames<'_> {
+    fn write(&mut self, content: &[u8]) -> io::Result<usize> {
+        let content = &content[..content.len().min(FRAME_BYTES)];
+        self.compressor.compress_to_buffer(content, &mut self.frame)?;
+        self.out.write_all(&self.frame).map(|()| content.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 pub fn decode<'a>(stored: &'a [u8], key: Option<&Key>) -> Result<Box<dyn Read + 'a>> {

@@ -12,17 +12,17 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 
-use crate::blocks::{self, BLOCK_BYTES, Hash};
+use crate::blocks::{self, BLOCK_BYTES, Hash, Known};
 use crate::codec::{self, Key};
 use crate::manifest::{Index, Object, Part};
 
-const BUFFER_BYTES: u64 = 128 << 10;
+const BUFFER_BYTES: u64 = codec::FRAME_BYTES as u64;
 
 pub enum Piece {
     /// tar's headers and padding.
     Framing(Vec<u8>),
-    /// From the start of a block on. `known` are the parent's hashes of the same blocks.
-    Content { source: Arc<Source>, offset: u64, size: u64, known: Vec<Hash> },
+    /// From the start of a block on. `known` is about the same blocks.
+    Content { source: Arc<Source>, offset: u64, size: u64, known: Vec<Known> },
 }
 
 pub enum Source {
@@ -104,10 +104,11 @@ fn scan(
                         (done / BLOCK_BYTES..).zip(filled.chunks(BLOCK_BYTES as usize))
                     {
                         let hash = blocks::hash(block);
-                        if known.get(number as usize) != Some(&hash) {
+                        let known = known.get(number as usize).copied().unwrap_or_default();
+                        if known.last != Some(hash) {
                             changed(position + number * BLOCK_BYTES, block);
                         }
-                        hashes.push(hash);
+                        hashes.push(hash ^ known.full);
                     }
                     stream.write_all(filled)?;
                 }

@@ -157,7 +157,7 @@ impl BackupWriter {
             let size =
                 (total - offset).min((PART_BYTES - self.part_size).next_multiple_of(BLOCK_BYTES));
             let known = match &mut self.parent {
-                Some(parent) => parent.hashes(path, offset, size).await?,
+                Some(parent) => parent.known(path, offset, size).await?,
                 None => Vec::new(),
             };
             self.push(Piece::Content { source: source.clone(), offset, size, known }).await?;
@@ -233,9 +233,8 @@ impl BackupWriter {
 
     async fn store_hashes(&mut self, count: usize) -> Result<()> {
         let name = manifest::hashes_name(self.index.hashes.len(), self.repository.key.is_some());
-        let page = self.hashes[..count].as_flattened().to_vec();
-        self.hashes.drain(..count);
-        let page = self.store(name, page).await?;
+        let page: Vec<_> = self.hashes.drain(..count).map(Hash::to_be_bytes).collect();
+        let page = self.store(name, page.into_flattened()).await?;
         self.index.hashes.push(page);
         Ok(())
     }

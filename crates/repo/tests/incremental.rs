@@ -121,3 +121,19 @@ fn a_broken_chain_fails_its_restore_and_is_not_built_on() {
     );
     assert!(chain.back_up(2, &files, 5).unwrap().parents.is_empty());
 }
+
+/// `format-1` is a full backup and an incremental one. It is never written again.
+#[test]
+fn a_chain_of_format_1_restores_and_can_be_built_on() {
+    let chain = Chain::new();
+    let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/format-1/backups");
+    let mut copy = std::process::Command::new("cp");
+    assert!(copy.args(["-r", fixture]).arg(chain.root.path()).status().unwrap().success());
+    let changed = [vec![1; BLOCK], vec![2; BLOCK], vec![1; 5]].concat();
+    let files = Files::from([("changed".into(), changed), ("new".into(), vec![3; 7])]);
+    let manifest = chain.runtime.block_on(chain.repository.manifest("backups/1")).unwrap();
+    assert!(chain.restore(1, &manifest.unwrap().unwrap()).unwrap() == files);
+
+    assert_eq!(chain.back_up(2, &files, 2).unwrap().parents, ["0", "1"]);
+    assert!(!chain.root.path().join("backups/2/changes-00000000.zst").exists());
+}

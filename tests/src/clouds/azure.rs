@@ -28,7 +28,11 @@ impl Azurite {
             cmd!("azurite-blob", "--disableTelemetry", "--inMemoryPersistence", "--oauth=basic");
         command.args(["--cert=tls.crt", "--key=tls.key", "--blobHost", HUB, "--blobPort"]);
         command.env("AZURITE_ACCOUNTS", format!("{ACCOUNT}:{}", key())).current_dir(&folder);
-        let program = Program::start(command).await;
+        let program = Program::start(|port| {
+            command.arg(port.to_string());
+            command
+        })
+        .await;
         let endpoint = format!("https://{HUB}:{}/{ACCOUNT}", program.port);
 
         let client = identity.client().unwrap().build().unwrap();

@@ -29,17 +29,20 @@ pub struct Emulator {
 
 impl Emulator {
     pub async fn start(identity: &Identity) -> Self {
-        let command = cmd!(
-            "gcp-storage-emulator",
-            "start",
-            "-qM",
-            "--default-bucket",
-            S3_BUCKET,
-            "--host",
-            HUB,
-            "--port"
-        );
-        let program = Program::start(command).await;
+        let program = Program::start(|port| {
+            cmd!(
+                "gcp-storage-emulator",
+                "start",
+                "-qM",
+                "--default-bucket",
+                S3_BUCKET,
+                "--host",
+                HUB,
+                "--port",
+                port.to_string()
+            )
+        })
+        .await;
         let (client, emulator) = (server::plain_client(), format!("http://{HUB}:{}", program.port));
         let routes =
             Router::new().fallback(async move |request| answer(&client, &emulator, request).await);

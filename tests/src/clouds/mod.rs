@@ -9,6 +9,7 @@ use std::process::{Child, Command, Stdio};
 
 use holdfast_net::{Authority, Identity};
 use serde_json::{Value, json};
+use tempfile::TempDir;
 use xtask::lab::network::HUB;
 use xtask::lab::{S3_ACCESS_KEY, S3_BUCKET, S3_DOMAIN, S3_SECRET_KEY};
 
@@ -109,6 +110,33 @@ impl Clouds {
     }
 }
 
+/// A second S3 server, which speaks TLS itself.
+pub struct SecureS3 {
+    pub host: String,
+    pub port: u16,
+    pub authority: String,
+    _program: Program,
+    _folder: TempDir,
+}
+
+impl SecureS3 {
+    pub async fn start() -> Self {
+        let (host, folder) =
+            (format!("{S3_BUCKET}.{S3_DOMAIN}"), TempDir::new_in(xtask::lab::state_dir()).unwrap());
+        let Identity { authority, certificate, key } =
+            Authority::generate().unwrap().issue(std::slice::from_ref(&host)).unwrap();
+        std::fs::write(folder.path().join("public.crt"), certificate).unwrap();
+        std::fs::write(folder.path().join("private.key"), key).unwrap();
+        let program = Program::start(|port| {
+            let mut command = xtask::lab::s3_server(&folder.path().join("data"), port).unwrap();
+            command.arg("--certs-dir").arg(folder.path());
+            command
+        });
+        let program = program.await;
+        SecureS3 { host, port: program.port, authority, _program: program, _folder: folder }
+    }
+}
+
 /// A program that serves on a port of the hub until this is dropped.
 struct Program {
     child: Child,
@@ -116,19 +144,14 @@ struct Program {
 }
 
 impl Program {
-    /// `command` must end with the option that takes the port.
-    async fn start(mut command: Command) -> Self {
+    async fn start(command: impl FnOnce(u16) -> Command) -> Self {
         // Below the range that the kernel hands out, so that no other socket takes it meanwhile.
         static NEXT: std::sync::atomic::AtomicU16 = std::sync::atomic::AtomicU16::new(20000);
         let mut ports =
             std::iter::repeat_with(|| NEXT.fetch_add(1, std::sync::atomic::Ordering::Relaxed));
         let port = ports.find(|port| std::net::TcpListener::bind((HUB, *port)).is_ok()).unwrap();
-        let child = command
-            .arg(port.to_string())
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn()
-            .unwrap();
+        let mut command = command(port);
+        let child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
         let program = Program { child, port };
         let what = format!("{command:?} to listen");
         eventually(&what, async || Ok(tokio::net::TcpStream::connect((HUB, port)).await?)).await;

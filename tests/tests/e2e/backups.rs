@@ -198,6 +198,19 @@ mod long_tail {
     use super::*;
 
     #[tokio::test]
+    async fn an_unreachable_store_fails_the_backup_with_that_cause() {
+        let sandbox = Sandbox::shared().await;
+        sandbox.bucket(json!({})).await;
+        let db = sandbox.postgres("db", json!({"instances": 1})).await;
+        db.back_up("before", &[]).await.unwrap();
+        db.block_store(&["db-1"]).await;
+        let error = db.back_up("during", &["--incremental"]).await.unwrap_err().to_string();
+        assert!(error.contains(S3_ENDPOINT) && error.contains("timed out"), "{error}");
+        sandbox.mend();
+        assert!(db.repo("verify", &[]).await.unwrap().contains("Backups: 1."));
+    }
+
+    #[tokio::test]
     async fn a_full_repository_fails_the_backup_and_keeps_the_earlier_one() {
         let sandbox = Sandbox::shared().await;
         let repository =

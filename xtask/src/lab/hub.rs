@@ -1,5 +1,8 @@
 //! The hub's services: the control plane, cluster DNS and the S3 server.
 
+use std::path::Path;
+use std::process::Command;
+
 use anyhow::{Result, ensure};
 
 use super::network::{HUB, SERVICES};
@@ -57,11 +60,8 @@ pub(super) fn prepare() -> Result<Vec<Service>> {
     let server = |name: &str, plugin: &str| format!("{name}:53 {{\nbind {HUB}\n{plugin}\n}}\n");
     std::fs::write("Corefile", server(".", &zone) + &server(S3_DOMAIN, &buckets))?;
 
-    // A folder is a bucket to a single-drive MinIO.
-    std::fs::create_dir_all(format!("s3/{S3_BUCKET}"))?;
-    let mut s3 = cmd!("minio", "server", "s3", "--quiet", "--address", format!("{HUB}:9000"));
-    s3.envs([("MINIO_ROOT_USER", S3_ACCESS_KEY), ("MINIO_ROOT_PASSWORD", S3_SECRET_KEY)]);
-    s3.envs([("MINIO_UPDATE", "off"), ("MINIO_BROWSER", "off"), ("MINIO_DOMAIN", S3_DOMAIN)]);
+    let mut s3 = s3_server(Path::new("s3"), 9000)?;
+    s3.env("MINIO_DOMAIN", S3_DOMAIN);
 
     Ok(vec![
         Service::new("etcd", etcd),
@@ -73,6 +73,15 @@ pub(super) fn prepare() -> Result<Vec<Service>> {
         // Lets programs on the hub reach Services whichever node is down. It needs a node's name.
         Service::new("kube-proxy", node::proxy(Node::ALL[0])).once(api_is_ready),
     ])
+}
+
+pub fn s3_server(folder: &Path, port: u16) -> Result<Command> {
+    // A folder is a bucket to a single-drive MinIO.
+    std::fs::create_dir_all(folder.join(S3_BUCKET))?;
+    let mut s3 = cmd!("minio", "server", folder, "--quiet", "--address", format!("{HUB}:{port}"));
+    s3.envs([("MINIO_ROOT_USER", S3_ACCESS_KEY), ("MINIO_ROOT_PASSWORD", S3_SECRET_KEY)]);
+    s3.envs([("MINIO_UPDATE", "off"), ("MINIO_BROWSER", "off")]);
+    Ok(s3)
 }
 
 fn api_is_ready() -> bool {

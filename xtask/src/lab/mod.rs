@@ -25,7 +25,7 @@ use crate::cmd;
 use crate::shell::{Run, in_parallel, wait_for};
 pub use host::{Host, Node};
 pub use hub::{
-    S3_ACCESS_KEY, S3_BUCKET, S3_DOMAIN, S3_ENDPOINT, S3_SECRET_KEY, start_api_server,
+    S3_ACCESS_KEY, S3_BUCKET, S3_DOMAIN, S3_ENDPOINT, S3_SECRET_KEY, s3_server, start_api_server,
     stop_api_server,
 };
 

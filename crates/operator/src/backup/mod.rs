@@ -22,8 +22,8 @@ use crate::controllers::{self, Recheck};
 use crate::objects::Owner;
 
 const QUEUED: &str = "Queued";
-/// The same for all, or a newcomer would get each place that comes free.
-const QUEUE_PACE: Duration = Duration::from_secs(3);
+/// A running one is woken by its agent. If queued ones differed, the newest would get each free place.
+const STEADY_PACE: Duration = Duration::from_secs(3);
 
 struct Run<'a> {
     context: &'a Context,
@@ -69,6 +69,9 @@ pub async fn reconcile(context: &Context, namespace: &str, name: &str) -> Result
     let mut verdicts = Vec::new();
     if !status.phase.is_finished() {
         verdicts.push((COMPLETED, taking::advance(&run, &mut status).await?));
+        let (mut running, key) = (context.backing_up.lock(), (namespace.name.into(), target.name));
+        running.retain(|(within, _), other| (&**within, &**other) != (namespace.name, name));
+        running.extend((status.phase == Phase::Running).then(|| (key, name.into())));
     } else if !drills && status.drill.is_some() {
         drill::dismiss(&run).await?;
         status.drill = None;
@@ -98,8 +101,9 @@ pub async fn reconcile(context: &Context, namespace: &str, name: &str) -> Result
     let drill_since = open_drill.and(condition::find(&status.conditions, VERIFIED));
     let since = drill_since.map(|condition| &condition.last_transition_time).or(deleted_at);
     let since = since.or(created_at.filter(|_| !status.phase.is_finished()));
-    let is_queued = status.conditions.iter().any(|condition| condition.reason == QUEUED);
-    Ok(since.map(|since| if is_queued { QUEUE_PACE } else { controllers::pace(Some(since)) }))
+    let is_steady = status.phase == Phase::Running
+        || status.conditions.iter().any(|condition| condition.reason == QUEUED);
+    Ok(since.map(|since| if is_steady { STEADY_PACE } else { controllers::pace(Some(since)) }))
 }
 
 impl Run<'_> {

@@ -140,6 +140,10 @@ impl Client<'_> {
             .with_region(region)
             .with_virtual_hosted_style_request(!path_style)
             .with_disable_bulk_delete(true)
+            // TLS guards the content already, which spares both sides a pass of SHA-256.
+            .with_unsigned_payload(
+                address.as_ref().is_none_or(|address| address.starts_with("https:")),
+            )
             .with_client_options(self.options.clone())
             .with_retry(self.retry.clone());
         Ok(match address {

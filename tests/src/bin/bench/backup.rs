@@ -4,12 +4,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 use holdfast_tests::bucket::new_key;
-use holdfast_tests::{Database, Sandbox, blocking, eventually};
+use holdfast_tests::clouds::SecureS3;
+use holdfast_tests::{Database, Sandbox, eventually};
 use serde_json::{Value, json};
-use xtask::cmd;
 use xtask::lab::images::PEERS;
-use xtask::lab::{Host, volumes};
-use xtask::shell::Run;
+use xtask::lab::{S3_ACCESS_KEY, S3_BUCKET, S3_SECRET_KEY};
 
 use crate::median;
 
@@ -18,24 +17,28 @@ const DATA: &str = "/data/postgres";
 const EVENTS: &str = "CREATE TABLE events AS SELECT gen_random_uuid() AS id, now() - n * interval '1 s' AS at,
     jsonb_build_object('user', (random() * 1e6)::int, 'kind', (ARRAY['view', 'click', 'buy'])[1 + n % 3], 'session', md5((n / 20)::text)) AS body
     FROM generate_series(1, 5000000) n";
-/// Its settings. Each command takes those that it knows.
-const PGBACKREST: &str = "export PGBACKREST_STANZA=db PGBACKREST_REPO1_PATH=/data/pgbackrest PGBACKREST_PROCESS_MAX=2 \
+/// pgBackRest's. Each command takes those that it knows.
+const SETTINGS: &str = "export PGBACKREST_STANZA=db PGBACKREST_REPO1_PATH=/pgbackrest PGBACKREST_PROCESS_MAX=2 \
     PGBACKREST_PG1_SOCKET_PATH=/holdfast-run PGBACKREST_PG1_USER=postgres PGBACKREST_LOG_LEVEL_FILE=off \
     PGBACKREST_COMPRESS_TYPE=zst PGBACKREST_COMPRESS_LEVEL=1 PGBACKREST_REPO1_BUNDLE=y PGBACKREST_REPO1_BLOCK=y \
     PGBACKREST_REPO1_CIPHER_TYPE=aes-256-cbc PGBACKREST_REPO1_CIPHER_PASS=lab PGBACKREST_REPO1_RETENTION_FULL=2 \
-    PGBACKREST_EXPIRE_AUTO=n PGBACKREST_START_FAST=y PGBACKREST_ARCHIVE_CHECK=n; pgbackrest";
+    PGBACKREST_EXPIRE_AUTO=n PGBACKREST_START_FAST=y PGBACKREST_ARCHIVE_CHECK=n \
+    PGBACKREST_REPO1_TYPE=s3 PGBACKREST_REPO1_S3_URI_STYLE=path PGBACKREST_REPO1_S3_REGION=us-east-1 \
+    PGBACKREST_REPO1_STORAGE_CA_FILE=/tmp/ca.crt";
 
 struct Bench<'a> {
     db: Database<'a>,
     backups: usize,
+    /// What each script starts with.
+    environment: String,
 }
 
 /// A time, and a size in MiB.
 type Figures = (Duration, f64);
 
 pub async fn run(runs: usize, copies: u32) {
-    let (sandbox, key) = (Sandbox::alone().await, new_key());
-    let mut bench = Bench::prepare(&sandbox, &key, copies).await;
+    let (sandbox, store) = (Sandbox::alone().await, SecureS3::start().await);
+    let mut bench = Bench::prepare(&sandbox, &store, copies).await;
     let (mut ours, mut theirs) = (Vec::new(), Vec::new());
     for _ in 0..runs {
         ours.push(bench.holdfast("Full").await);
@@ -45,7 +48,7 @@ pub async fn run(runs: usize, copies: u32) {
     println!("{data:.0} MiB of data. The median of {runs}, and the range:\n");
     println!("| Work | Holdfast | pgBackRest | Speed | Size |\n|---|---|---|---|---|");
     row("full backup", &ours, &theirs);
-    let [ours, theirs] = bench.restores(&key, runs).await;
+    let [ours, theirs] = bench.restores(runs).await;
     row("restore", &ours, &theirs);
 
     let (mut ours, mut theirs) = (Vec::new(), Vec::new());
@@ -95,25 +98,35 @@ fn row(work: &str, ours: &[Figures], theirs: &[Figures]) {
 }
 
 impl<'a> Bench<'a> {
-    async fn prepare(sandbox: &'a Sandbox, key: &str, copies: u32) -> Self {
-        sandbox.secret("key", json!({"identity": key})).await;
-        let size = |gibibytes: u32| json!({"size": format!("{gibibytes}Gi")});
-        let spec = json!({"volume": size(8 + copies), "encryption": {"secret": "key"}});
+    async fn prepare(sandbox: &'a Sandbox, store: &SecureS3, copies: u32) -> Self {
+        let (SecureS3 { host, port, authority, .. }, key) = (store, new_key());
+        let endpoint = format!("https://{host}:{port}");
+        sandbox.secret("key", json!({"identity": key, "ca.crt": authority})).await;
+        sandbox.bucket_credentials().await;
+        let s3 = json!({"bucket": S3_BUCKET, "prefix": "holdfast", "endpoint": endpoint, "ca": {"secret": "key"}, "credentials": {"secret": "aws"}});
+        let spec = json!({"s3": s3, "encryption": {"secret": "key"}});
         sandbox.apply(Sandbox::manifest("Repository", "main", spec)).await;
+        let environment = format!(
+            "{SETTINGS} PGBACKREST_REPO1_S3_BUCKET={S3_BUCKET} PGBACKREST_REPO1_S3_ENDPOINT={host}:{port} \
+             PGBACKREST_REPO1_S3_KEY={S3_ACCESS_KEY} PGBACKREST_REPO1_S3_KEY_SECRET={S3_SECRET_KEY} \
+             AWS_ENDPOINT_URL={endpoint} AWS_ACCESS_KEY_ID={S3_ACCESS_KEY} AWS_SECRET_ACCESS_KEY={S3_SECRET_KEY}"
+        );
         let image = format!("{}:{}", PEERS.0, PEERS.1);
-        let spec = json!({"instances": 1, "image": image, "storage": size(18 + 2 * copies), "parameters": {"autovacuum": false}});
-        let bench = Bench { db: sandbox.postgres("db", spec).await, backups: 0 };
+        let spec = json!({"instances": 1, "image": image, "storage": {"size": format!("{}Gi", 18 + 2 * copies)}, "parameters": {"autovacuum": false}});
+        let bench = Bench { db: sandbox.postgres("db", spec).await, backups: 0, environment };
         crate::load::pgbench(&bench.db, "db-1", &["--initialize", "--scale=50"]).await;
         bench.db.sql(&format!("{EVENTS}; ALTER TABLE events ADD PRIMARY KEY (id)")).await;
         for statement in ["VACUUM FREEZE", "CHECKPOINT"] {
             bench.db.sql_in("db-1", statement).await.unwrap();
         }
-        bench.shell(&format!("{PGBACKREST} stanza-create --pg1-path={DATA}")).await;
+        bench.shell(&format!("echo '{key}' >/tmp/key; echo '{authority}' >/tmp/ca.crt")).await;
+        bench.shell(&format!("pgbackrest stanza-create --pg1-path={DATA}")).await;
         bench
     }
 
     async fn shell(&self, script: &str) -> String {
-        self.db.sandbox.kubectl(&["exec", "db-1", "--", "sh", "-ec", script]).await.unwrap()
+        let script = format!("{}; {script}", self.environment);
+        self.db.sandbox.kubectl(&["exec", "db-1", "--", "sh", "-ec", &script]).await.unwrap()
     }
 
     /// Starts with nothing left to write, and counts from the client's side.
@@ -149,61 +162,28 @@ impl<'a> Bench<'a> {
 
     async fn pgbackrest(&self, kind: &str) -> Figures {
         let (time, _) = self
-            .timed(self.shell(&format!("{PGBACKREST} backup --type={kind} --pg1-path={DATA}")))
+            .timed(self.shell(&format!("pgbackrest backup --type={kind} --pg1-path={DATA}")))
             .await;
-        let info: Value =
-            self.shell(&format!("{PGBACKREST} info --output=json")).await.parse().unwrap();
+        let info: Value = self.shell("pgbackrest info --output=json").await.parse().unwrap();
         let last = info[0]["backup"].as_array().unwrap().last().unwrap();
         (time, last["info"]["repository"]["delta"].as_f64().unwrap() / MIB)
     }
 
-    /// Each writes the files of its last backup, from a folder of the database's volume to another.
-    async fn restores(&self, key: &str, runs: usize) -> [Vec<Figures>; 2] {
-        self.copy_repository().await;
-        self.shell(&format!("echo '{key}' >/tmp/key")).await;
+    /// Each writes the files of its last backup to a folder of the database's volume.
+    async fn restores(&self, runs: usize) -> [Vec<Figures>; 2] {
         let commands = [
-            "/holdfast-bin/holdfast repo extract /data/holdfast /data/out --key /tmp/key"
-                .to_owned(),
-            format!("{PGBACKREST} restore --pg1-path=/data/out"),
+            &format!(
+                "/holdfast-bin/holdfast repo extract s3://{S3_BUCKET}/holdfast /data/out --key /tmp/key --ca /tmp/ca.crt"
+            ),
+            "pgbackrest restore --pg1-path=/data/out",
         ];
         let mut figures = [Vec::new(), Vec::new()];
         for which in [0, 1].repeat(runs) {
-            let (time, _) = self.timed(self.shell(&commands[which])).await;
+            let (time, _) = self.timed(self.shell(commands[which])).await;
             let size = self.shell("du -sm /data/out | cut -f1; rm -r /data/out").await;
             figures[which].push((time, size.trim().parse().unwrap()));
         }
         figures
-    }
-
-    async fn copy_repository(&self) {
-        let sandbox = self.db.sandbox;
-        let claim = sandbox.get("PersistentVolumeClaim", "main-repository").await.unwrap();
-        let node = claim["metadata"]["annotations"]["volume.kubernetes.io/selected-node"]
-            .as_str()
-            .unwrap();
-        let folder = volumes::mount_point(claim["spec"]["volumeName"].as_str().unwrap());
-        let mut pack = Host::Node(node.parse().unwrap()).inside("tar").unwrap();
-        pack.arg("-cC").arg(folder).arg(&sandbox.namespace).stdout(std::process::Stdio::piped());
-        let mut unpack = cmd!(
-            "kubectl",
-            "-n",
-            sandbox.namespace,
-            "exec",
-            "-i",
-            "db-1",
-            "--",
-            "tar",
-            "-xC",
-            "/data",
-            "--one-top-level=holdfast"
-        );
-        blocking(move || {
-            let mut packing = pack.spawn()?;
-            unpack.stdin(packing.stdout.take().unwrap()).show()?;
-            Ok(packing.wait()?)
-        })
-        .await
-        .unwrap();
     }
 
     async fn report_memory(&self) {
