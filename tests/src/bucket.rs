@@ -42,17 +42,22 @@ pub fn credentials() -> Value {
 }
 
 /// The store that a Repository with this spec names, signed in to with these values.
-pub fn open(spec: &Value, values: &Value, authority: Option<&str>) -> Result<Arc<dyn Store>> {
+pub fn open(
+    spec: &Value,
+    values: &Value,
+    authority: Option<&str>,
+    patience: Patience,
+) -> Result<Arc<dyn Store>> {
     let spec: RepositorySpec = serde_json::from_value(spec.clone())?;
     let values = values.as_object().into_iter().flatten();
     let values =
         values.map(|(name, value)| (name.clone(), value.as_str().unwrap().into())).collect();
     let keys = Keys { source: KeySource::Shell, values };
-    store::open(spec.cloud().context("it names no store")?, &keys, authority, Patience::Brief)
+    store::open(spec.cloud().context("it names no store")?, &keys, authority, patience)
 }
 
 pub fn store() -> Result<Arc<dyn Store>> {
-    open(&manifest(json!({}))["spec"], &credentials(), None)
+    open(&manifest(json!({}))["spec"], &credentials(), None, Patience::Long)
 }
 
 pub fn new_key() -> String {

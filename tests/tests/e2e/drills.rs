@@ -57,6 +57,8 @@ async fn a_drill_only_reads_cleans_up_and_goes_red_on_a_flipped_bit() {
     store.put(&part, content.into()).await.unwrap();
     drill_again(&sandbox, "b", "DrillFailed", "part-00000001.tar.zst is damaged").await;
     assert!(sandbox.holdfast(&["backups", "db"]).await.unwrap().contains("is damaged"));
+    store.delete(&part).await.unwrap();
+    drill_again(&sandbox, "b", "DrillFailed", "part-00000001.tar.zst is missing").await;
 
     assert!(!wrote.load(Ordering::Relaxed));
     eventually("its pod and its volume to go", async || {
@@ -89,6 +91,18 @@ async fn a_drill_replays_the_log_and_finds_damage_that_the_database_had() {
     db.sql(&function("-n")).await;
     db.archived().await;
     drill_again(&sandbox, "b", "DrillFailed", "lying").await;
+
+    let (store, archive, mut names) =
+        (bucket::store().unwrap(), db.archive().await.unwrap(), Vec::new());
+    let written = archive.lineage.chunks.iter().filter(|chunk| chunk.end > chunk.start);
+    let range = written
+        .max_by_key(|chunk| chunk.end)
+        .map(|last| format!("{:016x}-{:016x}", last.start, last.end))
+        .unwrap();
+    let log = format!("{}/log", archive.folder);
+    store.list(&log, &mut |name| names.push(format!("{log}/{name}"))).await.unwrap();
+    store.put(names.iter().find(|name| name.contains(&range)).unwrap(), "".into()).await.unwrap();
+    drill_again(&sandbox, "b", "DrillFailed", &range).await;
 
     let file = db.sql("DROP INDEX lying; SELECT pg_relation_filepath('t')").await.remove(0);
     db.sql_in("db-1", "VACUUM FREEZE").await.unwrap();

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use futures::{StreamExt, TryStreamExt};
-use holdfast_repo::store::Store;
+use holdfast_repo::store::{Patience, Store};
 use holdfast_repo::{Description, Meter, Repository};
 use holdfast_tests::clouds::{AUDIENCE, Case, Clouds, Tokens, Webhook};
 use holdfast_tests::{Database, Sandbox, blocking, bucket, eventually};
@@ -61,15 +61,16 @@ async fn every_store_passes_the_suite_and_names_what_is_wrong() {
     let (sandbox, clouds) = (Sandbox::shared().await, Clouds::start().await);
     let authority = Some(&*clouds.identity.authority);
     for mut case in clouds.cases(&sandbox.namespace) {
-        let open =
-            |case: &Case, secret: &Value, authority| bucket::open(&case.spec(), secret, authority);
+        let open = |case: &Case, secret: &Value, authority| {
+            bucket::open(&case.spec(), secret, authority, Patience::Long)
+        };
         let objects = if case.name == "s3" { 1100 } else { 10 };
         suite(open(&case, &case.secret, authority).unwrap(), objects).await.expect(case.name);
 
         let failure = async |store: Result<Arc<dyn Store>>| {
             format!("{:#}", async { store?.get("x", 1).await }.await.unwrap_err())
         };
-        let error = failure(open(&case, &case.secret, None)).await;
+        let error = failure(bucket::open(&case.spec(), &case.secret, None, Patience::Brief)).await;
         assert!(error.contains("certificate"), "{}: {error}", case.name);
         let error = failure(open(&case, &json!({}), authority)).await;
         assert!(error.contains("to sign in"), "{}: {error}", case.name);
@@ -106,7 +107,8 @@ async fn every_store_passes_it_with_workload_identity_and_renews_its_token() {
     for (case, cloud) in cases.zip(["s3", "gcs", "azure", "oss", "s3-pod-identity"]) {
         let open = |account: &str| {
             let variables = tokens.variables(cloud, &folder.path().join(account).to_string_lossy());
-            bucket::open(&case.spec(), &variables, Some(&clouds.identity.authority)).unwrap()
+            bucket::open(&case.spec(), &variables, Some(&clouds.identity.authority), Patience::Long)
+                .unwrap()
         };
         let store = open("db");
         suite(store.clone(), 2).await.expect(cloud);
@@ -147,6 +149,10 @@ async fn a_database_reaches_every_store_as_its_own_account() {
     for case in &cases {
         clouds.apply(&sandbox, case).await;
     }
+    let metadata = json!({"name": "db", "labels": {"holdfast.dev/kind": "Postgres", "holdfast.dev/database": "db"}});
+    sandbox
+        .apply(json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata}))
+        .await;
     let db = sandbox.postgres("db", json!({"instances": 1})).await;
     let error = db.back_up("early", &["--repository=azure"]).await.unwrap_err().to_string();
     assert!(error.contains("set the database's ServiceAccount up"), "{error}");

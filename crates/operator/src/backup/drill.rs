@@ -93,12 +93,22 @@ async fn follow(run: &Run<'_>, status: &BackupStatus, drill: &Drill) -> Result<O
     let ((owner, pod), target) = (run.pod("drill"), &run.backup.spec.target);
     let live = run.namespace.get(&resource::<Pod>(), &pod).await?;
     let is_stuck = |live: &&kube::api::DynamicObject| {
-        live.data["status"]["phase"] == "Pending"
-            && objects::age(&json!(live.metadata.creation_timestamp)) > Some(START_PATIENCE)
+        let (status, created_at) = (&live.data["status"], &live.metadata.creation_timestamp);
+        let never_ran = status["containerStatuses"][0]["state"]["terminated"].is_null();
+        let since = match status["phase"].as_str() {
+            Some("Pending") => created_at,
+            // One that its node turns away is made again at once, so its own age says nothing.
+            Some("Failed") if never_ran && status["reason"] != "Evicted" => &drill.started_at,
+            _ => return false,
+        };
+        objects::age(&json!(since)) > Some(START_PATIENCE)
     };
     if let Some(stuck) = live.as_ref().filter(is_stuck) {
-        let why =
-            objects::pod_problem(stuck).unwrap_or("its volume or a Secret is not ready".into());
+        let why = stuck.data["status"]["message"]
+            .as_str()
+            .map(str::to_owned)
+            .or(objects::pod_problem(stuck))
+            .unwrap_or("its volume or a Secret is not ready".into());
         return Ok(Outcome::Failed(format!("its pod did not start in 15 minutes: {why}")));
     }
     // Where no log is archived, the end of the log is that of the backup.

@@ -40,6 +40,17 @@ enum Work {
 }
 
 pub async fn reconcile(context: &Context, namespace: &str, name: &str) -> Result<Recheck> {
+    let recheck = advance(context, namespace, name).await?;
+    if recheck != Some(STEADY_PACE) {
+        context
+            .backing_up
+            .lock()
+            .retain(|(within, _), other| (&**within, &**other) != (namespace, name));
+    }
+    Ok(recheck)
+}
+
+async fn advance(context: &Context, namespace: &str, name: &str) -> Result<Recheck> {
     let namespace = context.cluster.namespace(namespace);
     let Some(object) = namespace.get(&resource::<Backup>(), name).await? else { return Ok(None) };
     let backup: Backup = parse(&object)?;
@@ -69,9 +80,9 @@ pub async fn reconcile(context: &Context, namespace: &str, name: &str) -> Result
     let mut verdicts = Vec::new();
     if !status.phase.is_finished() {
         verdicts.push((COMPLETED, taking::advance(&run, &mut status).await?));
-        let (mut running, key) = (context.backing_up.lock(), (namespace.name.into(), target.name));
-        running.retain(|(within, _), other| (&**within, &**other) != (namespace.name, name));
-        running.extend((status.phase == Phase::Running).then(|| (key, name.into())));
+        if status.phase == Phase::Running {
+            context.backing_up.lock().insert((namespace.name.into(), target.name), name.into());
+        }
     } else if !drills && status.drill.is_some() {
         drill::dismiss(&run).await?;
         status.drill = None;

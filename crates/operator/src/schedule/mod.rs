@@ -75,7 +75,9 @@ pub async fn reconcile(context: &Context, namespace: &str, name: &str) -> Result
         "ApplyFailed",
         "WaitingForRestore",
     ];
-    let waits = status.conditions.iter().any(|condition| held_up.contains(&&*condition.reason));
+    // Retention has to stop for a restore that begins meanwhile.
+    let waits = status.seen.retention.ends_with(retention::UNFINISHED)
+        || status.conditions.iter().any(|condition| held_up.contains(&&*condition.reason));
     let until_due = status.next_run_at.and_then(|next| next.0.duration_since(now).try_into().ok());
     Ok(Some(until_due.unwrap_or(RESTING).min(if waits { WAITING } else { RESTING })))
 }

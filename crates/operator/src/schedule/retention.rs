@@ -21,7 +21,7 @@ use crate::pruning::{self, Job};
 use crate::repository::Known;
 
 /// Ends the fingerprint until a pod has dealt with the present state, so a lost one is made again.
-const UNFINISHED: &str = "?";
+pub(super) const UNFINISHED: &str = "?";
 
 pub(super) fn policy(spec: &BackupScheduleSpec) -> Result<Policy, String> {
     spec.retention.as_ref().map_or(Ok(Policy::default()), Retention::policy)
@@ -68,9 +68,9 @@ pub(super) async fn advance(
     }
     let verdict = match job.advance(schedule.context, namespace, live.as_ref(), scope).await? {
         Outcome::Pending(problem) => {
-            if live.is_none() {
-                schedule.status.seen.retention = cause + UNFINISHED;
-            }
+            let seen = &mut schedule.status.seen.retention;
+            let begun = if live.is_none() { &cause } else { seen.trim_end_matches(UNFINISHED) };
+            *seen = format!("{begun}{UNFINISHED}");
             let stuck = format!("the pod {pod} is to remove what has expired{problem}");
             return Ok((!problem.is_empty()).then(|| Verdict::no("Pruning", stuck)));
         }
