@@ -151,6 +151,12 @@ impl Process {
         })
     }
 
+    pub fn checkpointer_of(pod: &Value) -> Result<Self> {
+        Self::find_in(pod, |process| {
+            process.status("Name") == "postgres" && process.read("cmdline").contains("checkpointer")
+        })
+    }
+
     fn find_in(pod: &Value, wanted: impl Fn(&Process) -> bool) -> Result<Self> {
         let id = pod["status"]["containerStatuses"][0]["containerID"]
             .as_str()

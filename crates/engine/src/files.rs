@@ -75,6 +75,11 @@ pub fn capacity(path: &Path) -> Result<u64> {
     Ok(figures.blocks().saturating_mul(figures.fragment_size()))
 }
 
+pub fn free_space(path: &Path) -> Result<u64> {
+    let figures = nix::sys::statvfs::statvfs(path).context("cannot measure the volume")?;
+    Ok(figures.blocks_available().saturating_mul(figures.fragment_size()))
+}
+
 /// Makes everything on the file system that holds `path` durable.
 pub async fn sync_volume(path: &Path) -> Result<()> {
     let path = path.to_owned();

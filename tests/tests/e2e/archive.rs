@@ -2,7 +2,7 @@
 
 use anyhow::ensure;
 use holdfast_tests::bucket::{new_key, stored};
-use holdfast_tests::faults::Signal;
+use holdfast_tests::faults::{Process, Signal};
 use holdfast_tests::{Database, Sandbox, blocking, eventually};
 use serde_json::json;
 use xtask::cmd;
@@ -250,7 +250,24 @@ mod long_tail {
         let time = db.now().await;
         db.sql("DELETE FROM t WHERE n < 9").await;
 
-        let copy = db.copy("copy", &["--size=256Mi", "--time", &time]).await.unwrap();
+        // The replayed log piles up while nothing removes it, and must not fill the volume.
+        let stall = async {
+            let find = async || Process::checkpointer_of(&sandbox.get("Pod", "copy-1").await?);
+            let checkpointer = eventually("the replay to start", find).await;
+            checkpointer.pause(&sandbox);
+            eventually("the volume to be nearly full", async || {
+                let free = sandbox
+                    .kubectl(&["exec", "copy-1", "--", "df", "-m", "--output=avail", "/data"])
+                    .await?;
+                ensure!(free.lines().last().unwrap().trim().parse::<u32>()? <= 192);
+                Ok(())
+            })
+            .await;
+            tokio::time::sleep(std::time::Duration::from_secs(10)).await;
+            checkpointer.signal(Signal::SIGCONT);
+        };
+        let options = ["--size=256Mi", "--time", &time];
+        let copy = tokio::join!(db.copy("copy", &options), stall).0.unwrap();
         assert_eq!(copy.sql("SELECT count(*) FROM t").await, ["230001"]);
         let claim = sandbox.get("PersistentVolumeClaim", "copy-1").await.unwrap();
         assert_eq!(claim["spec"]["resources"]["requests"]["storage"], "1Gi");

@@ -4,7 +4,7 @@
 //! right record, and must end exactly there.
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use futures::TryStreamExt;
@@ -24,6 +24,10 @@ const SPOOL: &str = "holdfast_spool";
 const SIGNAL: &str = "recovery.signal";
 /// The volume need not hold all of the log at once.
 const SEGMENTS_AHEAD: usize = 4;
+/// Replay can outrun the restartpoints that remove its log. With less room, it waits for them.
+const LEAST_ROOM: u64 = 192 << 20;
+/// None comes if the log so far has no checkpoint.
+const RESTARTPOINT_PATIENCE: Duration = Duration::from_secs(120);
 
 /// It stops after the last commit in time, and not before the next: DROP DATABASE removes the
 /// files before it commits.
@@ -93,6 +97,7 @@ pub async fn replay(instance: &Instance, recovery: &Recovery) -> Result<Position
         "--hot_standby=off",
         "--fsync=off",
         "--wal_recycle=off",
+        "--checkpoint_completion_target=0",
         "--max_logical_replication_workers=0",
     ];
     instance.start(&options).await?;
@@ -146,7 +151,7 @@ async fn deliver(
     folder: PathBuf,
     server: Option<&Instance>,
 ) -> Result<u64> {
-    let mut log = recovery.log_from(spool.filled());
+    let (mut log, mut crowded_since) = (recovery.log_from(spool.filled()), None);
     loop {
         let piece = log.try_next().await?;
         recovery.meter.advance(piece.as_ref().map_or(0, |(piece, _)| piece.end - piece.start));
@@ -165,10 +170,23 @@ async fn deliver(
         }
         let mut pause = Pause::default();
         while let Some(server) = server
-            && files::list(&folder)?.len() >= SEGMENTS_AHEAD
+            && (files::list(&folder)?.len() >= SEGMENTS_AHEAD
+                || awaits_room(&server.data, &mut crowded_since)?)
         {
             server.ensure_running()?;
             pause.wait().await;
         }
     }
+}
+
+fn awaits_room(data: &Path, crowded_since: &mut Option<Instant>) -> Result<bool> {
+    let free = files::free_space(data)?;
+    let size = |entry: std::fs::DirEntry| entry.metadata().map_or(0, |found| found.len());
+    if free >= LEAST_ROOM
+        || std::fs::read_dir(data.join("pg_wal"))?.flatten().map(size).sum::<u64>() <= free
+    {
+        *crowded_since = None;
+        return Ok(false);
+    }
+    Ok(crowded_since.get_or_insert_with(Instant::now).elapsed() < RESTARTPOINT_PATIENCE)
 }
