@@ -98,6 +98,8 @@ pub async fn replay(instance: &Instance, recovery: &Recovery) -> Result<Position
         "--fsync=off",
         "--wal_recycle=off",
         "--checkpoint_completion_target=0",
+        // It would fetch any number of nearly empty segments, and replay none of their checkpoints meanwhile.
+        "--recovery_prefetch=off",
         "--max_logical_replication_workers=0",
     ];
     instance.start(&options).await?;

@@ -163,6 +163,6 @@ fn shorten(error: &str) -> String {
         (Some(code), Some(message)) => {
             format!("the store answered {code}: {}", message.lines().next().unwrap_or_default())
         }
-        _ => error.chars().take(600).collect(),
+        _ => error.replace("deadline has elapsed", "timed out").chars().take(600).collect(),
     }
 }
