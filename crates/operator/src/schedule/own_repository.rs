@@ -38,6 +38,11 @@ pub(super) async fn ensure(
     }
     schedule.status.retry_at = None;
     let Some(live) = namespace.get(&resource::<Repository>(), &name).await? else {
+        // Under a quota, the database's own volume comes first.
+        if database.data["status"]["lineage"].is_null() {
+            let why = format!("the {} {} has no data yet", target.kind, target.name);
+            return Ok(Err(Verdict::no("WaitingForDatabase", why)));
+        }
         let storage = &database.data["spec"]["storage"];
         let spec = json!({"volume": {"size": storage["size"], "className": storage["className"]}});
         namespace
