@@ -88,7 +88,7 @@ impl Login {
             return Ok(Login { config, protocol: Protocol::MySql(Some(tls)) });
         }
         let mut roots = rustls::RootCertStore::empty();
-        roots.add(CertificateDer::from_pem_slice(entry("ca.crt")?)?)?;
+        roots.add_parsable_certificates(CertificateDer::pem_slice_iter(entry("ca.crt")?).flatten());
         let provider = Arc::clone(
             rustls::crypto::CryptoProvider::get_default().context("no crypto provider")?,
         );

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use holdfast_engine::files;
 pub use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 use serde_json::{Value, json};
@@ -70,13 +71,23 @@ impl Sandbox {
         .await;
     }
 
-    /// Installs the same build with just these options, until the test ends.
-    pub async fn reinstall(&self, options: &'static [&'static str]) {
-        let install = |options: &[&str]| {
-            cmd!("holdfast", "install", "--image", operator_image()?).args(options).run()
-        };
-        self.afterwards(move || install(lab::INSTALL_OPTIONS));
-        self.disturb(move || install(options)).await;
+    /// Installs with just these options, until the test ends. Without `--image`, it is the same.
+    pub async fn reinstall(&self, options: &[&str]) {
+        let image = self.restore_install_afterwards();
+        let mut install = cmd!("holdfast", "install", "--replicas=1");
+        install.args(options);
+        if !options.iter().any(|option| option.starts_with("--image=")) {
+            install.args(["--image", &image]);
+        }
+        self.disturb(move || install.run()).await;
+    }
+
+    /// Returns the operator's image.
+    pub fn restore_install_afterwards(&self) -> String {
+        let image = operator_image().unwrap();
+        let mut install = cmd!("holdfast", "install", "--image", image);
+        self.afterwards(move || install.args(lab::INSTALL_OPTIONS).run());
+        image
     }
 
     /// Makes every write to a volume hang.
@@ -267,6 +278,28 @@ impl Database<'_> {
     pub async fn volume(&self, pod: &str) -> (Node, String) {
         let claim = self.sandbox.get("PersistentVolumeClaim", pod).await.unwrap();
         (self.node_of(pod).await, claim["spec"]["volumeName"].as_str().unwrap().into())
+    }
+
+    /// Takes up an instance's volume with a file, until this share of it is in use.
+    pub async fn fill_disk(&self, pod: &str, percent: u64) {
+        let volume = self.agent(pod).await.path("/data");
+        let filler = volume.join(format!("filler-{:08x}", rand::random::<u32>()));
+        let fill = move || {
+            // The file system keeps a little back, so the last of it goes in ever smaller pieces.
+            let (mut size, mut piece) = (0, 1 << 30);
+            while piece >= 4096 {
+                let room = files::room(&volume)?;
+                let fits = room.free >= piece + room.capacity / 100 * (100 - percent);
+                // XFS wants room for the whole range, even for a part that it has allocated before.
+                let range = [format!("--offset={size}"), format!("--length={piece}")];
+                match fits && cmd!("fallocate", filler).args(range).run().is_ok() {
+                    true => size += piece,
+                    false => piece /= 2,
+                }
+            }
+            Ok(())
+        };
+        blocking(fill).await.unwrap();
     }
 
     pub async fn freeze_disk(&self, pod: &str) {

@@ -138,6 +138,18 @@ impl Sandbox {
         blocking(move || command.read()).await
     }
 
+    /// A page of the agent or the operator in a pod.
+    pub async fn page(&self, namespace: &str, pod: &str, path: &str) -> Result<String> {
+        let url = format!("/api/v1/namespaces/{namespace}/pods/{pod}:8471/proxy/{path}");
+        self.kubectl(&["get", "--raw", &url]).await
+    }
+
+    /// The pod that holds the Lease.
+    pub async fn leading_operator(&self) -> Result<String> {
+        let holder = "--output=jsonpath={.spec.holderIdentity}";
+        self.kubectl(&["get", "--namespace=holdfast-system", "lease", "holdfast", holder]).await
+    }
+
     pub async fn try_apply(&self, manifest: Value, options: &[&str]) -> Result<String> {
         let mut command = self.command("kubectl", &[&["apply", "--filename=-"], options].concat());
         blocking(move || command.feed(&manifest.to_string())).await
@@ -200,6 +212,12 @@ impl Sandbox {
             .kubectl(&["get", kind, "--output=json", "--sort-by=.metadata.creationTimestamp"])
             .await?;
         Ok(serde_json::from_value(serde_json::from_str::<Value>(&list)?["items"].take())?)
+    }
+
+    /// The messages of the Events that have this reason.
+    pub async fn events(&self, reason: &str) -> String {
+        let selector = format!("--field-selector=reason={reason}");
+        self.kubectl(&["get", "events", &selector, "--output=jsonpath={..message}"]).await.unwrap()
     }
 
     pub async fn gone(&self, kind: &str, name: &str) {

@@ -9,7 +9,7 @@ use anyhow::Result;
 use holdfast_api::instance::Config;
 use holdfast_api::names::{Names, path};
 use holdfast_engine::{Home, Server, Site, files};
-use holdfast_net::Identity;
+use holdfast_net::{Identity, Keyring};
 use holdfast_plan::founding::Volume;
 use holdfast_repo::Meter;
 use parking_lot::Mutex;
@@ -17,6 +17,7 @@ use tokio::sync::watch;
 
 use crate::Options;
 use crate::cluster::Cluster;
+use crate::metrics::Measures;
 use crate::peers::Heartbeat;
 use crate::volume::VolumeState;
 use crate::world::World;
@@ -26,7 +27,10 @@ pub struct Agent<P: Protocol> {
     /// Differs at each start.
     pub id: String,
     pub cluster: Cluster,
-    pub identity: Identity,
+    pub identity: watch::Sender<Identity>,
+    /// The certificates that the server was created with.
+    pub first_keys: Keyring,
+    pub measures: Mutex<Measures>,
     pub server: Arc<P::Server>,
     /// What peers are told, and how often that has changed.
     pub heartbeat: watch::Sender<(u64, Heartbeat<P::Beat>)>,
@@ -44,16 +48,18 @@ impl<P: Protocol> Agent<P> {
         config: Config,
         server: impl FnOnce(Home) -> Result<Arc<P::Server>>,
     ) -> Result<Arc<Self>> {
-        let identity = Identity::from_folder(Path::new(path::TLS))?;
+        let keys = Keyring::from_mount(Path::new(path::TLS))?;
+        let service = Names(&options.database).write_service();
         let server = server(Home {
             volume: path::VOLUME.into(),
             run: path::RUN.into(),
-            identity: identity.clone(),
+            keys: Mutex::new(keys.clone()),
             memory: options.memory,
             version: options.series.clone(),
             site: Some(Site {
                 namespace: options.namespace.clone(),
                 database: options.volumes_of.clone(),
+                primary_host: format!("{service}.{}.svc", options.namespace),
                 ordinal: options.ordinal,
                 address: options.address,
                 tls: options.tls,
@@ -70,7 +76,9 @@ impl<P: Protocol> Agent<P> {
             options,
             id: crate::random_id(),
             cluster,
-            identity,
+            identity: watch::Sender::new(keys.own.clone()),
+            first_keys: keys,
+            measures: Mutex::default(),
             server,
             heartbeat: watch::Sender::new((1, world.heartbeat())),
             backing_up: tokio::sync::Mutex::new(()),

@@ -13,6 +13,7 @@ use holdfast_engine::{Home, Settings, files};
 use holdfast_net::Authority;
 use holdfast_repo::Repository;
 use holdfast_repo::store::Patience;
+use parking_lot::Mutex;
 
 use crate::{errands, init, repository, seed};
 
@@ -43,7 +44,7 @@ async fn drill(location: Option<&Location>, namespace: &str, task: DrillTask) ->
     let server = engine.server(Home {
         volume: path::VOLUME.into(),
         run: path::RUN.into(),
-        identity: Authority::generate()?.issue_as(engine.certified_user(), &[])?,
+        keys: Mutex::new(Authority::generate()?.issue_as(engine.certified_user(), &[])?.into()),
         memory: None,
         version: query.database.kind.series(&recovery.manifest.description.version),
         site: None,

@@ -7,14 +7,17 @@
 mod agent;
 mod archive;
 mod backups;
+mod certificates;
 mod chores;
 mod cluster;
+mod disk;
 pub mod drill;
 mod driver;
 pub mod errands;
 pub mod external;
 mod failover;
 mod init;
+mod metrics;
 mod peers;
 mod probe;
 mod protocol;
@@ -120,6 +123,9 @@ async fn work<P: Protocol>(
         () = probe::run(agent) => Ok(()),
         () = P::attend(agent) => Ok(()),
         () = chores::configure(agent) => Ok(()),
+        () = certificates::run(agent) => Ok(()),
+        () = disk::run(agent) => Ok(()),
+        () = metrics::follow(agent) => Ok(()),
         () = backups::run(agent) => Ok(()),
         () = snapshots::run(agent) => Ok(()),
         () = archive::run(agent) => Ok(()),

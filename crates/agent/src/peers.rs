@@ -31,6 +31,9 @@ pub struct Heartbeat<B> {
     pub record: Option<Record>,
     /// How far the log has been archived, as far as it knows.
     pub archived: Position,
+    /// See [`Protocol::applied`]. It is added as a heartbeat is sent, so that a change sends none.
+    #[serde(default)]
+    pub applied: Option<u64>,
     pub beat: B,
 }
 
@@ -51,10 +54,11 @@ pub async fn serve<P: Protocol>(agent: &Arc<Agent<P>>) -> Result<()> {
         let news =
             async { heartbeats.wait_for(|(sequence, _)| *sequence != poll.seen).await.map(drop) };
         let _ = tokio::time::timeout(agent.read(interval), news).await;
-        Json(agent.heartbeat.borrow().clone())
+        let (sequence, heartbeat) = agent.heartbeat.borrow().clone();
+        Json((sequence, Heartbeat { applied: agent.read(P::applied), ..heartbeat }))
     };
     let routes = Router::new().route(PATH, routing::get(answer)).with_state(agent.clone());
-    agent.identity.serve(holdfast_net::listen(port::PEERS)?, routes).await
+    holdfast_net::serve_changing(&agent.identity, holdfast_net::listen(port::PEERS)?, routes).await
 }
 
 /// Keeps one task listening to each peer, at the address that it last reported.
@@ -103,7 +107,8 @@ async fn converse<P: Protocol>(
     was_heard: &mut bool,
 ) -> Result<std::convert::Infallible> {
     let patience = agent.read(|world| world.config.failover_after());
-    let client = agent.identity.client_of(address)?.connect_timeout(patience / 2).build()?;
+    let client =
+        agent.identity.borrow().client_of(address)?.connect_timeout(patience / 2).build()?;
     let url = format!("https://{INTERNAL_NAME}:{}{PATH}", port::PEERS);
     let mut poll = Poll { seen: 0 };
     loop {

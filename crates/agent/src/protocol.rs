@@ -6,6 +6,7 @@ use anyhow::Result;
 use holdfast_api::instance::Report;
 use holdfast_api::record::{Epoch, Position, Record};
 use holdfast_engine::Server;
+use holdfast_engine::etcd::Quota;
 use jiff::Timestamp;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -46,6 +47,12 @@ pub trait Protocol: Default + Send + 'static {
     fn answers(world: &World<Self>) -> bool;
     /// It is the primary, and takes writes.
     fn is_serving(world: &World<Self>) -> bool;
+    /// How far its server has written the log, or on a replica applied it.
+    fn applied(world: &World<Self>) -> Option<u64>;
+    /// For a server that limits its own data.
+    fn quota(_agent: &Agent<Self>) -> Option<Quota> {
+        None
+    }
     /// What the kubelet is told.
     fn is_ready(world: &World<Self>) -> bool;
     /// The activity, and the other fields that only the protocol can fill.

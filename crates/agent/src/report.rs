@@ -14,7 +14,7 @@ use holdfast_plan::founding::Volume;
 
 use crate::protocol::Protocol;
 use crate::world::World;
-use crate::{Agent, cluster};
+use crate::{Agent, cluster, metrics};
 
 /// States that pass more quickly are not worth a write.
 const SETTLE: Duration = Duration::from_millis(150);
@@ -65,6 +65,8 @@ fn report<P: Protocol>(agent: &Agent<P>, world: &World<P>) -> Report {
             .collect(),
         has_data: world.content() == Volume::Whole,
         disk_failed: world.disk_failed || world.volume.damage.is_some(),
+        disk: progress.disk.clone(),
+        certificates: progress.certificates.clone(),
         revision: progress.revision.clone(),
         restart: progress.restart,
         refused_parameters: progress.refused_parameters.clone(),
@@ -104,6 +106,10 @@ pub async fn serve_probes<P: Protocol>(agent: &Arc<Agent<P>>) -> Result<()> {
     };
     let routes = Router::new()
         .route("/readyz", routing::get(ready))
+        .route(
+            "/metrics",
+            routing::get(async |State(agent): State<Arc<Agent<P>>>| metrics::page(&agent).await),
+        )
         .route("/livez", routing::get(async || ()));
     holdfast_net::serve_openly(port::PROBES, routes.with_state(agent.clone())).await
 }

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use holdfast_api::instance::{ArchiveReport, BackupOutcome, Board, Config, PROTOCOL, Restart};
+use holdfast_api::instance::{
+    ArchiveReport, BackupOutcome, Board, Config, Disk, PROTOCOL, Restart,
+};
 use holdfast_api::record::{Epoch, Member, Ordinal, Position, Record};
 use holdfast_api::{database, snapshot};
 use holdfast_plan::founding::{Stored, Volume};
@@ -63,6 +65,9 @@ pub struct Progress {
     pub revision: String,
     pub restart: Restart,
     pub refused_parameters: Option<String>,
+    /// The fingerprint of the certificates in use.
+    pub certificates: String,
+    pub disk: Option<Disk>,
 
     pub backups: BTreeMap<String, BackupOutcome>,
     pub snapshot: Option<(String, snapshot::Outcome)>,
@@ -180,6 +185,7 @@ impl<P: Protocol> World<P> {
             ordinal: self.ordinal,
             record: self.newest.clone(),
             archived: self.archived,
+            applied: None,
             beat: P::beat(self),
         }
     }

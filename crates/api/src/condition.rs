@@ -9,6 +9,7 @@ pub const HEALTHY: &str = "Healthy";
 pub const DURABLE: &str = "Durable";
 pub const RECOVERABLE: &str = "Recoverable";
 pub const PROGRESSING: &str = "Progressing";
+pub const DISK_PRESSURE: &str = "DiskPressure";
 pub const COMPLETED: &str = "Completed";
 pub const VERIFIED: &str = "Verified";
 pub const PRUNED: &str = "Pruned";

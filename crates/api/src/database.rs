@@ -10,9 +10,12 @@ use serde::{Deserialize, Serialize};
 use crate::archive::{Archiving, Recovery};
 use crate::condition::Condition;
 use crate::etcd::Release;
+use crate::maintenance::MaintenanceWindow;
+use crate::pod_template::PodTemplate;
 use crate::replication::Mode;
 use crate::restore::FirstData;
 use crate::scalar::{Scalar, Size, Version};
+use crate::service::Exposure;
 use crate::{Etcd, MySQL, Postgres};
 
 pub(crate) const NAME_RULE: &str =
@@ -21,7 +24,7 @@ pub(crate) const NAME_MEND: &str = "metadata.name must start with a letter and h
 pub(crate) const SET_BY_HOLDFAST: &str =
     "is set by Holdfast, which could not run the server otherwise: remove it";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub enum Kind {
     Postgres,
     MySQL,
@@ -91,6 +94,16 @@ impl Kind {
     /// Whether a replica takes the backups, where there is one.
     pub fn backs_up_replicas(self) -> bool {
         self == Kind::MySQL
+    }
+
+    /// Removes from a spec what holds only for the database of that name, or only for now.
+    pub fn leave_out_of_copy(self, spec: &mut serde_json::Value) {
+        let certificate = (self != Kind::Etcd).then_some("tls");
+        let fields =
+            ["service", "readService", "paused", "hibernated"].into_iter().chain(certificate);
+        if let Some(spec) = spec.as_object_mut() {
+            fields.for_each(|field| drop(spec.remove(field)));
+        }
     }
 
     /// Says which parameter cannot be used, if any.
@@ -183,19 +196,35 @@ pub struct DatabaseSpec {
     #[schemars(range(min = 1, max = 9))]
     pub instances: u8,
     /// Each instance's volume.
-    pub storage: Storage,
+    pub storage: InstanceStorage,
     /// Requests and limits of each instance. The server's memory settings follow them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resources: Option<Resources>,
     /// Settings of the server, as strings, numbers or booleans.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub parameters: BTreeMap<String, Scalar>,
+    /// Merged into the pods: scheduling, sidecars, volumes, environment and labels. A change replaces them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod_template: Option<PodTemplate>,
+    /// The Service NAME-rw, or etcd's NAME-client.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub service: Option<Exposure>,
     /// Takes a base backup at once, and archives the log continuously.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub backup: Option<Archiving>,
     /// Where the first data comes from. It is read only while there is no data.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub restore: Option<FirstData>,
+    /// A change that restarts a working instance waits for one of these. Default: it does not wait.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 14))]
+    pub maintenance_windows: Vec<MaintenanceWindow>,
+    /// The operator changes nothing but the status. The database runs, fails over and archives.
+    #[serde(default)]
+    pub paused: bool,
+    /// Stops every instance, and keeps the volumes.
+    #[serde(default)]
+    pub hibernated: bool,
     /// What deleting this resource does to its volumes and Secrets: Retain keeps them, and
     /// applying the resource again adopts them. Delete removes them. Backups are always kept.
     #[serde(default)]
@@ -214,6 +243,22 @@ pub struct Storage {
     /// The storage class. Default: the cluster's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub class_name: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = [{
+    "rule": "!has(self.growTo) || !isQuantity(string(self.growTo)) || !isQuantity(string(self.size)) \
+             || !quantity(string(self.growTo)).isLessThan(quantity(string(self.size)))",
+    "fieldPath": ".growTo",
+    "message": "must be at least the size: raise or remove it",
+}]))]
+pub struct InstanceStorage {
+    #[serde(flatten)]
+    pub volume: Storage,
+    /// The volumes grow by themselves up to this size, by half each time one is 80% full. They then never shrink.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub grow_to: Option<Size>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -256,7 +301,7 @@ pub struct DatabaseStatus {
     pub observed_generation: Option<i64>,
     /// Ready: a client can write through the Service now. Healthy: Ready, and so is every
     /// instance. Durable: commits survive the loss of any node. Recoverable: it can be restored to
-    /// the present. Progressing: a change is under way.
+    /// the present. Progressing: a change is under way. DiskPressure: a volume is nearly full.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
     /// The pod that takes writes, or etcd's leader.

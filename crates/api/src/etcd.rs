@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::database::{DatabaseSpec, DatabaseStatus, ObjectName, Reserved};
 use crate::scalar::Period;
+use crate::tls::Rotation;
 
 /// The cluster to run.
 #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -27,6 +28,9 @@ use crate::scalar::Period;
     printcolumn = r#"{"name":"Instances","type":"integer","jsonPath":".spec.instances"}"#,
     printcolumn = r#"{"name":"Leader","type":"string","jsonPath":".status.primary"}"#,
     printcolumn = r#"{"name":"State","type":"string","jsonPath":".status.conditions[?(@.type==\"Healthy\")].reason"}"#,
+    printcolumn = r#"{"name":"Recoverable","type":"string","jsonPath":".status.conditions[?(@.type==\"Recoverable\")].status"}"#,
+    printcolumn = r#"{"name":"Change","type":"string","jsonPath":".status.conditions[?(@.type==\"Progressing\")].reason"}"#,
+    printcolumn = r#"{"name":"Image","type":"string","priority":1,"jsonPath":".status.image"}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
 )]
 #[schemars(extend("x-kubernetes-validations" = [
@@ -103,6 +107,8 @@ pub struct Tls {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<ObjectName>")]
     pub client_secret: Option<String>,
+    #[serde(flatten)]
+    pub rotation: Rotation,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

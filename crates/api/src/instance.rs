@@ -21,7 +21,8 @@ use crate::restore::Query;
 use crate::snapshot;
 use crate::volumes::{Kept, VolumeSet};
 
-/// The version of [`Config`], [`Report`] and the agents' heartbeats.
+/// The version of [`Config`], [`Report`] and the agents' heartbeats. Pods keep their agent when the
+/// operator is upgraded, so a field may only be added, with a default, and none may change its meaning.
 pub const PROTOCOL: u32 = 1;
 
 /// What the operator wants of the agents: the content of `NAME-config`.
@@ -49,6 +50,9 @@ pub struct Config {
     /// The last parameters that the primary ran with, for a volume that has none of its own.
     #[serde(default)]
     pub proven_parameters: BTreeMap<String, String>,
+    /// A fingerprint of what `NAME-tls` holds.
+    #[serde(default)]
+    pub certificates: String,
     /// Where the first data comes from. With none, no database may be created.
     pub seed: Option<Seed>,
     /// Where it came from, if the replicas' volumes are made from the same snapshot.
@@ -152,6 +156,9 @@ pub struct Report {
     pub has_data: bool,
     /// Writes to its volume fail.
     pub disk_failed: bool,
+    pub disk: Option<Disk>,
+    /// The [`Config::certificates`] that the agent and the server run with.
+    pub certificates: String,
     /// From etcd's leader: why the cluster takes no writes although it has a quorum.
     pub alarm: Option<String>,
     /// The [`Config::revision`] that is in effect.
@@ -181,6 +188,28 @@ pub struct Report {
     pub progress: Option<Progress>,
 }
 
+/// How full a volume is, roughly.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Disk {
+    pub capacity: u64,
+    /// What is in use, or for etcd the size whose quota its data would fill, if that is more.
+    pub needed: u64,
+    pub pressure: Option<Pressure>,
+}
+
+/// What is filling a volume.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Pressure {
+    Slot(String),
+    Archive,
+    /// etcd's data, against the quota that the volume's size gives.
+    Quota,
+    /// The same, against a quota that a larger volume would not raise.
+    QuotaInForce,
+    #[serde(other)]
+    Data,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ArchiveReport {
     pub recovery: Recovery,
@@ -208,6 +237,8 @@ pub enum Restart {
     #[default]
     NotNeeded,
     Needed,
+    /// Clients may be refused until then.
+    Urgent,
     /// The replicas cannot take the change until this primary has.
     NeededFirst,
     /// This replica cannot take the change until its primary has.
@@ -323,6 +354,17 @@ mod tests {
         assert!(record.is_voter(Member { ordinal: 1, nonce: 10 }));
         assert_eq!(record.claim.unwrap().epoch, 3);
         assert_eq!(board.reports.keys().collect::<Vec<_>>(), [&2]);
+    }
+
+    #[test]
+    fn protocol_1_stays_readable_with_fields_that_are_missing_or_unknown() {
+        let config = r#"{"protocol":1,"revision":"r","kind":"Postgres","instances":[1],"peers":[1],"mode":"Strict",
+            "failoverAfterMillis":2000,"volumeBytes":1,"parameters":{},"accounts":"a","backups":[],"later":{}}"#;
+        assert_eq!(serde_json::from_str::<Config>(config).unwrap().revision, "r");
+        let report = r#"{"protocol":1,"podUid":"u","activity":"Serving","later":[],
+            "disk":{"capacity":2,"needed":1,"pressure":"Later"}}"#;
+        let Report { activity, disk, .. } = serde_json::from_str(report).unwrap();
+        assert_eq!((activity, disk.unwrap().pressure), (Activity::Serving, Some(Pressure::Data)));
     }
 
     #[test]

@@ -10,8 +10,10 @@ pub mod csi;
 pub mod database;
 pub mod etcd;
 pub mod instance;
+pub mod maintenance;
 pub mod mysql;
 pub mod names;
+pub mod pod_template;
 pub mod postgres;
 pub mod quantity;
 pub mod record;
@@ -21,8 +23,10 @@ pub mod restore;
 pub mod retention;
 pub mod scalar;
 pub mod schedule;
+pub mod service;
 pub mod snapshot;
 pub mod snapshot_controller;
+pub mod tls;
 pub mod volumes;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
@@ -57,4 +61,15 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
 /// A short hash that is the same in every build, for telling one content from another.
 pub fn fingerprint(content: impl AsRef<[u8]>) -> String {
     hex::encode(&Sha256::digest(content)[..8])
+}
+
+#[cfg(test)]
+mod tests {
+    /// kube-controller-manager 1.34 crashes, over and over, as it checks an admission policy against one.
+    #[test]
+    fn no_schema_has_a_boolean_for_its_additional_properties() {
+        let text = serde_json::to_string(&super::crds()).unwrap();
+        let values = text.split("\"additionalProperties\":").skip(1);
+        assert!(values.clone().count() > 0 && values.clone().all(|rest| rest.starts_with('{')));
+    }
 }

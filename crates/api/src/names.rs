@@ -33,6 +33,14 @@ pub mod annotation {
     pub const SNAPSHOT: &str = "holdfast.dev/snapshot";
     /// On a database that prepares another's new volumes: the name of the first of those.
     pub const PREPARES: &str = "holdfast.dev/prepares";
+    /// On a database: any new value asks for new pods. On a pod: the value that it was made under.
+    pub const RESTART: &str = "holdfast.dev/restart";
+    /// On a claim: the size that Holdfast last asked for. Someone else may have raised it.
+    pub const SIZE: &str = "holdfast.dev/size";
+    /// On a claim that stands by while the others are replaced.
+    pub const TEMPORARY: &str = "holdfast.dev/temporary";
+    /// On `NAME-tls`: when its authorities or its own certificate last changed.
+    pub const CHANGED_AT: &str = "holdfast.dev/changed-at";
 }
 
 /// Keys of the ConfigMap `NAME-record`.
@@ -92,6 +100,8 @@ pub mod port {
 }
 
 pub const CONTAINER: &str = "database";
+/// The init container that copies the agent into a pod.
+pub const INSTALLER: &str = "agent";
 /// On a Backup whose stored data is deleted with it.
 pub const FINALIZER: &str = "holdfast.dev/stored-backup";
 

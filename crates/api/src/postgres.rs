@@ -24,6 +24,9 @@ use crate::replication::ReplicationSpec;
     printcolumn = r#"{"name":"Instances","type":"integer","jsonPath":".spec.instances"}"#,
     printcolumn = r#"{"name":"Primary","type":"string","jsonPath":".status.primary"}"#,
     printcolumn = r#"{"name":"State","type":"string","jsonPath":".status.conditions[?(@.type==\"Healthy\")].reason"}"#,
+    printcolumn = r#"{"name":"Recoverable","type":"string","jsonPath":".status.conditions[?(@.type==\"Recoverable\")].status"}"#,
+    printcolumn = r#"{"name":"Change","type":"string","jsonPath":".status.conditions[?(@.type==\"Progressing\")].reason"}"#,
+    printcolumn = r#"{"name":"Image","type":"string","priority":1,"jsonPath":".status.image"}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
 )]
 #[schemars(extend("x-kubernetes-validations" = [

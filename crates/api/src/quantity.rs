@@ -6,10 +6,15 @@ pub struct NotASize(String);
 
 /// The number of bytes in `text`, rounded up as Kubernetes does.
 pub fn bytes(text: &str) -> Result<u64, NotASize> {
-    parse(text).ok_or_else(|| NotASize(text.to_owned()))
+    parse(text, 0).ok_or_else(|| NotASize(text.to_owned()))
 }
 
-fn parse(text: &str) -> Option<u64> {
+pub fn thousandths(text: &str) -> Option<u64> {
+    parse(text, 3)
+}
+
+/// Times ten to the power of `shift`.
+fn parse(text: &str, shift: i32) -> Option<u64> {
     let text = text.strip_prefix('+').unwrap_or(text);
     let number_ends = text.find(|letter: char| !letter.is_ascii_digit() && letter != '.');
     let (number, unit) = text.split_at(number_ends.unwrap_or(text.len()));
@@ -25,7 +30,7 @@ fn parse(text: &str) -> Option<u64> {
     } else {
         (0, unit.strip_prefix(['e', 'E'])?.parse().ok()?)
     };
-    let decimal = decimal.checked_sub(fraction.len().try_into().ok()?)?;
+    let decimal = decimal.checked_add(shift)?.checked_sub(fraction.len().try_into().ok()?)?;
     let scaled = digits.checked_mul(1 << binary)?;
     let power = 10u128.checked_pow(decimal.unsigned_abs())?;
     let bytes = if decimal < 0 { scaled.div_ceil(power) } else { scaled.checked_mul(power)? };

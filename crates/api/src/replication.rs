@@ -6,8 +6,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::scalar::Period;
+use crate::service::Exposure;
+use crate::tls::ServerTls;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct ReplicationSpec {
     /// Strict: a commit is on at least two volumes, and writes wait while that is impossible.
     /// Available: the same, but a primary with no replica goes on alone. Async: a commit waits for
@@ -17,6 +20,12 @@ pub struct ReplicationSpec {
     /// When to give up on an instance.
     #[serde(default)]
     pub failover: Failover,
+    /// The Service NAME-ro.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub read_service: Option<Exposure>,
+    /// The certificates.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tls: Option<ServerTls>,
 }
 
 /// The rule of a [`ReplicationSpec`], for the struct that it is part of.

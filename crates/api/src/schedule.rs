@@ -56,18 +56,11 @@ pub struct BackupScheduleSpec {
     pub repository: Option<String>,
     /// Five cron fields, such as "0 3 * * *"; @hourly, @daily, @weekly, @monthly or @yearly; or
     /// such as "@every 90m", counted from when the schedule was created.
-    #[schemars(length(max = 256), extend("x-kubernetes-validations" = [{
-        "rule": r"self.matches(r'^\s*(@(hourly|daily|midnight|weekly|monthly|yearly|annually)|@every\s+([0-9]{1,5}[wdhms]){1,5}|[^@\s]\S*(\s+\S+){4})\s*$')",
-        "message": "must be five cron fields (minute, hour, day, month, weekday: leave out seconds, year and zone), \
-                    such as \"0 3 * * *\", or such as @daily or \"@every 90s\"",
-    }]))]
+    #[schemars(with = "CronLine")]
     pub schedule: String,
     /// The zone of the cron fields, such as Europe/Berlin. Default: UTC.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(length(max = 64), extend("x-kubernetes-validations" = [{
-        "rule": "self.matches('^[A-Z]') && self != 'Local' && timestamp('2000-01-01T00:00:00Z').getHours(self) >= 0",
-        "message": "must be a name from the IANA time zone database, such as Europe/Berlin or UTC",
-    }]))]
+    #[schemars(with = "Option<Zone>")]
     pub time_zone: Option<String>,
     /// Start no backup. The runs that pass meanwhile are not made up for.
     #[serde(default)]
@@ -89,6 +82,21 @@ pub struct BackupScheduleSpec {
     #[schemars(range(min = 1, max = 200))]
     pub history_limit: u8,
 }
+
+#[derive(JsonSchema)]
+#[schemars(inline, description = "", extend("maxLength" = 256, "x-kubernetes-validations" = [{
+    "rule": r"self.matches(r'^\s*(@(hourly|daily|midnight|weekly|monthly|yearly|annually)|@every\s+([0-9]{1,5}[wdhms]){1,5}|[^@\s]\S*(\s+\S+){4})\s*$')",
+    "message": "must be five cron fields (minute, hour, day, month, weekday: leave out seconds, year and zone), \
+                such as \"0 3 * * *\", or such as @daily or \"@every 90s\"",
+}]))]
+pub struct CronLine(pub String);
+
+#[derive(JsonSchema)]
+#[schemars(inline, description = "", extend("maxLength" = 64, "x-kubernetes-validations" = [{
+    "rule": "self.matches('^[A-Z]') && self != 'Local' && timestamp('2000-01-01T00:00:00Z').getHours(self) >= 0",
+    "message": "must be a name from the IANA time zone database, such as Europe/Berlin or UTC",
+}]))]
+pub struct Zone(pub String);
 
 fn default_history_limit() -> u8 {
     30

@@ -20,13 +20,14 @@ use async_trait::async_trait;
 use holdfast_api::access::Roster;
 use holdfast_api::database::Kind;
 use holdfast_api::etcd::TlsMode;
-use holdfast_api::instance::Restart;
+use holdfast_api::instance::{Pressure, Restart};
 use holdfast_api::record::{Epoch, Member, Ordinal, Position, Quorum};
 use holdfast_api::restore::Goal;
-use holdfast_net::Identity;
+use holdfast_net::{Identity, Keyring};
 use holdfast_plan::recovery::History;
 use holdfast_repo::{BackupWriter, Description, Recovery};
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 pub use log::{Log, lay_out, plan, unpack};
@@ -99,7 +100,7 @@ pub struct Home {
     pub volume: PathBuf,
     /// A folder for sockets and generated files.
     pub run: PathBuf,
-    pub identity: Identity,
+    pub keys: Mutex<Keyring>,
     /// The memory that its pod may use.
     pub memory: Option<u64>,
     /// The part of the spec's version that decides the format of the data.
@@ -109,10 +110,19 @@ pub struct Home {
 }
 
 impl Home {
+    fn identity(&self) -> Identity {
+        self.keys.lock().own.clone()
+    }
+
     /// Puts the certificates into `run`, where only the server's user can read them.
-    fn copy_identity(&self) -> Result<()> {
-        let mut entries = self.identity.clone().entries().into_iter();
-        entries.try_for_each(|(name, pem)| files::replace(&self.run.join(name), pem))
+    fn copy_keys(&self) -> Result<()> {
+        let mut files = self.keys.lock().files().into_iter();
+        files.try_for_each(|(name, pem)| files::replace(&self.run.join(name), pem))
+    }
+
+    fn replace_keys(&self, keys: Keyring) -> Result<()> {
+        *self.keys.lock() = keys;
+        self.copy_keys()
     }
 }
 
@@ -121,6 +131,8 @@ pub struct Site {
     pub namespace: String,
     /// The database that the volumes are named after.
     pub database: String,
+    /// The write Service's name in DNS, which every server's certificate has.
+    pub primary_host: String,
     pub ordinal: Ordinal,
     pub address: IpAddr,
     pub tls: TlsMode,
@@ -193,6 +205,19 @@ pub trait Server: Send + Sync {
     /// Fails with the server's own words, changing nothing, if it refuses the settings.
     async fn configure(&self, settings: &Settings) -> Result<()>;
     async fn restart_needed(&self) -> Result<Restart>;
+    /// Uses these certificates for every new connection.
+    async fn use_keys(&self, keys: Keyring) -> Result<()>;
+    /// Whether it takes in the last of those only at its next start.
+    fn has_stale_keys(&self) -> bool {
+        false
+    }
+    /// What keeps the most log from being removed, and how many bytes that is.
+    async fn log_holder(&self) -> Result<Option<(Pressure, u64)>> {
+        Ok(None)
+    }
+    fn connection_limit(&self) -> Option<u64> {
+        None
+    }
 
     fn is_running(&self) -> bool;
     /// Resolves when the server next exits.

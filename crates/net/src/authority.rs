@@ -1,34 +1,40 @@
 //! The certificate authority of one database or one repository.
 
-use anyhow::{Context, Result};
-use jiff::{Timestamp, ToSpan, tz::TimeZone};
+use anyhow::{Context, Result, ensure};
+use jiff::{SignedDuration, Timestamp};
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
     Issuer, KeyPair, KeyUsagePurpose,
 };
 
-use crate::{INTERNAL_NAME, Identity};
+use crate::{INTERNAL_NAME, Identity, certificate};
 
-const VALID_YEARS: i32 = 10;
+const DAY: SignedDuration = SignedDuration::from_hours(24);
+const DECADE: SignedDuration = SignedDuration::from_hours(3653 * 24);
+const NAME: &str = "Holdfast CA";
 
-/// Both fields are PEM.
 pub struct Authority {
+    /// Both are PEM.
     pub certificate: String,
     pub key: String,
+    /// Of the certificates that it issues.
+    pub lifetime: SignedDuration,
 }
 
 impl Authority {
     pub fn generate() -> Result<Self> {
-        let key = KeyPair::generate()?;
-        let certificate = Self::parameters()?.self_signed(&key)?;
-        Ok(Authority { certificate: certificate.pem(), key: key.serialize_pem() })
-    }
-
-    fn parameters() -> Result<CertificateParams> {
-        let mut parameters = parameters("Holdfast CA", Vec::new())?;
+        // Some clients try only the first authority of a name.
+        let name = format!("{NAME} {}", Timestamp::now().as_microsecond());
+        let (key, mut parameters) = (KeyPair::generate()?, parameters(&name, Vec::new(), DECADE)?);
         parameters.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         parameters.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-        Ok(parameters)
+        let certificate = parameters.self_signed(&key)?.pem();
+        Ok(Authority { certificate, key: key.serialize_pem(), lifetime: DECADE })
+    }
+
+    /// Whether Holdfast made it, and so may replace it.
+    pub fn is_generated(&self) -> bool {
+        certificate::common_name(&self.certificate).is_ok_and(|name| name.starts_with(NAME))
     }
 
     /// A certificate that serves as `hosts`, and that Holdfast's processes know each other by.
@@ -40,12 +46,15 @@ impl Authority {
     pub fn issue_as(&self, user: &str, hosts: &[String]) -> Result<Identity> {
         let names = hosts.iter().cloned().chain([INTERNAL_NAME.to_owned()]).collect();
         let uses = vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
-        self.sign(parameters(user, names)?, uses)
+        self.sign(parameters(user, names, self.lifetime)?, uses)
     }
 
     /// A certificate with which `user` signs in, and that can stand for no server.
     pub fn issue_to(&self, user: &str) -> Result<Identity> {
-        self.sign(parameters(user, Vec::new())?, vec![ExtendedKeyUsagePurpose::ClientAuth])
+        self.sign(
+            parameters(user, Vec::new(), self.lifetime)?,
+            vec![ExtendedKeyUsagePurpose::ClientAuth],
+        )
     }
 
     fn sign(
@@ -61,29 +70,28 @@ impl Authority {
         let signing_key =
             KeyPair::from_pem(&self.key).context("the authority's key is not a PEM private key")?;
         let key = KeyPair::generate()?;
-        let certificate =
-            parameters.signed_by(&key, &Issuer::new(Self::parameters()?, signing_key))?;
-        Ok(Identity {
-            authority: self.certificate.clone(),
-            certificate: certificate.pem(),
-            key: key.serialize_pem(),
-        })
+        let issuer = Issuer::from_ca_cert_pem(&self.certificate, signing_key)
+            .context("the authority is not a PEM certificate")?;
+        let certificate = parameters.signed_by(&key, &issuer)?.pem();
+        ensure!(
+            certificate::is_signed_by(&certificate, &self.certificate),
+            "the authority's key is not that of its certificate"
+        );
+        Ok(Identity { authority: self.certificate.clone(), certificate, key: key.serialize_pem() })
     }
 }
 
-fn parameters(common_name: &str, hosts: Vec<String>) -> Result<CertificateParams> {
+fn parameters(
+    common_name: &str,
+    hosts: Vec<String>,
+    lifetime: SignedDuration,
+) -> Result<CertificateParams> {
     let mut parameters = CertificateParams::new(hosts)?;
     parameters.distinguished_name = DistinguishedName::new();
     parameters.distinguished_name.push(DnType::CommonName, common_name);
     // Starting yesterday allows for nodes whose clocks are behind.
-    let today = Timestamp::now().to_zoned(TimeZone::UTC).date();
-    [parameters.not_before, parameters.not_after] = [today - 1.day(), today + VALID_YEARS.years()]
-        .map(|day| {
-            rcgen::date_time_ymd(
-                day.year().into(),
-                day.month().unsigned_abs(),
-                day.day().unsigned_abs(),
-            )
-        });
+    let (now, epoch) = (Timestamp::now(), rcgen::date_time_ymd(1970, 1, 1));
+    [parameters.not_before, parameters.not_after] = [now - DAY, now + lifetime]
+        .map(|time| epoch + std::time::Duration::from_secs(time.as_second().unsigned_abs()));
     Ok(parameters)
 }

@@ -1,11 +1,15 @@
-//! Certificates, and mutual TLS between Holdfast's processes.
+//! Certificates, mutual TLS between Holdfast's processes, and the page of metrics that each serves.
 
 mod authority;
+pub mod certificate;
+mod keyring;
 mod loopback;
+pub mod metrics;
 mod mutual;
 
 pub use authority::Authority;
-pub use mutual::{INTERNAL_NAME, Identity, listen, serve_openly};
+pub use keyring::Keyring;
+pub use mutual::{INTERNAL_NAME, Identity, listen, serve_changing, serve_openly};
 
 /// Chooses the process's one crypto provider. Call it before any TLS client or server is made.
 pub fn install_crypto() {

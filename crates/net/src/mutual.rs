@@ -8,10 +8,13 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use axum_server::accept::NoDelayAcceptor;
 use axum_server::tls_rustls::{RustlsAcceptor, RustlsConfig};
+use rustls::client::WebPkiServerVerifier;
+use rustls::client::danger::ServerCertVerifier;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
 use rustls::server::WebPkiClientVerifier;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use tokio::sync::watch;
 
 use crate::provider;
 
@@ -23,7 +26,7 @@ const CERTIFICATE: &str = "tls.crt";
 const KEY: &str = "tls.key";
 
 /// All fields are PEM.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Identity {
     pub authority: String,
     pub certificate: String,
@@ -37,11 +40,7 @@ impl Identity {
     }
 
     pub fn from_folder(folder: &Path) -> Result<Self> {
-        Self::read(|name| {
-            let file = folder.join(name);
-            std::fs::read_to_string(&file)
-                .with_context(|| format!("cannot read {}", file.display()))
-        })
+        Self::read(|name| read_file(folder, name))
     }
 
     /// The keys of a TLS Secret.
@@ -70,7 +69,30 @@ impl Identity {
         Ok(self.client()?.resolve(INTERNAL_NAME, SocketAddr::new(address, 0)))
     }
 
+    /// Fails unless a client that trusts its authority would accept it as `host`.
+    pub fn check_serves(&self, host: &str) -> Result<()> {
+        self.client_tls()?;
+        // OpenSSL, which replicas verify with, trusts no chain that ends at an intermediate.
+        let has_root = crate::certificate::has_root(&self.authority);
+        ensure!(has_root, "{AUTHORITY} must include the root authority");
+        // The verifier below does not look at a root's dates.
+        let end = crate::certificate::chain_end(&self.certificate, &self.authority);
+        let has_ended = end.is_some_and(|end| end <= jiff::Timestamp::now());
+        ensure!(!has_ended, "{CERTIFICATE} or an authority above it has ended: renew that");
+        let (roots, chain, _) = self.parse()?;
+        let (own, rest) = chain.split_first().context("there is no certificate")?;
+        WebPkiServerVerifier::builder_with_provider(roots.into(), provider().into())
+            .build()?
+            .verify_server_cert(own, rest, &host.try_into()?, &[], UnixTime::now())
+            .with_context(|| format!("{CERTIFICATE} must be signed by {AUTHORITY} for {host}"))
+            .map(drop)
+    }
+
     pub async fn serve(&self, listener: TcpListener, routes: axum::Router) -> Result<()> {
+        serve_changing(&watch::Sender::new(self.clone()), listener, routes).await
+    }
+
+    fn server_tls(&self) -> Result<Arc<ServerConfig>> {
         let (roots, chain, key) = self.parse()?;
         let clients =
             WebPkiClientVerifier::builder_with_provider(roots.into(), provider().into()).build()?;
@@ -78,12 +100,7 @@ impl Identity {
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(clients)
             .with_single_cert(chain, key)?;
-        let acceptor = RustlsAcceptor::new(RustlsConfig::from_config(Arc::new(tls)))
-            .acceptor(NoDelayAcceptor::new());
-        Ok(axum_server::from_tcp(listener)?
-            .acceptor(acceptor)
-            .serve(routes.into_make_service())
-            .await?)
+        Ok(tls.into())
     }
 
     fn parse(
@@ -100,6 +117,30 @@ impl Identity {
         let key = key.with_context(|| format!("{KEY} is not a PEM private key"))?;
         Ok((roots, certificates(&self.certificate, CERTIFICATE)?, key))
     }
+}
+
+pub(crate) fn read_file(folder: &Path, name: &str) -> Result<String> {
+    let file = folder.join(name);
+    std::fs::read_to_string(&file).with_context(|| format!("cannot read {}", file.display()))
+}
+
+/// Serves each new connection with the latest `identity`.
+pub async fn serve_changing(
+    identity: &watch::Sender<Identity>,
+    listener: TcpListener,
+    routes: axum::Router,
+) -> Result<()> {
+    let mut changes = identity.subscribe();
+    let tls = RustlsConfig::from_config(identity.borrow().server_tls()?);
+    let acceptor = RustlsAcceptor::new(tls.clone()).acceptor(NoDelayAcceptor::new());
+    let server = axum_server::from_tcp(listener)?.acceptor(acceptor);
+    let follow = async {
+        loop {
+            changes.changed().await?;
+            tls.reload_from_config(identity.borrow().server_tls()?);
+        }
+    };
+    tokio::select! { ended = server.serve(routes.into_make_service()) => Ok(ended?), failed = follow => failed }
 }
 
 /// Listens on every address of the pod, of either family.

@@ -30,12 +30,13 @@ impl Account {
     }
 
     pub async fn find(namespace: Namespace<'_>, name: &str) -> Result<Option<Self>> {
-        Ok(namespace.get(&resource::<ServiceAccount>(), name).await?.map(|live| {
-            let mut annotations = live.annotations().clone();
-            annotations
-                .retain(|name, _| WEBHOOKS.iter().any(|(prefix, _)| name.starts_with(prefix)));
-            Account { name: name.into(), annotations }
-        }))
+        Ok(namespace.get(&resource::<ServiceAccount>(), name).await?.as_ref().map(Self::of))
+    }
+
+    pub fn of(live: &DynamicObject) -> Self {
+        let mut annotations = live.annotations().clone();
+        annotations.retain(|name, _| WEBHOOKS.iter().any(|(prefix, _)| name.starts_with(prefix)));
+        Account { name: live.name_any(), annotations }
     }
 
     /// Changes whenever a pod has to be made anew to get its identity.

@@ -8,7 +8,7 @@ use kube::api::{
     ApiResource, DeleteParams, DynamicObject, ListParams, Patch, PatchParams, PostParams,
     Preconditions,
 };
-use kube::core::GroupVersionKind;
+use kube::core::{DynamicResourceScope, GroupVersionKind, Request};
 use kube::{Api, Client, ResourceExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -48,7 +48,7 @@ impl Cluster {
         Cluster { client, leadership }
     }
 
-    pub fn client(&self) -> Client {
+    fn client(&self) -> Client {
         self.client.clone()
     }
 
@@ -65,11 +65,18 @@ pub struct Namespace<'a> {
 }
 
 impl Namespace<'_> {
-    fn api(self, resource: &ApiResource) -> Api<DynamicObject> {
+    pub fn api<K>(self, resource: &ApiResource) -> Api<K>
+    where
+        K: kube::Resource<DynamicType = ApiResource, Scope = DynamicResourceScope>,
+    {
         match self.name {
             "" => Api::all_with(self.cluster.client(), resource),
             name => Api::namespaced_with(self.cluster.client(), name, resource),
         }
+    }
+
+    fn reader(self, resource: &ApiResource) -> Api<DynamicObject> {
+        self.api(resource)
     }
 
     fn writer(self, resource: &ApiResource) -> Result<Api<DynamicObject>> {
@@ -78,7 +85,7 @@ impl Namespace<'_> {
     }
 
     pub async fn get(self, resource: &ApiResource, name: &str) -> Result<Option<DynamicObject>> {
-        call(self.api(resource).get_opt(name)).await
+        call(self.reader(resource).get_opt(name)).await
     }
 
     pub async fn get_as<K>(self, name: &str) -> Result<Option<K>>
@@ -93,7 +100,7 @@ impl Namespace<'_> {
         resource: &ApiResource,
         selection: &ListParams,
     ) -> Result<Vec<DynamicObject>> {
-        let mut items = call(self.api(resource).list(selection)).await?.items;
+        let mut items = call(self.reader(resource).list(selection)).await?.items;
         // The items of a list come without their kind.
         let types = kube::core::TypeMeta {
             api_version: resource.api_version.clone(),
@@ -119,7 +126,7 @@ impl Namespace<'_> {
     ) -> Result<Option<DynamicObject>> {
         let mut selection = ListParams::default().limit(200);
         loop {
-            let page = call(self.api(resource).list(&selection)).await?;
+            let page = call(self.reader(resource).list(&selection)).await?;
             let found = page.items.into_iter().find(&wanted);
             selection.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
             if found.is_some() || selection.continue_token.is_none() {
@@ -130,8 +137,28 @@ impl Namespace<'_> {
 
     /// Fails if the name is taken.
     pub async fn create(self, object: &DynamicObject) -> Result<DynamicObject> {
-        let post = PostParams { field_manager: Some(MANAGER.into()), ..PostParams::default() };
-        call(self.writer(&resource_of(object)?)?.create(&post, object)).await
+        self.post(object, false).await
+    }
+
+    /// Why the API server would not create this, if so.
+    pub async fn objection_to(self, object: &DynamicObject) -> Result<Option<String>> {
+        let Err(error) = self.post(object, true).await else { return Ok(None) };
+        match error.downcast_ref() {
+            // What it is to replace has its name.
+            Some(Refusal { code: 409, .. }) => Ok(None),
+            Some(Refusal { code: 400 | 403 | 422, message }) => Ok(Some(message.clone())),
+            _ => Err(error),
+        }
+    }
+
+    async fn post(self, object: &DynamicObject, dry_run: bool) -> Result<DynamicObject> {
+        let post = PostParams { field_manager: Some(MANAGER.into()), dry_run };
+        let api = self.writer(&resource_of(object)?)?;
+        let mut request =
+            Request::new(api.resource_url()).create(&post, serde_json::to_vec(object)?)?;
+        // A misspelt field of a podTemplate would otherwise be dropped.
+        *request.uri_mut() = format!("{}&fieldValidation=Strict", request.uri()).parse()?;
+        call(self.cluster.client.request(request)).await
     }
 
     pub async fn apply(self, object: &DynamicObject) -> Result<DynamicObject> {

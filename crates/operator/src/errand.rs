@@ -64,6 +64,7 @@ impl Errand<'_> {
         let Some(pod) = live else {
             let mut pod = self.pod(context, namespace)?;
             adapt(&mut pod.data["spec"]);
+            context.settings.localise(&mut pod.data["spec"]);
             if let Some(name) = self.account
                 && let Some(account) = Account::find(namespace, name).await?
             {

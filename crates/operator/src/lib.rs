@@ -1,14 +1,16 @@
 //! Holdfast's controllers. Each observes, asks for a plan, and applies it.
 //!
 //! Watches only say when to look. What a decision rests on is read from the API server at that
-//! moment, so there is no cache to be stale or to grow.
+//! moment, so no copy of an object is kept, to be stale or to take memory.
 
 mod account;
 mod backup;
+mod claims;
 mod cluster;
 mod controllers;
 mod database;
 mod errand;
+mod events;
 pub mod install;
 mod leader;
 mod metrics;
@@ -18,6 +20,7 @@ mod repository;
 mod restore;
 mod schedule;
 mod server_pod;
+mod settings;
 mod snapshot_controller;
 mod snapshots;
 
@@ -26,23 +29,25 @@ use std::sync::Arc;
 use anyhow::Result;
 use tokio::signal::unix::{SignalKind, signal};
 
-use cluster::Cluster;
+use cluster::{Cluster, Namespace};
+use controllers::Controllers;
 use leader::Leadership;
 use metrics::Metrics;
+pub use settings::Settings;
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct Options {
     /// The image that holds this binary, for the agents and the repositories' pods
     #[arg(long)]
-    image: String,
+    pub image: String,
     /// The namespace of the Lease
     #[arg(long, env = "HOLDFAST_NAMESPACE")]
-    lease_namespace: String,
+    pub lease_namespace: String,
     /// This replica's name in the Lease
     #[arg(long, env = "HOLDFAST_POD")]
-    identity: String,
+    pub identity: String,
     #[command(flatten)]
-    settings: install::Settings,
+    pub settings: Settings,
 }
 
 struct Context {
@@ -50,12 +55,54 @@ struct Context {
     image: String,
     /// The operator's own.
     namespace: String,
-    metrics: Arc<Metrics>,
-    settings: install::Settings,
+    metrics: Metrics,
+    settings: Settings,
+    controllers: Controllers,
+    running: backup::Running,
     /// Held from counting what runs until one more is recorded as running.
     admitting: tokio::sync::Mutex<()>,
-    /// The name of the last Backup seen running, by the namespace and the name of its database.
-    backing_up: parking_lot::Mutex<std::collections::HashMap<(String, String), String>>,
+}
+
+impl Context {
+    /// Each namespace that it serves, or one that stands for them all.
+    fn scopes(&self) -> Vec<Namespace<'_>> {
+        let listed = self.settings.namespaces.iter().map(String::as_str);
+        let all = (!self.settings.is_confined()).then_some("");
+        listed.chain(all).map(|name| self.cluster.namespace(name)).collect()
+    }
+}
+
+pub struct Operator {
+    context: Arc<Context>,
+    leadership: Arc<Leadership>,
+}
+
+impl Operator {
+    pub fn new(client: kube::Client, options: Options) -> Self {
+        let leadership =
+            Arc::new(Leadership::new(client.clone(), &options.lease_namespace, options.identity));
+        let context = Arc::new(Context {
+            cluster: Cluster::new(client, leadership.clone()),
+            image: options.image,
+            metrics: Metrics::new(),
+            settings: options.settings,
+            namespace: options.lease_namespace,
+            controllers: Controllers::new(),
+            running: backup::Running::default(),
+            admitting: tokio::sync::Mutex::new(()),
+        });
+        Operator { context, leadership }
+    }
+
+    /// Takes the Lease, and runs the controllers until it loses that.
+    pub async fn lead(&self) -> Result<()> {
+        self.leadership.acquire().await;
+        self.context.metrics.leader.set(1);
+        tokio::select! {
+            lost = self.leadership.keep() => Err(lost),
+            () = controllers::run(&self.context) => Ok(()),
+        }
+    }
 }
 
 /// Runs until it is told to stop, or loses its Lease.
@@ -63,35 +110,13 @@ pub async fn run(options: Options) -> Result<()> {
     let mut config = kube::Config::infer().await?;
     // A retry could come after the Lease has run out. The controllers try again by themselves.
     config.default_retry = false;
-    let client = kube::Client::try_from(config)?;
-    let leadership =
-        Arc::new(Leadership::new(client.clone(), &options.lease_namespace, options.identity));
-    let metrics = Arc::new(Metrics::new());
-    let cluster = Cluster::new(client, leadership.clone());
-    let context = Arc::new(Context {
-        cluster,
-        image: options.image,
-        metrics: metrics.clone(),
-        settings: options.settings,
-        namespace: options.lease_namespace,
-        admitting: tokio::sync::Mutex::new(()),
-        backing_up: Default::default(),
-    });
-
-    let lead = async {
-        leadership.acquire().await;
-        metrics.leader.set(1);
-        tokio::select! {
-            lost = leadership.keep() => Err(lost),
-            () = controllers::run(context) => Ok(()),
-        }
-    };
+    let operator = Operator::new(config.try_into()?, options);
     let mut terminate = signal(SignalKind::terminate())?;
     let result = tokio::select! {
-        result = lead => result,
-        result = metrics.clone().serve() => result,
+        result = operator.lead() => result,
+        result = metrics::serve(operator.context.clone()) => result,
         _ = terminate.recv() => Ok(()),
     };
-    leadership.release().await;
+    operator.leadership.release().await;
     result
 }

@@ -1,51 +1,80 @@
-//! The operator's health and metrics.
+//! The operator's health and metrics, and what it knows of each database.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use axum::http::{StatusCode, header};
 use axum::{Router, routing};
+use holdfast_api::backup::TargetKind;
+use holdfast_api::condition::Condition;
 use holdfast_api::names::port;
-use prometheus_client::encoding::text::encode;
+use holdfast_net::metrics::{Labels, Page};
+use holdfast_plan::fleet::HIBERNATED;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
-use prometheus_client::registry::Registry;
 
-type Labels = Vec<(&'static str, String)>;
+use crate::Context;
+use crate::controllers::Subject;
 
 pub struct Metrics {
     pub leader: Gauge,
     reconciles: Family<Labels, Counter>,
     durations: Family<Labels, Histogram>,
-    registry: Registry,
+    /// By namespace, kind and name.
+    targets: Mutex<BTreeMap<[String; 3], Facts>>,
+}
+
+/// Of a database, or of another target of backups.
+#[derive(Default)]
+pub struct Facts {
+    conditions: Vec<(String, i8)>,
+    /// `None` unless it is a database.
+    hibernated: Option<bool>,
+    pub archived: Option<bool>,
+    /// In seconds since 1970, and 0 for never.
+    last_backup: i64,
+    last_drill: i64,
+}
+
+impl Facts {
+    pub fn set_conditions(&mut self, conditions: &[Condition]) {
+        let holds = |one: &Condition| match &*one.status {
+            "True" => (one.type_.clone(), 1),
+            "False" => (one.type_.clone(), 0),
+            _ => (one.type_.clone(), -1),
+        };
+        self.conditions = conditions.iter().map(holds).collect();
+        self.hibernated = Some(conditions.iter().any(|one| one.reason == HIBERNATED));
+    }
+
+    pub fn backed_up(&mut self, at: Option<&Time>) {
+        self.last_backup = self.last_backup.max(at.map_or(0, |time| time.0.as_second()));
+    }
+
+    pub fn drilled(&mut self, at: Option<&Time>) {
+        self.last_drill = self.last_drill.max(at.map_or(0, |time| time.0.as_second()));
+    }
+}
+
+fn key(namespace: &str, kind: TargetKind, name: &str) -> [String; 3] {
+    [namespace.into(), kind.to_string(), name.into()]
 }
 
 impl Metrics {
     pub fn new() -> Self {
-        let mut metrics = Metrics {
+        Metrics {
             leader: Gauge::default(),
             reconciles: Family::default(),
             durations: Family::new_with_constructor(|| {
                 Histogram::new(exponential_buckets(0.005, 2.0, 12))
             }),
-            registry: Registry::with_prefix("holdfast_operator"),
-        };
-        let registry = &mut metrics.registry;
-        registry.register("leader", "Whether this replica holds the Lease", metrics.leader.clone());
-        registry.register(
-            "reconciles",
-            "Reconciliations, by kind and result",
-            metrics.reconciles.clone(),
-        );
-        registry.register(
-            "reconcile_duration_seconds",
-            "How long they take",
-            metrics.durations.clone(),
-        );
-        metrics
+            targets: Mutex::default(),
+        }
     }
 
     pub fn count(&self, kind: &str, succeeded: bool, took: Duration) {
@@ -55,20 +84,74 @@ impl Metrics {
         self.reconciles.get_or_create(&vec![kind, result]).inc();
     }
 
-    pub async fn serve(self: Arc<Self>) -> Result<()> {
-        let metrics = async move || {
-            let mut text = String::new();
-            let content_type = [(
-                header::CONTENT_TYPE,
-                "application/openmetrics-text; version=1.0.0; charset=utf-8",
-            )];
-            encode(&mut text, &self.registry)
-                .map(|()| (content_type, text))
-                .map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
-        };
-        let routes = Router::new()
-            .route("/healthz", routing::get(async || "ok"))
-            .route("/metrics", routing::get(metrics));
-        holdfast_net::serve_openly(port::PROBES, routes).await
+    pub fn note(
+        &self,
+        namespace: &str,
+        kind: TargetKind,
+        name: &str,
+        change: impl FnOnce(&mut Facts),
+    ) {
+        change(self.targets.lock().entry(key(namespace, kind, name)).or_default());
     }
+
+    pub fn forget(&self, namespace: &str, kind: TargetKind, name: &str) {
+        self.targets.lock().remove(&key(namespace, kind, name));
+    }
+}
+
+fn page(Context { metrics, controllers, .. }: &Context) -> Page {
+    let mut page = Page::new(Vec::new());
+    page.add("operator_leader", "Whether this replica holds the Lease", metrics.leader.clone());
+    page.add(
+        "operator_reconciles",
+        "Reconciliations, by kind and result",
+        metrics.reconciles.clone(),
+    );
+    page.add(
+        "operator_reconcile_duration_seconds",
+        "How long they take",
+        metrics.durations.clone(),
+    );
+    let backlog = |one: Subject| (vec![("kind", one.kind())], controllers.backlog(one) as i64);
+    page.gauges(
+        "operator_backlog",
+        "Objects that wait their turn",
+        Subject::ALL.into_iter().map(backlog),
+    );
+
+    let targets = metrics.targets.lock();
+    let labelled = || {
+        let labels =
+            |key: &[String; 3]| ["namespace", "kind", "database"].into_iter().zip(key.clone());
+        targets.iter().map(move |(key, facts)| (Labels::from_iter(labels(key)), facts))
+    };
+    let conditions = labelled().flat_map(|(labels, facts)| {
+        facts.conditions.iter().map(move |(name, holds)| {
+            ([labels.clone(), vec![("condition", name.clone())]].concat(), i64::from(*holds))
+        })
+    });
+    page.gauges("database_condition", "1 for true, 0 for false, -1 for unknown", conditions);
+    let hibernated =
+        labelled().filter_map(|(labels, facts)| Some((labels, facts.hibernated?.into())));
+    page.gauges("database_hibernated", "Whether it is stopped on purpose", hibernated);
+    let archived = labelled().filter_map(|(labels, facts)| Some((labels, facts.archived?.into())));
+    page.gauges("database_archived", "Whether its spec names a repository for the log", archived);
+    page.gauges(
+        "last_backup_timestamp_seconds",
+        "When the last backup completed, or 0",
+        labelled().map(|(labels, facts)| (labels, facts.last_backup)),
+    );
+    page.gauges(
+        "last_passed_drill_timestamp_seconds",
+        "When a restore drill last passed, or 0",
+        labelled().map(|(labels, facts)| (labels, facts.last_drill)),
+    );
+    page
+}
+
+pub async fn serve(context: Arc<Context>) -> Result<()> {
+    let routes = Router::new()
+        .route("/healthz", routing::get(async || "ok"))
+        .route("/metrics", routing::get(async move || page(&context)));
+    holdfast_net::serve_openly(port::PROBES, routes).await
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use holdfast_api::database::Storage;
 use holdfast_api::names::{annotation, label};
-use holdfast_api::{API_VERSION, csi, fingerprint, quantity};
+use holdfast_api::{API_VERSION, csi, fingerprint};
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Secret};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::ResourceExt;
@@ -119,7 +119,10 @@ impl Owner {
             "storageClassName": storage.class_name,
             "resources": {"requests": {"storage": storage.size.0.to_string()}},
         });
-        self.kept_object(&resource::<PersistentVolumeClaim>(), name, json!({"spec": spec}))
+        let mut claim =
+            self.kept_object(&resource::<PersistentVolumeClaim>(), name, json!({"spec": spec}));
+        claim.annotations_mut().insert(annotation::SIZE.into(), storage.size.0.to_string());
+        claim
     }
 }
 
@@ -158,39 +161,6 @@ fn contains(live: &Value, wanted: &Value) -> bool {
     }
 }
 
-/// Grows a claim to the wanted size. Returns what cannot be done, if anything.
-pub async fn fit_claim(
-    namespace: Namespace<'_>,
-    claim: &DynamicObject,
-    storage: &Storage,
-) -> Result<Option<String>> {
-    let (spec, name) = (&claim.data["spec"], claim.name_any());
-    let bytes = |amounts: &Value| amounts["storage"].as_str().map(quantity::bytes).transpose();
-    let (requested, wanted) =
-        (bytes(&spec["resources"]["requests"])?.unwrap_or(0), storage.size.bytes()?);
-    let class = spec["storageClassName"].as_str().unwrap_or("(none)");
-    let bound = claim.data["status"]["phase"] == "Bound";
-    if storage.class_name.as_ref().is_some_and(|wanted| wanted != class) {
-        return Ok(Some(format!(
-            "the claim {name} keeps its storage class {class}: a new class applies to new volumes only"
-        )));
-    }
-    if wanted < requested {
-        let size = quantity::display(requested);
-        return Ok(Some(format!(
-            "the claim {name} keeps its {size}: a smaller size applies to new volumes only"
-        )));
-    }
-    if wanted > requested && bound && claim.metadata.deletion_timestamp.is_none() {
-        let change =
-            json!({"spec": {"resources": {"requests": {"storage": storage.size.0.to_string()}}}});
-        if let Err(error) = namespace.merge(claim, change).await {
-            return Ok(Some(format!("the claim {name} cannot grow: {error:#}")));
-        }
-    }
-    Ok(None)
-}
-
 pub fn secret_entries(secret: &DynamicObject) -> Result<BTreeMap<String, String>> {
     let data = parse::<Secret>(secret)?.data.unwrap_or_default();
     Ok(data
@@ -224,6 +194,13 @@ pub fn own_container(name: &str, image: &str, arguments: Value) -> Value {
     })
 }
 
+/// The affinity of pods that would rather differ from their `siblings` in each of these labels of a node.
+pub fn apart(siblings: &Value, labels: &[&str]) -> Value {
+    let term = |label| json!({"weight": 100, "podAffinityTerm": {"topologyKey": label, "labelSelector": siblings}});
+    let terms = Vec::from_iter(labels.iter().map(term));
+    json!({"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": terms}})
+}
+
 pub fn container_security() -> Value {
     json!({"allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true, "capabilities": {"drop": ["ALL"]}})
 }
@@ -231,6 +208,20 @@ pub fn container_security() -> Value {
 pub fn append(list: &mut Value, more: impl IntoIterator<Item = Value>) {
     if let Some(list) = list.as_array_mut() {
         list.extend(more);
+    }
+}
+
+/// Objects are merged field by field, and lists are joined.
+pub fn merge(base: &mut Value, more: &Value) {
+    match (base, more) {
+        (Value::Object(base), Value::Object(more)) => {
+            for (name, value) in more {
+                merge(base.entry(name).or_insert(Value::Null), value);
+            }
+        }
+        (Value::Array(base), Value::Array(more)) => base.extend(more.iter().cloned()),
+        (_, Value::Null) => {}
+        (base, more) => *base = more.clone(),
     }
 }
 

@@ -1,6 +1,6 @@
 //! What every pod needs that runs a database's server on that database's own image.
 
-use holdfast_api::names::path;
+use holdfast_api::names::{INSTALLER, path};
 use serde_json::{Value, json};
 
 use crate::objects;
@@ -12,7 +12,7 @@ pub fn agent_program() -> String {
 /// The init container that puts [`agent_program`] in place.
 pub fn agent_installer(image: &str) -> Value {
     let mut container =
-        objects::own_container("agent", image, json!(["agent", "copy", agent_program()]));
+        objects::own_container(INSTALLER, image, json!(["agent", "copy", agent_program()]));
     container["volumeMounts"] = json!([{"name": "programs", "mountPath": path::PROGRAMS}]);
     container
 }

@@ -1,5 +1,6 @@
 //! Turning observations into suspicion. Times are durations since any fixed moment.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 /// Measures how long a condition has held without a break.
@@ -31,6 +32,29 @@ impl Stall {
             self.spell = Spell::default();
         }
         self.spell.observe(has_work, now)
+    }
+}
+
+/// Measures for how long the primary has had something that a replica has yet to apply.
+#[derive(Clone, Debug, Default)]
+pub struct Lag {
+    /// The positions that are still ahead, and when each was first heard of.
+    ahead: VecDeque<(u64, Duration)>,
+}
+
+impl Lag {
+    const MOST_NOTED: usize = 1024;
+
+    pub fn observe(&mut self, primary: u64, applied: u64, now: Duration) -> Duration {
+        // A later primary may lack the end of the last one's log.
+        self.ahead.retain(|(position, _)| (applied + 1..=primary).contains(position));
+        if primary > self.ahead.back().map_or(applied, |(last, _)| *last) {
+            self.ahead.push_back((primary, now));
+        }
+        if self.ahead.len() > Self::MOST_NOTED {
+            self.ahead = self.ahead.iter().copied().step_by(2).collect();
+        }
+        self.ahead.front().map_or(Duration::ZERO, |(_, since)| now.saturating_sub(*since))
     }
 }
 
@@ -68,6 +92,17 @@ mod tests {
         let lengths =
             seen.map(|(position, has_work, now)| stall.observe(position, has_work, ms(now)));
         assert_eq!(lengths, [0, 900, 0, 2000, 0].map(ms));
+    }
+
+    #[test]
+    fn lag_is_the_age_of_the_oldest_write_that_is_missing() {
+        let mut lag = Lag::default();
+        let seen =
+            [(5, 5, 0), (7, 5, 1000), (9, 5, 2000), (9, 7, 5000), (8, 7, 6000), (8, 8, 9000)];
+        let lags = seen.map(|(primary, applied, now)| lag.observe(primary, applied, ms(now)));
+        assert_eq!(lags, [0, 0, 1000, 3000, 0, 0].map(ms));
+        let long = (10..9999).map(|at| lag.observe(at, 8, ms(1000 * at))).last();
+        assert!(long == Some(ms(9_988_000)) && lag.ahead.len() <= Lag::MOST_NOTED);
     }
 
     #[test]

@@ -134,6 +134,7 @@ async fn a_restore_waits_for_its_backup_and_refuses_a_failed_or_damaged_one(kind
     sandbox.wait_for("Backup", "failing", "Completed", "Running", "db-1").await;
     db.agent("db-1").await.signal(Signal::SIGKILL);
     sandbox.wait_for("Backup", "failing", "Completed", "Failed", "db-1").await;
+    assert!(sandbox.events("BackupFailed").await.contains("db-1"));
     copy.wait_for("Ready", "RestoreRefused", "failing failed").await;
     assert_eq!(sandbox.find("PersistentVolumeClaim", "copy-1").await.unwrap(), None);
 

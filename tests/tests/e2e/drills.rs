@@ -64,6 +64,7 @@ async fn a_drill_only_reads_cleans_up_and_goes_red_on_a_flipped_bit(kind: Kind) 
     content[middle] ^= 1;
     store.put(&part, content.into()).await.unwrap();
     drill_again(&sandbox, "b", "DrillFailed", "part-00000001.tar.zst is damaged").await;
+    assert!(sandbox.events("DrillFailed").await.contains("is damaged"));
     assert!(sandbox.holdfast(&["backups", "db"]).await.unwrap().contains("is damaged"));
     store.delete(&part).await.unwrap();
     drill_again(&sandbox, "b", "DrillFailed", "part-00000001.tar.zst is missing").await;

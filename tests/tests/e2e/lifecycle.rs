@@ -195,8 +195,16 @@ async fn a_volume_has_a_real_limit_and_grows() {
         Ok(())
     })
     .await;
+    db.fill_disk("db-1", 85).await;
+    db.wait_for("DiskPressure", "Data", "raise spec.storage.size").await;
     db.edit(json!({"storage": {"size": "500Mi"}})).await;
-    db.wait_for("Progressing", "StorageNotChanged", "db-1 keeps its").await;
+    db.wait_for("Progressing", "StorageNotChanged", "the volumes keep their").await;
+
+    db.edit(json!({"storage": {"growTo": "1200Mi"}})).await;
+    db.wait_for("DiskPressure", "Room", "").await;
+    db.settled().await;
+    assert!(db.status().await["notes"].to_string().contains("1200Mi"));
+    assert!((1100..=1200).contains(&mebibytes().await.unwrap()));
 }
 
 #[tokio::test]

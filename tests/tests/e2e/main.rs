@@ -26,6 +26,7 @@ macro_rules! on_each_engine {
 mod admission;
 mod archive;
 mod backups;
+mod day_two;
 mod disaster;
 mod drills;
 mod etcd;

@@ -7,22 +7,6 @@ use serde_json::{Value, json};
 
 const SYSTEM: &str = "--namespace=holdfast-system";
 
-async fn leader(sandbox: &Sandbox) -> anyhow::Result<String> {
-    sandbox
-        .kubectl(&["get", SYSTEM, "lease", "holdfast", "-o", "jsonpath={.spec.holderIdentity}"])
-        .await
-}
-
-async fn page(sandbox: &Sandbox, pod: &str, path: &str) -> anyhow::Result<String> {
-    sandbox
-        .kubectl(&[
-            "get",
-            "--raw",
-            &format!("/api/v1/namespaces/holdfast-system/pods/{pod}:8471/proxy/{path}"),
-        ])
-        .await
-}
-
 #[tokio::test]
 async fn a_dry_run_prints_what_the_api_server_accepts() {
     let sandbox = Sandbox::shared().await;
@@ -53,13 +37,26 @@ async fn a_dry_run_prints_what_the_api_server_accepts() {
 }
 
 #[tokio::test]
+async fn the_controller_manager_has_checked_every_policy_against_the_schemas() {
+    let sandbox = Sandbox::shared().await;
+    eventually("its verdict", async || {
+        let policies = sandbox.list("validatingadmissionpolicies").await?;
+        let is_checked =
+            |one: &Value| one["status"]["observedGeneration"] == one["metadata"]["generation"];
+        ensure!(policies.len() == 5 && policies.iter().all(is_checked), "{policies:?}");
+        Ok(())
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn the_leader_serves_health_and_metrics() {
     let sandbox = Sandbox::shared().await;
     let db = sandbox.start_database("db", json!({"restore": {"backup": "none"}})).await;
     db.wait_for("Ready", "WaitingForBackup", "").await;
-    let pod = leader(&sandbox).await.unwrap();
-    assert_eq!(page(&sandbox, &pod, "healthz").await.unwrap(), "ok");
-    let metrics = page(&sandbox, &pod, "metrics").await.unwrap();
+    let pod = sandbox.leading_operator().await.unwrap();
+    assert_eq!(sandbox.page("holdfast-system", &pod, "healthz").await.unwrap(), "ok");
+    let metrics = sandbox.page("holdfast-system", &pod, "metrics").await.unwrap();
     for line in [
         "holdfast_operator_leader 1",
         r#"holdfast_operator_reconciles_total{kind="Postgres",result="success"}"#,
@@ -73,7 +70,7 @@ async fn a_standby_takes_over_from_a_paused_leader_which_then_steps_down() {
     let sandbox = Sandbox::alone().await;
     sandbox.change_operator(2, None).await;
     let (paused, _) = eventually("a leader", async || {
-        let leader = leader(&sandbox).await?;
+        let leader = sandbox.leading_operator().await?;
         operator_pods().await?.into_iter().find(|(pod, _)| *pod == leader).context("there is none")
     })
     .await;
@@ -82,7 +79,7 @@ async fn a_standby_takes_over_from_a_paused_leader_which_then_steps_down() {
     process.pause(&sandbox);
 
     let db = sandbox.settled_database("db", json!({"instances": 1})).await;
-    assert_ne!(leader(&sandbox).await.unwrap(), paused);
+    assert_ne!(sandbox.leading_operator().await.unwrap(), paused);
     process.signal(Signal::SIGCONT);
     eventually("the old leader to exit", async || {
         let log = sandbox.kubectl(&["logs", SYSTEM, &paused, "--previous"]).await?;
@@ -90,6 +87,6 @@ async fn a_standby_takes_over_from_a_paused_leader_which_then_steps_down() {
         Ok(())
     })
     .await;
-    assert_ne!(leader(&sandbox).await.unwrap(), paused);
+    assert_ne!(sandbox.leading_operator().await.unwrap(), paused);
     db.settled().await;
 }

@@ -9,7 +9,7 @@ use crate::shell::{Run, in_parallel};
 
 const OPERATOR_IMAGE: &str = "localhost/holdfast";
 /// What the lab gives `holdfast install`, and every test may count on.
-pub const INSTALL_OPTIONS: &[&str] = &["--manage-snapshot-controller"];
+pub const INSTALL_OPTIONS: &[&str] = &["--replicas=1", "--manage-snapshot-controller"];
 
 pub(super) fn storage_class() -> Result<()> {
     let class = json!({

@@ -238,6 +238,28 @@ fn cached(name: &str, recipe: &str, build: impl FnOnce(&Path) -> Result<()>) -> 
     Ok(file)
 }
 
+/// Gives every image whose name starts with `from` a second one on each node, as a mirror would.
+pub fn alias(from: &str, to: &str) -> Result<()> {
+    for host in Node::ALL.map(Host::Node) {
+        let images = || {
+            let mut ctr = host.inside("ctr")?;
+            ctr.args(["--namespace=k8s.io", "images"]);
+            anyhow::Ok(ctr)
+        };
+        for rest in images()?
+            .args(["list", "--quiet"])
+            .read()?
+            .lines()
+            .filter_map(|name| name.strip_prefix(from))
+        {
+            images()?
+                .args(["tag", "--force", &format!("{from}{rest}"), &format!("{to}{rest}")])
+                .run()?;
+        }
+    }
+    Ok(())
+}
+
 /// Loads an archive onto a node, unless one of that name is there already.
 pub(super) fn load(node: Node, archive: &Path) -> Result<()> {
     let host = Host::Node(node);

@@ -9,7 +9,7 @@ use super::cache_dir;
 use crate::cmd;
 use crate::shell::{Run, which};
 
-const DEBIAN: [&str; 17] = [
+const DEBIAN: [&str; 19] = [
     "age",
     "binutils",
     "busybox-static",
@@ -21,18 +21,21 @@ const DEBIAN: [&str; 17] = [
     "etcd-server",
     "iproute2",
     "iptables",
+    "lua5.1",
     "mmdebstrap",
     "openssl",
     "procps",
+    "prometheus",
     "runc",
     "xfsprogs",
     "zstd",
 ];
 
-const CONDA: [&str; 8] = [
+const CONDA: [&str; 9] = [
     "kubernetes-server=1.34",
     "kubernetes-node=1.34",
     "kubernetes-client=1.34",
+    "kubernetes-helm=4",
     "coredns",
     "minio-server",
     "nodejs=22",
@@ -89,7 +92,9 @@ fn install_from_debian() -> Result<()> {
     result?;
     // Nor should they start at the next boot. The lab runs its own copies.
     if Path::new("/run/systemd/system").exists() {
-        for (package, unit) in [("etcd-server", "etcd"), ("containerd", "containerd")] {
+        for (package, unit) in
+            [("etcd-server", "etcd"), ("containerd", "containerd"), ("prometheus", "prometheus")]
+        {
             if missing.contains(&package) {
                 cmd!("systemctl", "disable", unit).run()?;
             }

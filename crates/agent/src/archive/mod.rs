@@ -61,6 +61,7 @@ pub async fn run<P: Protocol>(agent: &Agent<P>) {
             never = archiver.persist(|session| archiver.keep_base(session), |state| &mut state.base_error) => match never {},
             never = archiver.publish() => match never {},
         }
+        agent.measures.lock().archived_until = None;
         agent.update(|world| (world.progress.archive, world.progress.shipping) = (None, false));
     }
 }
@@ -102,6 +103,7 @@ impl<P: Protocol> Archiver<'_, P> {
         let started = Timestamp::now();
         loop {
             let report = self.state.lock().report(&self.location.name, started, Timestamp::now());
+            self.agent.measures.lock().archived_until = Some(self.state.lock().until(started));
             self.agent.update(|world| world.progress.archive = report);
             tokio::time::sleep(Duration::from_millis(500)).await;
         }

@@ -42,14 +42,18 @@ impl State {
         spans
     }
 
+    /// The time up to which it has shipped every commit, or else when it `started` to try.
+    pub fn until(&self, started: Timestamp) -> Timestamp {
+        self.shipped.last().map_or(started, |span| span.until.max(started))
+    }
+
     pub fn report(
         &self,
         repository: &str,
         started: Timestamp,
         now: Timestamp,
     ) -> Option<ArchiveReport> {
-        let until = self.shipped.last().map_or(started, |span| span.until.max(started));
-        let behind = now.duration_since(until).unsigned_abs() > BEHIND;
+        let behind = now.duration_since(self.until(started)).unsigned_abs() > BEHIND;
         let stalled = self
             .ship_error
             .clone()

@@ -91,6 +91,11 @@ impl Protocol for Failover {
         world.is_open()
     }
 
+    fn applied(world: &World) -> Option<u64> {
+        let vitals = world.own.watch.vitals.as_ref()?;
+        Some(if world.lead().is_some() { vitals.flushed } else { vitals.applied })
+    }
+
     /// A ready replica is in the read Service. The write Service takes no notice of readiness.
     fn is_ready(world: &World) -> bool {
         world.lead().is_some() && !world.is_deposed() || world.is_streaming()

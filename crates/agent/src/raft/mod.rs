@@ -11,7 +11,7 @@ use anyhow::Result;
 use holdfast_api::instance::{Activity, Report};
 use holdfast_api::quantity;
 use holdfast_api::record::{Cluster, Epoch, Record};
-use holdfast_engine::etcd::{LOG_EPOCH, Member};
+use holdfast_engine::etcd::{LOG_EPOCH, Member, Quota};
 use holdfast_plan::founding::Volume;
 use holdfast_plan::raft::{self, Beat, Seat, Step};
 use holdfast_plan::wait::Wait;
@@ -79,6 +79,15 @@ impl Protocol for Raft {
             .is_some_and(|record| record.primary == world.me() && record.claim.is_none());
         is_recorded
             && world.with_view(|view| view.leader().is_some_and(|(leader, _)| leader == view.me))
+    }
+
+    fn applied(world: &World) -> Option<u64> {
+        Some(world.status()?.applied)
+    }
+
+    fn quota(agent: &Agent) -> Option<Quota> {
+        let data = agent.read(|world| Some(world.own.run.answer.as_ref()?.status.size_in_use))?;
+        Some(agent.server.quota_with(data))
     }
 
     /// An election is over before the Service could follow. A lone member has nobody to stand in.

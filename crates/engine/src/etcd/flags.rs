@@ -17,7 +17,7 @@ pub const CLIENT_AUTHORITIES: &str = "clients.crt";
 /// The default quota is this part of the volume, which also holds the log, and a second copy of the
 /// data during a backup or a defragmentation.
 pub const QUOTA_SHARE: u64 = 4;
-const QUOTA: &str = "quota-backend-bytes";
+pub const QUOTA: &str = "quota-backend-bytes";
 /// What etcd takes a quota of 0 for, and the largest that it recommends.
 const ETCDS_QUOTA: u64 = 2 << 30;
 const LARGEST_QUOTA: u64 = 8 << 30;
@@ -135,6 +135,7 @@ mod tests {
         let site = Site {
             namespace: "shop".into(),
             database: "kv".into(),
+            primary_host: String::new(),
             ordinal: 2,
             address: [127, 0, 0, 1].into(),
             tls: TlsMode::None,

@@ -40,13 +40,23 @@ pub struct Member {
 #[derive(Default, PartialEq)]
 pub(super) struct Launch {
     flags: Vec<String>,
-    authorities: String,
+    pub(super) own_authorities: String,
+    pub(super) provided_authorities: String,
     quota: u64,
+}
+
+/// A member's data beside its limit, in bytes.
+#[derive(Clone, Copy)]
+pub struct Quota {
+    pub data: u64,
+    pub in_force: u64,
+    /// The size of the volume whose quota the data would fill, where the quota follows that.
+    pub volume_filled: Option<u64>,
 }
 
 impl Member {
     pub fn new(mut home: Home) -> Result<Self> {
-        home.copy_identity()?;
+        home.copy_keys()?;
         Ok(Member {
             place: Place { site: home.site.take(), run: home.run.clone() },
             data: home.volume.join("etcd"),
@@ -55,7 +65,7 @@ impl Member {
             launch: Mutex::default(),
             stamps: Stamps::default(),
             restored: Mutex::default(),
-            client: Mutex::new(connect(&home.identity)?),
+            client: Mutex::new(connect(&home.identity())?),
             release: tokio::sync::OnceCell::new(),
             home,
         })
@@ -73,13 +83,14 @@ impl Member {
     }
 
     pub(super) async fn launch_for(&self, settings: &Settings) -> Result<Launch> {
-        let mut authorities = self.home.identity.authority.clone();
-        if self.place.tls() == TlsMode::Provided {
-            authorities += &Identity::from_folder(Path::new(path::SERVER_TLS))?.authority;
-        }
+        let provided_authorities = match self.place.tls() {
+            TlsMode::Provided => Identity::from_folder(Path::new(path::SERVER_TLS))?.authority,
+            _ => String::new(),
+        };
         Ok(Launch {
             flags: self.place.flags(settings, self.release().await?),
-            authorities,
+            own_authorities: self.home.identity().authority,
+            provided_authorities,
             quota: flags::quota(settings),
         })
     }
@@ -93,11 +104,16 @@ impl Member {
         self.process.kill().await;
         let settings = self.settings.lock().clone();
         let launch = self.launch_for(&settings).await?;
-        files::replace(&self.home.run.join(CLIENT_AUTHORITIES), &launch.authorities)?;
+        let authorities = launch.own_authorities.clone() + &launch.provided_authorities;
+        files::replace(&self.home.run.join(CLIENT_AUTHORITIES), authorities)?;
         let mut command = self.command(&self.data, &launch, members);
         self.process.spawn(command.args(more))?;
         *self.launch.lock() = launch;
-        *self.client.lock() = connect(&self.home.identity)?;
+        self.reconnect()
+    }
+
+    pub(super) fn reconnect(&self) -> Result<()> {
+        *self.client.lock() = self.second_client()?;
         Ok(())
     }
 
@@ -134,7 +150,7 @@ impl Member {
 
     /// A connection of its own, for a stream that must not hold up the probes.
     pub(super) fn second_client(&self) -> Result<Client> {
-        connect(&self.home.identity)
+        connect(&self.home.identity())
     }
 
     async fn ask<T>(&self, call: impl AsyncFnOnce(Client) -> Result<T>) -> Result<T> {
@@ -151,6 +167,12 @@ impl Member {
     /// The size of its file at which the running server stops taking writes.
     pub fn quota(&self) -> u64 {
         self.launch.lock().quota
+    }
+
+    pub fn quota_with(&self, data: u64) -> Quota {
+        let follows = !self.settings.lock().parameters.contains_key(flags::QUOTA);
+        let volume_filled = follows.then(|| data.saturating_mul(flags::QUOTA_SHARE));
+        Quota { data, in_force: self.quota(), volume_filled }
     }
 
     pub async fn acknowledged(&self) -> Result<u64> {

@@ -25,7 +25,7 @@ use jiff::Timestamp;
 
 use crate::{Engine, Home, Server};
 pub use client::Client;
-pub use member::Member;
+pub use member::{Member, Quota};
 
 /// The image's own client, which the pod's environment points at the server.
 pub const CLIENT: &str = "etcdctl";

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use async_trait::async_trait;
 use holdfast_api::instance::Restart;
 use holdfast_api::record::{Epoch, Position};
+use holdfast_net::Keyring;
 use holdfast_plan::recovery::History;
 use holdfast_repo::{BackupWriter, Description, Recovery};
 use nix::sys::signal::Signal;
@@ -129,7 +130,23 @@ impl Server for Member {
     async fn restart_needed(&self) -> Result<Restart> {
         let settings = self.settings.lock().clone();
         let wanted = self.launch_for(&settings).await?;
-        Ok(if wanted == *self.launch.lock() { Restart::NotNeeded } else { Restart::Needed })
+        Ok(match &*self.launch.lock() {
+            running if *running == wanted => Restart::NotNeeded,
+            running if running.provided_authorities != wanted.provided_authorities => {
+                Restart::Urgent
+            }
+            _ => Restart::Needed,
+        })
+    }
+
+    /// It reads its certificate for each connection, but the authorities only as it starts.
+    async fn use_keys(&self, keys: Keyring) -> Result<()> {
+        self.home.replace_keys(keys)?;
+        self.reconnect()
+    }
+
+    fn has_stale_keys(&self) -> bool {
+        self.is_running() && self.launch.lock().own_authorities != self.home.identity().authority
     }
 
     fn is_running(&self) -> bool {

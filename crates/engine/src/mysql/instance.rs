@@ -133,7 +133,7 @@ impl Daemon {
 
 impl Instance {
     pub fn new(home: Home) -> Result<Self> {
-        home.copy_identity()?;
+        home.copy_keys()?;
         let daemon = |name: &str| {
             Daemon::new(home.volume.join(name), home.run.join(name).with_extension("sock"))
         };
@@ -228,13 +228,16 @@ impl Instance {
         })
     }
 
+    /// The binary log's share of the volume, and the count from which it stays all the same.
+    pub fn log_allowance(&self) -> (u64, u64) {
+        let state = self.state.lock();
+        (state.settings.volume_bytes / 8, state.needed_from)
+    }
+
     /// Purges the oldest files of a binary log that has outgrown its share of the volume.
     pub async fn purge_log(&self) -> Result<()> {
         let Ok(_unused) = self.log_in_use.try_write() else { return Ok(()) };
-        let (room, needed) = {
-            let state = self.state.lock();
-            (state.settings.volume_bytes / 8, state.needed_from)
-        };
+        let (room, needed) = self.log_allowance();
         let log = self.log_files().await?;
         match files::blocking(move || log.first_to_keep(room, needed)).await? {
             Some(first) => {

@@ -50,6 +50,10 @@ fn list(folder: &Path) -> Result<Vec<(String, u64)>> {
         .collect())
 }
 
+pub fn total_bytes(folder: &Path) -> Result<u64> {
+    Ok(list(folder)?.iter().map(|(_, bytes)| bytes).sum())
+}
+
 impl LogFiles {
     /// The start of a file's first transaction.
     fn open(&self, name: &str) -> Result<Cursor> {

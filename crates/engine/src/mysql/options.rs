@@ -175,7 +175,10 @@ pub fn fixed(home: &Home, purpose: Purpose, server_id: u32) -> Vec<String> {
         format!("--admin-address={}", site.address),
         format!("--admin-port={ADMIN_PORT}"),
     ]);
-    all.extend(certificates().map(|(name, file)| format!("--ssl-{name}={file}")));
+    // Replicas come in by the admin port, and never see a certificate of the user's.
+    all.extend(certificates().map(|(name, file)| format!("--admin-ssl-{name}={file}")));
+    let served = [("ca", "ca.crt"), ("cert", "server.crt"), ("key", "server.key")];
+    all.extend(served.map(|(name, file)| format!("--ssl-{name}={}/{file}", path::RUN)));
     all
 }
 

@@ -8,16 +8,17 @@ use anyhow::{Result, bail, ensure};
 use async_trait::async_trait;
 use holdfast_api::access::Roster;
 use holdfast_api::database::is_of_series;
-use holdfast_api::instance::Restart;
+use holdfast_api::instance::{Pressure, Restart};
 use holdfast_api::record::{Epoch, Position, Quorum};
+use holdfast_net::Keyring;
 use holdfast_plan::recovery::History;
 use holdfast_repo::{BackupWriter, Description, Recovery};
 use nix::sys::signal::Signal;
 
 use super::instance::{self, Duty, Instance};
 use super::{
-    CLIENT_FILE, accounts, backup, chunk, primary, recovery, replica, seeding, snapshot, sql,
-    tuning,
+    CLIENT_FILE, accounts, backup, chunk, log_files, primary, recovery, replica, seeding, snapshot,
+    sql, tuning,
 };
 use crate::{Log, Passwords, Replicated, Server, Settings, Upstream, Vitals, files};
 
@@ -106,6 +107,39 @@ impl Server for Instance {
 
     async fn restart_needed(&self) -> Result<Restart> {
         tuning::apply(self).await
+    }
+
+    async fn use_keys(&self, keys: Keyring) -> Result<()> {
+        // The server counts it as an error that Holdfast's authority has not signed a user's
+        // certificate. Theirs must not join that one, where it could vouch for a replica.
+        let reload = "ALTER INSTANCE RELOAD TLS FOR CHANNEL mysql_admin; ALTER INSTANCE RELOAD TLS NO ROLLBACK ON ERROR";
+        let load = async |keys: Keyring| {
+            self.home.replace_keys(keys)?;
+            if !self.is_running() {
+                return Ok(true);
+            }
+            self.sql.run(reload).await?;
+            let served = self.sql.rows("SHOW GLOBAL STATUS LIKE 'Ssl_server_not_after'").await?;
+            anyhow::Ok(served.iter().any(|row| !row.text(1).is_empty()))
+        };
+        if !load(keys.clone()).await? {
+            load(Keyring { server: None, ..keys }).await?;
+            bail!("the server cannot use the certificate of spec.tls.serverSecret: see its log");
+        }
+        Ok(())
+    }
+
+    /// Only the archive keeps the log from being purged down to its share.
+    async fn log_holder(&self) -> Result<Option<(Pressure, u64)>> {
+        let (data, (share, needed_from)) = (self.data.clone(), self.log_allowance());
+        let all = files::blocking(move || log_files::total_bytes(&data)).await?;
+        Ok((needed_from != u64::MAX).then_some((Pressure::Archive, all.saturating_sub(share))))
+    }
+
+    fn connection_limit(&self) -> Option<u64> {
+        const SERVERS_DEFAULT: u64 = 151;
+        let state = self.state.lock();
+        state.running.get("max_connections").map_or(Some(SERVERS_DEFAULT), |text| text.parse().ok())
     }
 
     fn is_running(&self) -> bool {

@@ -6,6 +6,7 @@ use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result};
+use holdfast_api::instance::Pressure;
 use holdfast_plan::recovery::History;
 
 use super::instance::Instance;
@@ -34,6 +35,18 @@ pub async fn slot_position(instance: &Instance) -> Result<Option<u64>> {
         "SELECT (min(restart_lsn) - '0/0')::int8 FROM pg_replication_slots WHERE slot_name = '{SLOT}'"
     );
     Ok(sql::value::<Option<i64>>(&*instance.session().await?, &query).await?.map(i64::unsigned_abs))
+}
+
+/// The slot that is furthest behind, and by how many bytes.
+pub async fn furthest_slot(instance: &Instance) -> Result<Option<(Pressure, u64)>> {
+    let query = "SELECT slot_name::text, (CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
+                                               ELSE pg_current_wal_lsn() END - restart_lsn)::int8
+                 FROM pg_replication_slots WHERE restart_lsn IS NOT NULL ORDER BY restart_lsn LIMIT 1";
+    let rows = instance.session().await?.query_typed(query, &[]).await?;
+    let Some(row) = rows.first() else { return Ok(None) };
+    let (name, bytes): (String, i64) = (row.try_get(0)?, row.try_get(1)?);
+    let holder = if name == SLOT { Pressure::Archive } else { Pressure::Slot(name) };
+    Ok(Some((holder, bytes.try_into().unwrap_or(0))))
 }
 
 pub async fn keep_slot(instance: &Instance, from: Option<u64>) -> Result<()> {

@@ -29,6 +29,8 @@ pub const CAPACITIES: [(&str, u64, &str); 5] = [
 #[derive(Clone, Debug, Default)]
 pub struct Config {
     pub major: u32,
+    /// The name that the primary's certificate must have.
+    pub primary_host: String,
     pub settings: Settings,
     pub duty: Duty,
     /// On a replica: its primary's values of [`CAPACITIES`].
@@ -158,8 +160,8 @@ impl Config {
             ("hba_file", file("pg_hba.conf")),
             ("ssl", "on".into()),
             ("ssl_ca_file", file("ca.crt")),
-            ("ssl_cert_file", file("tls.crt")),
-            ("ssl_key_file", file(KEY_FILE)),
+            ("ssl_cert_file", file("server.crt")),
+            ("ssl_key_file", file("server.key")),
             ("hot_standby", "on".into()),
             ("wal_log_hints", "on".into()),
             // The agent decides what follows a crash.
@@ -183,7 +185,7 @@ impl Config {
             let name = application_name(upstream.member, upstream.epoch);
             values.push((
                 "primary_conninfo",
-                connection(upstream, run, &receiver_key(upstream), &name),
+                connection(&self.primary_host, upstream, run, &receiver_key(upstream), &name),
             ));
             values.push(("primary_slot_name", slot(upstream.member.ordinal)));
             // A new primary's first commit would wait while its replica fills a segment with zeros.
@@ -200,11 +202,17 @@ pub fn receiver_key(upstream: Upstream) -> String {
     format!("{RECEIVER_KEY_PREFIX}{}.key", upstream.epoch)
 }
 
-pub fn connection(upstream: Upstream, run: &Path, key: &str, application: &str) -> String {
+pub fn connection(
+    host: &str,
+    upstream: Upstream,
+    run: &Path,
+    key: &str,
+    application: &str,
+) -> String {
     let (address, run, port) = (upstream.address, run.display(), super::PORT);
     format!(
-        "host={INTERNAL_NAME} hostaddr={address} port={port} user={INTERNAL_NAME} dbname=postgres \
-         application_name={application} sslmode=verify-full sslrootcert={run}/ca.crt sslcert={run}/tls.crt \
+        "host={host} hostaddr={address} port={port} user={INTERNAL_NAME} dbname=postgres \
+         application_name={application} sslmode=verify-full sslrootcert={run}/server-ca.crt sslcert={run}/tls.crt \
          sslkey={run}/{key} connect_timeout=2 keepalives_idle=5 keepalives_interval=2 keepalives_count=3"
     )
 }

@@ -41,15 +41,16 @@ pub struct Instance {
 impl Instance {
     pub fn new(home: Home) -> Result<Self> {
         // The server refuses a key that is as readable as a mounted Secret.
-        home.copy_identity()?;
+        home.copy_keys()?;
         let data = home.volume.join("postgres");
         let major = home.version.parse().context("the major version is not a number")?;
+        let primary_host = home.site.iter().map(|site| &*site.primary_host).collect();
         Ok(Instance {
             major,
             process: Process::new("postgres", &data, |_| true),
             home,
             data,
-            config: Mutex::new(Config { major, ..Config::default() }),
+            config: Mutex::new(Config { major, primary_host, ..Config::default() }),
             restart_unknown: AtomicBool::new(true),
             waiting_unproven: AtomicBool::new(false),
             segment_is_shared: AtomicBool::new(false),

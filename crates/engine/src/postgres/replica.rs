@@ -27,7 +27,8 @@ const REWINDING: &str = "rewinding";
 const JOINING: Duration = Duration::from_secs(3);
 
 fn connection(instance: &Instance, upstream: Upstream, purpose: &str) -> String {
-    config::connection(upstream, &instance.home.run, config::KEY_FILE, purpose)
+    let host = &instance.config.lock().primary_host;
+    config::connection(host, upstream, &instance.home.run, config::KEY_FILE, purpose)
 }
 
 pub async fn clone_primary(instance: &Instance, upstream: Upstream) -> Result<()> {
@@ -157,7 +158,7 @@ pub async fn follow(instance: &Instance, upstream: Upstream) -> Result<()> {
     }
     files::replace(
         &instance.home.run.join(config::receiver_key(upstream)),
-        &instance.home.identity.key,
+        instance.home.identity().key,
     )?;
     instance.config.lock().joined_at = Some(Instant::now());
     if instance.is_running() {
@@ -165,6 +166,17 @@ pub async fn follow(instance: &Instance, upstream: Upstream) -> Result<()> {
     } else {
         start(instance, Duty::Replica(upstream), &[]).await
     }
+}
+
+/// It makes no copy that a seal has removed, and does not yield, so no seal can come between.
+pub fn renew_receiver_keys(instance: &Instance) -> Result<()> {
+    let (run, key) = (&instance.home.run, instance.home.identity().key);
+    let is_copy =
+        |name: &String| name.starts_with(config::RECEIVER_KEY_PREFIX) && name.ends_with(".key");
+    files::list(run)?
+        .into_iter()
+        .filter(is_copy)
+        .try_for_each(|name| files::replace(&run.join(name), &key))
 }
 
 pub async fn start(instance: &Instance, duty: Duty, options: &[&str]) -> Result<()> {

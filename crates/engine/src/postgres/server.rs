@@ -8,9 +8,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use async_trait::async_trait;
 use holdfast_api::access::Roster;
-use holdfast_api::instance::Restart;
+use holdfast_api::instance::{Pressure, Restart};
 use holdfast_api::record::{Epoch, Ordinal, Position, Quorum};
-use holdfast_net::INTERNAL_NAME;
+use holdfast_net::{INTERNAL_NAME, Keyring};
 use holdfast_plan::recovery::History;
 use holdfast_repo::{BackupWriter, Description, Recovery};
 use nix::sys::signal::Signal;
@@ -177,6 +177,20 @@ impl Server for Instance {
             _ if lowered && is_primary => Restart::NeededFirst,
             _ => Restart::Needed,
         })
+    }
+
+    async fn use_keys(&self, keys: Keyring) -> Result<()> {
+        self.home.replace_keys(keys)?;
+        replica::renew_receiver_keys(self)?;
+        self.change(|_| {}).await.map(drop)
+    }
+
+    async fn log_holder(&self) -> Result<Option<(Pressure, u64)>> {
+        archive::furthest_slot(self).await
+    }
+
+    fn connection_limit(&self) -> Option<u64> {
+        self.config.lock().capacity("max_connections")
     }
 
     fn is_running(&self) -> bool {

@@ -3,9 +3,11 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use holdfast_operator::Settings;
 use holdfast_operator::install::{self, NAME, resource_of};
 use k8s_openapi::api::core::v1::Pod;
-use kube::api::{DynamicObject, ListParams, Patch, PatchParams};
+use k8s_openapi::api::rbac::v1::ClusterRoleBinding;
+use kube::api::{DeleteParams, DynamicObject, ListParams, Patch, PatchParams};
 use kube::{Api, ResourceExt};
 use serde_json::json;
 
@@ -27,8 +29,11 @@ pub struct Install {
     /// Leave the CRDs to someone else
     #[arg(long)]
     skip_crds: bool,
+    /// How many operators to run. One leads, and the others stand by
+    #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u8).range(1..))]
+    replicas: u8,
     #[command(flatten)]
-    settings: install::Settings,
+    settings: Settings,
     /// How long to wait for the operator to run
     #[arg(long, default_value = "5m", value_parser = wait::parse_timeout)]
     timeout: Duration,
@@ -44,7 +49,12 @@ impl Install {
         let namespace = global.namespace.as_deref().unwrap_or("holdfast-system");
         session::check_name(namespace)?;
         let crds = install::crds()?;
-        let operator = install::operator(&self.image, namespace, self.settings)?;
+        let operator = install::operator(&install::Install {
+            image: &self.image,
+            namespace,
+            replicas: self.replicas,
+            settings: &self.settings,
+        })?;
         let objects: Vec<_> = crds.iter().filter(|_| !self.skip_crds).chain(&operator).collect();
         let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
         if self.dry_run {
@@ -76,6 +86,9 @@ impl Install {
         for object in &operator {
             apply(&session, object).await?;
         }
+        if self.settings.is_confined() {
+            revoke_cluster_wide(&session, namespace).await?;
+        }
         let deployment = operator.last().context("there is nothing to install")?;
         wait::until(self.timeout, async || rolled_out(&session, deployment, namespace).await)
             .await?;
@@ -96,6 +109,16 @@ async fn apply(session: &Session, object: &DynamicObject) -> Result<()> {
     let kind = resource_of(object)?.kind;
     let applied = api(session, object)?.patch(&name, &params, &Patch::Apply(object)).await;
     applied.map(drop).with_context(|| format!("cannot apply the {kind} {name}"))
+}
+
+/// Takes away what an earlier install in this namespace was given.
+async fn revoke_cluster_wide(session: &Session, namespace: &str) -> Result<()> {
+    let bindings = Api::<ClusterRoleBinding>::all(session.client.clone());
+    let subjects = bindings.get_opt(NAME).await?.and_then(|binding| binding.subjects);
+    if subjects.iter().flatten().any(|subject| subject.namespace.as_deref() == Some(namespace)) {
+        bindings.delete_opt(NAME, &DeleteParams::default()).await?;
+    }
+    Ok(())
 }
 
 async fn established(session: &Session, crd: &DynamicObject) -> Result<Progress<()>> {

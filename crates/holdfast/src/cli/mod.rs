@@ -5,9 +5,12 @@ mod backup;
 mod backups;
 mod connect;
 mod install;
+mod measures;
 mod output;
 mod recover;
 mod repo;
+mod report;
+mod restart;
 mod restore;
 mod selection;
 mod session;
@@ -16,10 +19,11 @@ mod switchover;
 mod timeline;
 mod wait;
 
+use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::{Args, Subcommand};
+use clap::{Args, CommandFactory, Subcommand};
 
 use output::Format;
 use session::Session;
@@ -51,6 +55,8 @@ pub enum Command {
     Connect(connect::Connect),
     /// Make another instance the primary, or etcd's leader
     Switchover(switchover::Switchover),
+    /// Replace a database's pods one at a time, the primary's last
+    Restart(restart::Restart),
     /// Make a new cluster from what is left of an etcd that has lost its quorum
     Recover(recover::Recover),
     /// Back a database up
@@ -62,6 +68,10 @@ pub enum Command {
     /// Read a repository without a cluster. An encrypted one needs its key, so keep that outside the cluster
     #[command(subcommand)]
     Repo(repo::Repo),
+    /// Gather a namespace's resources, Events and logs into an archive that holds no secret
+    Report(report::Report),
+    /// Print the script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 pub async fn run(global: Global, command: Command) -> Result<()> {
@@ -71,6 +81,18 @@ pub async fn run(global: Global, command: Command) -> Result<()> {
         Command::Status(status) => status.run(&session.await?).await,
         Command::Connect(connect) => connect.run(&session.await?, &global).await,
         Command::Switchover(switchover) => switchover.run(&session.await?).await,
+        Command::Restart(restart) => restart.run(&session.await?).await,
+        Command::Report(report) => report.run(&session.await?).await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(
+                shell,
+                &mut crate::Arguments::command(),
+                "holdfast",
+                &mut script,
+            );
+            Ok(std::io::stdout().write_all(&script)?)
+        }
         Command::Recover(recover) => recover.run(&session.await?).await,
         Command::Backup(backup) => backup.run(&session.await?).await,
         Command::Backups(backups) => backups.run(&session.await?).await,

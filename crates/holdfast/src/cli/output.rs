@@ -16,16 +16,15 @@ pub enum Format {
 impl Format {
     /// Prints `value` as JSON, or else `text` with its tab-separated columns aligned.
     pub fn print(self, value: &impl Serialize, text: &str) -> Result<()> {
-        match self {
-            Format::Json => {
-                writeln!(std::io::stdout(), "{}", serde_json::to_string_pretty(value)?)?
-            }
-            Format::Text => {
-                let mut columns = TabWriter::new(std::io::stdout()).padding(3);
-                writeln!(columns, "{}", text.trim_end())?;
-                columns.flush()?;
-            }
+        Ok(std::io::stdout().write_all(self.render(value, text)?.as_bytes())?)
+    }
+
+    pub fn render(self, value: &impl Serialize, text: &str) -> Result<String> {
+        if self == Format::Json {
+            return Ok(serde_json::to_string_pretty(value)? + "\n");
         }
-        Ok(())
+        let mut columns = TabWriter::new(Vec::new()).padding(3);
+        writeln!(columns, "{}", text.trim_end())?;
+        Ok(String::from_utf8(columns.into_inner()?)?)
     }
 }

@@ -1,24 +1,58 @@
 //! `holdfast status`.
 
 use std::fmt::Write;
+use std::io::{IsTerminal, Write as _};
+use std::time::Duration;
 
 use anyhow::Result;
+use futures::future::join_all;
 use holdfast_api::condition::{self, HEALTHY};
-use holdfast_api::database::Kind;
+use holdfast_api::database::{InstanceStatus, Kind};
+use holdfast_api::{archive, quantity};
 use kube::ResourceExt;
 
+use super::Format;
+use super::measures::Measures;
 use super::session::{Database, Session};
+
+const WATCH_PACE: Duration = Duration::from_secs(1);
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 #[derive(clap::Args)]
 pub struct Status {
     /// The database [default: list all]
     name: Option<String>,
+    /// Show it again whenever it changes
+    #[arg(short, long)]
+    watch: bool,
 }
 
 impl Status {
     pub async fn run(self, session: &Session) -> Result<()> {
+        let redraws =
+            self.watch && session.format == Format::Text && std::io::stdout().is_terminal();
+        let (mut page, mut shown) = (self.render(session).await?, String::new());
+        loop {
+            if page != shown {
+                let gap = if shown.is_empty() { "" } else { "\n" };
+                write!(std::io::stdout(), "{}{page}", if redraws { CLEAR_SCREEN } else { gap })?;
+                shown.clone_from(&page);
+            }
+            if !self.watch {
+                return Ok(());
+            }
+            tokio::time::sleep(WATCH_PACE).await;
+            // The API server's outage is when one most wants to go on watching.
+            match self.render(session).await {
+                Ok(next) => page = next,
+                Err(error) => eprintln!("error: {}", super::explain(&error)),
+            }
+        }
+    }
+
+    async fn render(&self, session: &Session) -> Result<String> {
         if let Some(name) = &self.name {
-            return show(session, &session.database(name).await?);
+            return render(session, session.format, &session.database(name).await?).await;
         }
         let databases = session.databases().await?;
         let mut text = "NAME\tKIND\tUP\tPRIMARY\tSTATE\n".to_owned();
@@ -39,11 +73,23 @@ impl Status {
         }
         session
             .format
-            .print(&databases.iter().map(|database| &database.object).collect::<Vec<_>>(), &text)
+            .render(&databases.iter().map(|database| &database.object).collect::<Vec<_>>(), &text)
     }
 }
 
-pub fn show(session: &Session, Database { kind, object, status }: &Database) -> Result<()> {
+pub async fn show(session: &Session, database: &Database) -> Result<()> {
+    let page = render(session, session.format, database).await?;
+    Ok(std::io::stdout().write_all(page.as_bytes())?)
+}
+
+pub async fn render(
+    session: &Session,
+    format: Format,
+    Database { kind, object, status }: &Database,
+) -> Result<String> {
+    if format == Format::Json {
+        return format.render(object, "");
+    }
     let mut text = format!("{kind} {} in {}\n\n", object.name_any(), session.namespace);
     let title = if *kind == Kind::Etcd { "Leader" } else { "Primary" };
     writeln!(text, "{title}:\t{}", or_dash(&status.primary))?;
@@ -51,6 +97,10 @@ pub fn show(session: &Session, Database { kind, object, status }: &Database) -> 
     writeln!(text, "Image:\t{}", or_dash(&status.image))?;
     if let Some(origin) = &status.origin {
         writeln!(text, "Origin:\t{}", one_line(&origin.to_string()))?;
+    }
+    if let Some(recovery) = status.recovery.as_ref().filter(|one| !one.windows.is_empty()) {
+        let latest = &recovery.windows[recovery.windows.len() - 1..];
+        writeln!(text, "Restorable:\t{}, from {}", archive::describe(latest), recovery.repository)?;
     }
     if let Some(progress) = &status.progress {
         writeln!(text, "Progress:\t{}: {}%", one_line(&progress.step), progress.percent)?;
@@ -69,18 +119,32 @@ pub fn show(session: &Session, Database { kind, object, status }: &Database) -> 
             one_line(&condition.message)
         )?;
     }
-    text += "\nINSTANCE\tREADY\tNODE\tSTATE\n";
-    for instance in &status.instances {
-        let ready = if instance.ready { "yes" } else { "no" };
-        writeln!(
-            text,
-            "{}\t{ready}\t{}\t{}",
-            instance.name,
-            or_dash(&instance.node),
-            one_line(&instance.state)
-        )?;
+    text += "\nINSTANCE\tREADY\tNODE\tLAG\tDISK\tCONNECTIONS\tSTATE\n";
+    for line in join_all(status.instances.iter().map(|one| instance_line(session, one))).await {
+        text += &line;
     }
-    session.format.print(object, &text)
+    format.render(object, &text)
+}
+
+async fn instance_line(
+    session: &Session,
+    InstanceStatus { name, ready, state, node }: &InstanceStatus,
+) -> String {
+    let measures = match node {
+        Some(_) => Measures::of(session, name).await,
+        None => Measures(String::new()),
+    };
+    let volume = measures.get("volume_used_bytes").zip(measures.get("volume_capacity_bytes"));
+    let columns = [
+        Some(if *ready { "yes" } else { "no" }.to_owned()),
+        node.clone(),
+        measures.get("replication_lag_seconds").map(|lag| format!("{lag:.1} s")),
+        volume.map(|(used, all)| {
+            format!("{:.0}% of {}", 100.0 * used / all, quantity::display(all as u64))
+        }),
+        measures.get("connections").map(|count| count.to_string()),
+    ];
+    format!("{name}\t{}\t{}\n", columns.each_ref().map(or_dash).join("\t"), one_line(state))
 }
 
 pub fn or_dash(value: &Option<impl ToString>) -> String {

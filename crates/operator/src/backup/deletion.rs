@@ -16,12 +16,24 @@ use crate::errand::{self, Outcome};
 use crate::pruning::{self, Job};
 use crate::repository;
 
+pub(super) const CONFINED: &str = "Confined";
+
+/// A snapshot goes with its owner.
+fn needs_finalizer(run: &Run) -> bool {
+    run.backup.spec.deletion_policy == DeletionPolicy::Delete
+        && !run.backup.spec.manner.is_snapshot()
+}
+
+/// The end of a namespace would take away the Role that could release the finalizer.
+pub(super) fn refusal(run: &Run) -> Option<Verdict> {
+    let why = "the stored backup stays when this object is deleted, since the operator is confined to namespaces: leave it to a schedule's retention";
+    (needs_finalizer(run) && run.context.settings.is_confined()).then(|| Verdict::no(CONFINED, why))
+}
+
 /// Sets or removes the finalizer, and returns whether the Backup still has a future.
 pub(super) async fn keep_finalizer(run: &mut Run<'_>) -> Result<bool> {
     let (held, deleting) = (has_finalizer(run), run.object.metadata.deletion_timestamp.is_some());
-    // A snapshot goes with its owner.
-    let mut wanted = run.backup.spec.deletion_policy == DeletionPolicy::Delete
-        && !run.backup.spec.manner.is_snapshot();
+    let mut wanted = needs_finalizer(run) && refusal(run).is_none();
     if deleting && wanted {
         // The end of a namespace is held up by nothing, and is the worst moment to lose a backup.
         let namespace = run

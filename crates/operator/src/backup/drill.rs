@@ -204,6 +204,13 @@ fn add_server(run: &Run, kind: Kind, stored: &Stored, spec: &mut Value) {
     spec["securityContext"] = objects::pod_security(holdfast_engine::engine(kind).user_id());
     spec["initContainers"] = json!([server_pod::agent_installer(&run.context.image)]);
 
+    // It needs the same image, and a node that may run it.
+    if let Some(database) = &run.database {
+        for field in ["imagePullSecrets", "nodeSelector", "tolerations"] {
+            spec[field] = database.data["spec"]["podTemplate"]["spec"][field].clone();
+        }
+    }
+
     let container = &mut spec["containers"][0];
     container["image"] = json!(stored.image.resolved);
     container["command"] = json!([server_pod::agent_program()]);

@@ -3,6 +3,7 @@
 mod deletion;
 mod drill;
 pub mod external;
+mod running;
 mod snapshot;
 mod snapshot_class;
 mod taking;
@@ -11,8 +12,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use holdfast_api::Backup;
-use holdfast_api::backup::Phase;
-use holdfast_api::condition::{self, COMPLETED, PRUNED, VERIFIED, Verdict};
+use holdfast_api::backup::{BackupStatus, Phase};
+use holdfast_api::condition::{self, COMPLETED, Condition, PRUNED, VERIFIED, Verdict};
 use holdfast_api::instance::Board;
 use holdfast_api::names::{Names, label};
 use jiff::Timestamp;
@@ -22,10 +23,12 @@ use kube::ResourceExt;
 use kube::api::{DynamicObject, ListParams};
 use serde_json::json;
 
-use crate::cluster::{Namespace, parse, resource};
-use crate::controllers::{self, Recheck};
+use crate::cluster::{Namespace, has_code, parse, resource};
+use crate::controllers::{self, Recheck, Subject};
+use crate::events::{self, News};
 use crate::objects::Owner;
 use crate::{Context, errand};
+pub use running::Running;
 
 const QUEUED: &str = "Queued";
 /// A running one is woken by its agent. If queued ones differed, the newest would get each free place.
@@ -46,22 +49,18 @@ enum Work {
 }
 
 pub async fn reconcile(context: &Context, namespace: &str, name: &str) -> Result<Recheck> {
+    let depend = |topics| context.controllers.depend(Subject::Backup, namespace, name, topics);
     let namespace = context.cluster.namespace(namespace);
-    let stop_waking = || {
-        context
-            .backing_up
-            .lock()
-            .retain(|(within, _), other| (&**within, &**other) != (namespace.name, name))
-    };
     let Some(object) = namespace.get(&resource::<Backup>(), name).await? else {
-        stop_waking();
+        depend(Vec::new());
+        context.running.remove(namespace.name, name);
         return Ok(None);
     };
     let backup: Backup = parse(&object)?;
     let (target, mut status) =
         (backup.spec.target.clone(), backup.status.clone().unwrap_or_default());
     if status.phase.is_finished() {
-        stop_waking();
+        context.running.remove(namespace.name, name);
     }
     let database = match target.kind.database().filter(|_| target.external.is_none()) {
         Some(kind) => namespace.get(&kind.resource(), &target.name).await?,
@@ -103,9 +102,6 @@ pub async fn reconcile(context: &Context, namespace: &str, name: &str) -> Result
         };
         status.finished_at = status.phase.is_finished().then_some(Time(Timestamp::now()));
         verdicts.push((COMPLETED, verdict));
-        if status.phase == Phase::Running {
-            context.backing_up.lock().insert((namespace.name.into(), target.name), name.into());
-        }
     } else if !drills && status.drill.is_some() {
         run.dismiss(drill::JOB).await?;
         status.drill = None;
@@ -115,6 +111,11 @@ pub async fn reconcile(context: &Context, namespace: &str, name: &str) -> Result
             .extend(drill::advance(&run, &mut status).await?.map(|verdict| (VERIFIED, verdict)));
     } else if deleted_at.is_some() {
         verdicts.extend(deletion::advance(&run, &status).await?.map(|verdict| (PRUNED, verdict)));
+    }
+
+    match deletion::refusal(&run) {
+        Some(refusal) => verdicts.push((PRUNED, refusal)),
+        None => status.conditions.retain(|condition| condition.reason != deletion::CONFINED),
     }
 
     let (generation, now) = (run.object.metadata.generation, Timestamp::now());
@@ -129,6 +130,13 @@ pub async fn reconcile(context: &Context, namespace: &str, name: &str) -> Result
     // What a finished run has found holds for any later spec.
     status.conditions.iter_mut().for_each(|condition| condition.observed_generation = generation);
     status.observed_generation = generation;
+    // An agent reports on a backup in its database's record.
+    let record = ("ConfigMap", Names(&target.name).record());
+    depend(Vec::from_iter((status.phase == Phase::Running).then_some(record)));
+    if status.phase == Phase::Running {
+        context.running.add(namespace.name, &run.backup);
+    }
+    run.announce(&status).await;
     namespace.set_status(&resource::<Backup>(), &run.object, &status).await?;
 
     let created_at = run.object.metadata.creation_timestamp.as_ref();
@@ -143,13 +151,20 @@ pub async fn reconcile(context: &Context, namespace: &str, name: &str) -> Result
 impl Run<'_> {
     /// What it has to wait for before it may begin `work`.
     async fn queued(&self, work: Work) -> Result<Option<Verdict>> {
-        let caps = self.context.settings;
+        let caps = &self.context.settings;
         let (field, what, cap, flag) = match work {
             Work::Backup => ("status.phase", "backup", caps.max_backups, "--max-backups"),
             Work::Drill => ("status.drill.phase", "drill", caps.max_drills, "--max-drills"),
         };
         let selection = ListParams::default().fields(&format!("{field}=Running"));
-        let running = self.context.cluster.namespace("").list_as::<Backup>(&selection).await?;
+        let mut running = Vec::new();
+        for scope in self.context.scopes() {
+            match scope.list_as::<Backup>(&selection).await {
+                // A namespace that is deleted takes the operator's Role with it.
+                Err(error) if has_code(&error, 403) && scope.name != self.namespace.name => {}
+                listed => running.extend(listed?),
+            }
+        }
         let is_rival = |other: &&Backup| {
             other.namespace() == self.backup.namespace()
                 && other.spec.target.is(&self.backup.spec.target)
@@ -163,6 +178,35 @@ impl Run<'_> {
             None => format!("the cluster runs as many as `holdfast install {flag}={cap}` allows"),
         };
         Ok(Some(Verdict::no(QUEUED, why)))
+    }
+
+    /// Puts a success into the metrics, and a new failure into an Event.
+    async fn announce(&self, status: &BackupStatus) {
+        let (target, drill) = (&self.backup.spec.target, status.drill.as_ref());
+        let is_gone = self.database.is_none()
+            && target.kind.database().is_some()
+            && target.external.is_none();
+        if status.phase == Phase::Completed && !is_gone {
+            self.context.metrics.note(self.namespace.name, target.kind, &target.name, |facts| {
+                facts.backed_up(status.finished_at.as_ref());
+                let passed = drill.filter(|drill| drill.phase == Phase::Completed);
+                facts.drilled(passed.and_then(|drill| drill.finished_at.as_ref()));
+            });
+        }
+        let before = self.backup.status.clone().unwrap_or_default().conditions;
+        for (failed, reason) in [("Failed", "BackupFailed"), ("DrillFailed", "DrillFailed")] {
+            let is_it = |one: &&Condition| one.reason == failed && one.type_ != PRUNED;
+            if let Some(new) = status
+                .conditions
+                .iter()
+                .find(is_it)
+                .filter(|_| !before.iter().any(|old| is_it(&old)))
+            {
+                let id = &json!(drill.map(|drill| &drill.started_at)).to_string();
+                let news = News { is_warning: true, reason, id, message: &new.message };
+                events::record(self.namespace, &self.object, news).await;
+            }
+        }
     }
 
     async fn dismiss(&self, job: &str) -> Result<()> {

@@ -18,6 +18,10 @@ pub async fn find(
         Err(error) if has_code(&error, 404) => {
             return Ok(Err("this cluster has no volume snapshot CRDs: install them and their controller, as a SnapshotController does".into()));
         }
+        Err(error) if has_code(&error, 403) => {
+            let mend = "the operator is confined to namespaces, and cannot see the classes: set snapshotClassName";
+            return Ok(wanted.map(str::to_owned).ok_or(mend.into()));
+        }
         other => other?,
     };
     let volume = claim.data["spec"]["volumeName"].as_str().unwrap_or_default();

@@ -19,7 +19,7 @@ use kube::api::DynamicObject;
 
 use super::{Run, Work};
 use crate::cluster::resource;
-use crate::{objects, repository};
+use crate::{database, objects, repository};
 
 struct Observed<'a> {
     database: Option<&'a DynamicObject>,
@@ -97,8 +97,11 @@ pub(super) fn taker(
     board: &Board,
     prefers_replica: bool,
 ) -> Result<(String, String), Verdict> {
-    let ready =
-        objects::condition(database.ok_or_else(|| for_database(target, "does not exist"))?, READY);
+    let database = database.ok_or_else(|| for_database(target, "does not exist"))?;
+    if let Some(state) = database::suspension(database) {
+        return Err(for_database(target, state));
+    }
+    let ready = objects::condition(database, READY);
     let is_ready =
         (ready["status"] == "True" || ready["reason"] == QUOTA_FULL) && board.build.is_some();
     let primary = board.record.as_ref().map(|record| record.primary.ordinal).filter(|_| is_ready);

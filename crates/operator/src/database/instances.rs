@@ -3,21 +3,26 @@
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
+use holdfast_api::condition::Verdict;
+use holdfast_api::database::{DeletionPolicy, Kind};
 use holdfast_api::instance::{Report, Seed};
-use holdfast_api::names::{annotation, key, label};
+use holdfast_api::names::{Names, annotation, key, label};
 use holdfast_api::record::Ordinal;
 use holdfast_plan::fleet::{self, Action};
-use k8s_openapi::api::core::v1::{ConfigMap, Node, PersistentVolume};
+use k8s_openapi::Resource;
+use k8s_openapi::api::core::v1::{
+    ConfigMap, Node, PersistentVolume, PersistentVolumeClaim, Secret,
+};
 use kube::ResourceExt;
 use kube::api::DynamicObject;
 use serde_json::json;
 
 use super::observe::Observed;
-use super::pod;
 use super::spec::Database;
+use super::{pod, quota, storage};
 use crate::cluster::{Namespace, resource};
-use crate::objects::{self, age, condition, is_ready};
-use crate::{Context, snapshots};
+use crate::objects::{self, Owner, age, condition, is_ready};
+use crate::{Context, claims, snapshots};
 
 /// A restore that keeps failing should not keep the storage system busy.
 const RENEWAL_PAUSE: Duration = Duration::from_secs(30);
@@ -34,6 +39,8 @@ pub async fn describe(
             ordinal,
             claim: claim.map(|claim| fleet::Claim {
                 deleting: claim.metadata.deletion_timestamp.is_some(),
+                outdated: storage::is_outdated(database, observed, ordinal),
+                unbound: claims::capacity(claim).is_none(),
             }),
             pod: pod.map(|pod| describe_pod(database, pod)),
             lost_for: match pod.filter(|pod| !is_ready(pod)) {
@@ -54,9 +61,13 @@ fn describe_pod(database: &Database, pod: &DynamicObject) -> fleet::Pod {
         image: pod.annotations().get(annotation::IMAGE).cloned().unwrap_or_default(),
         outdated: pod.annotations().get(annotation::REVISION)
             != Some(&database.pod_revision(&database.image)),
+        restart_requested: database.restart.is_some()
+            && pod.annotations().get(annotation::RESTART) != database.restart.as_ref(),
         deleting: pod.metadata.deletion_timestamp.is_some(),
         finished: matches!(pod.data["status"]["phase"].as_str(), Some("Failed" | "Succeeded")),
         ready: is_ready(pod),
+        agent_runs: pod::server_status(pod)
+            .is_some_and(|status| status["state"]["running"].is_object()),
         problem: objects::pod_problem(pod),
     }
 }
@@ -75,6 +86,11 @@ async fn lost_for(
         .is_some_and(|report| report.disk_failed && pod.uid().as_ref() == Some(&report.pod_uid));
     if failed || claim.is_some_and(|claim| claim.data["status"]["phase"] == "Lost") {
         return Ok(waiting_for);
+    }
+    if context.settings.is_confined() {
+        // It may not read the node. But only one that is gone leaves an evicted pod past its grace period.
+        let overdue = age(&json!(pod.metadata.deletion_timestamp));
+        return Ok(waiting_for.filter(|_| overdue > Some(Duration::ZERO)));
     }
     let node = match (pod.data["spec"]["nodeName"].as_str(), unscheduled.and(claim)) {
         (Some(node), _) => Some(node),
@@ -103,6 +119,34 @@ async fn tied_to<'a>(context: &Context, claim: &'a DynamicObject) -> Result<Opti
     Ok(volume.is_some_and(names_it).then_some(node))
 }
 
+/// Keeps the pods that run if the API server would refuse their successors, and says why.
+pub async fn try_successor(
+    context: &Context,
+    namespace: Namespace<'_>,
+    database: &Database,
+    observed: &Observed,
+    instances: &mut [fleet::Instance],
+) -> Result<Option<Verdict>> {
+    let is_due = |one: &&fleet::Instance| {
+        one.pod.as_ref().is_some_and(|pod| pod.outdated || pod.restart_requested)
+    };
+    let Some(&fleet::Instance { ordinal, .. }) = instances.iter().find(is_due) else {
+        return Ok(None);
+    };
+    let image = &database.image;
+    let trial = pod::Instance { ordinal, claim_uid: "", snapshot: None, requested: image, image };
+    let objection = namespace.objection_to(&pod::build(context, database, &trial)).await?;
+    let stands = |why: &String| !quota::fits_without(why, observed.pods.get(&ordinal));
+    let Some(why) = objection.filter(stands) else { return Ok(None) };
+    for pod in instances.iter_mut().flat_map(|instance| &mut instance.pod) {
+        (pod.outdated, pod.restart_requested) = (false, false);
+    }
+    Ok(Some(Verdict::no(
+        "PodRefused",
+        format!("no pod is replaced, since a new one would be refused: {why}"),
+    )))
+}
+
 pub async fn perform(
     context: &Context,
     namespace: Namespace<'_>,
@@ -116,7 +160,10 @@ pub async fn perform(
     match action {
         Action::CreateClaim(ordinal) => {
             let name = database.claim_names().instance(*ordinal);
-            let mut claim = database.owner.claim(&name, &observed.storage(database));
+            let mut claim = storage::new_claim(database, observed, &name);
+            if !observed.volumes.ordinals(database.spec.instances).contains(ordinal) {
+                claim.annotations_mut().insert(annotation::TEMPORARY.into(), "true".into());
+            }
             // Once there is a database, the snapshot may be gone, and its log far behind.
             let decision = observed.board.decision.as_ref().filter(|_| !observed.has_data());
             if let Some(source) = decision.and_then(|decision| decision.seed.snapshot()) {
@@ -138,9 +185,8 @@ pub async fn perform(
                     .map(String::as_str),
                 requested,
                 image,
-                agent_image: &context.image,
             };
-            namespace.create(&pod::build(database, &instance)).await?;
+            namespace.create(&pod::build(context, database, &instance)).await?;
         }
         Action::DeletePod(ordinal) => namespace.delete(pod(ordinal)?, false).await?,
         Action::AbandonPod(ordinal) => namespace.delete(pod(ordinal)?, true).await?,
@@ -200,13 +246,13 @@ pub async fn renew_for_snapshot(
     Ok(())
 }
 
-/// Keeps the pods' roles, the owners and the claims' sizes as wanted. Returns what a claim refuses.
+/// Keeps the pods' roles and the owners as wanted.
 pub async fn maintain(
     namespace: Namespace<'_>,
     database: &Database,
     observed: &Observed,
     serving: bool,
-) -> Result<Option<String>> {
+) -> Result<()> {
     let staying = |object: &&DynamicObject| object.metadata.deletion_timestamp.is_none();
     // A role changes the read Service, and kube-proxy applies one change a second. In a failover,
     // that of the write Service must come first.
@@ -243,10 +289,27 @@ pub async fn maintain(
     for object in data.filter(staying).collect::<Vec<_>>() {
         database.owner.set_owns(namespace, object, database.deletes_data()).await?;
     }
-    let mut refusal = None;
-    for claim in observed.claims.values().filter(staying).collect::<Vec<_>>() {
-        refusal =
-            refusal.or(objects::fit_claim(namespace, claim, &observed.storage(database)).await?);
+    Ok(())
+}
+
+/// For a database that is otherwise left alone: `Retain` must hold as soon as the spec says so.
+pub async fn retain_data(
+    namespace: Namespace<'_>,
+    kind: Kind,
+    object: &DynamicObject,
+) -> Result<()> {
+    if object.data["spec"]["deletionPolicy"] == json!(DeletionPolicy::Delete) {
+        return Ok(());
     }
-    Ok(refusal)
+    let owner = Owner::new(&kind.to_string(), object, label::DATABASE);
+    let record = Names(&object.name_any()).record();
+    for kind in [resource::<PersistentVolumeClaim>(), resource::<Secret>(), resource::<ConfigMap>()]
+    {
+        for live in namespace.list(&kind, &owner.selection()).await? {
+            if kind.kind != ConfigMap::KIND || live.name_any() == record {
+                owner.set_owns(namespace, &live, false).await?;
+            }
+        }
+    }
+    Ok(())
 }

@@ -2,11 +2,10 @@
 
 use anyhow::Result;
 use holdfast_api::access::{Login, Roster, SecretKey, User};
+use holdfast_api::condition::Verdict;
 use holdfast_api::fingerprint;
-use holdfast_api::instance::{self, Config};
-use holdfast_api::names::key;
 use holdfast_engine::{Account, Relational};
-use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use k8s_openapi::api::core::v1::Secret;
 use kube::api::DynamicObject;
 use rand::distr::{Alphanumeric, SampleString};
 use serde_json::json;
@@ -14,7 +13,7 @@ use serde_json::json;
 use super::observe::Observed;
 use super::secrets::{self, Accounts};
 use super::spec::Database;
-use crate::cluster::{Namespace, parse, resource};
+use crate::cluster::{Namespace, resource};
 use crate::objects::secret_entries;
 
 pub async fn ensure(
@@ -34,7 +33,9 @@ pub async fn ensure(
         let supplied = match &user.password_secret {
             Some(source) => supplied(namespace, source)
                 .await?
-                .map_err(|why| trouble = Some(format!("{}: {why}", user.name)))
+                .map_err(|why| {
+                    trouble = Some(Verdict::no("PasswordMissing", format!("{}: {why}", user.name)))
+                })
                 .ok(),
             None => None,
         };
@@ -55,7 +56,8 @@ pub async fn ensure(
             ("ca.crt", authority.into()),
         ];
         let entries = entries.map(|(key, value)| (key.to_owned(), value)).into();
-        let revision = secrets::write(namespace, database, &secret, live, entries, &[]).await?;
+        let revision =
+            secrets::write(namespace, database, &secret, live, entries, &[], None).await?;
         roster.logins.push(Login {
             user: user.name.clone(),
             secret,
@@ -112,8 +114,7 @@ async fn remove_leavers(
     observed: &Observed,
     roster: &Roster,
 ) -> Result<()> {
-    let map = observed.get::<ConfigMap>(&database.names().config()).map(parse).transpose()?;
-    let last = map.and_then(|map| instance::decode::<Config>(&map, key::CONFIG));
+    let last = observed.last_config(database);
     for login in last.iter().flat_map(|config| &config.roster.logins) {
         if !roster.logins.iter().any(|stays| stays.secret == login.secret)
             && let Some(secret) = namespace.get(&resource::<Secret>(), &login.secret).await?

@@ -1,15 +1,18 @@
 //! The controller of every kind of database.
 
+mod certificates;
 pub mod first_data;
 mod instances;
 mod logins;
 pub mod observe;
 mod pod;
+mod quota;
 mod record;
 mod secrets;
 mod source;
 mod spec;
 mod status;
+mod storage;
 mod supporting;
 mod work;
 
@@ -18,21 +21,32 @@ use std::time::Duration;
 use anyhow::Result;
 use holdfast_api::condition::Verdict;
 use holdfast_api::database::Kind;
+use holdfast_api::instance::Config;
 use holdfast_plan::fleet::{self, Fleet};
-use k8s_openapi::api::core::v1::Pod;
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Pod, ServiceAccount};
+use kube::api::DynamicObject;
 
 use crate::account::Account;
 use crate::cluster::Namespace;
-use crate::controllers::Recheck;
+use crate::controllers::{RESTING, Recheck, Subject};
 use crate::{Context, errand, repository};
 use first_data::Inquiry;
 use observe::Observed;
 use spec::Database;
 
-/// How often a database that waits for something unwatched looks again.
-const WAITING: Duration = Duration::from_secs(2);
-/// How often the user's own certificates are read again.
-const SECRET_PACE: Duration = Duration::from_secs(30);
+/// A database that waits for something unwatched looks again the less often, the longer nothing
+/// has happened: from the first of these, up to the second while it has no data, or else the third.
+const WAITING: [Duration; 3] =
+    [Duration::from_secs(2), Duration::from_secs(30), Duration::from_secs(300)];
+
+const INVALID: &str = "InvalidSpec";
+
+/// Why no work can be done on a database for now, to follow its name in a sentence.
+pub fn suspension(object: &DynamicObject) -> Option<&'static str> {
+    let states = [("paused", "is paused"), ("hibernated", "is hibernated")];
+    states.into_iter().find(|(field, _)| object.data["spec"][field] == true).map(|(_, state)| state)
+}
 
 pub async fn reconcile(
     context: &Context,
@@ -40,25 +54,41 @@ pub async fn reconcile(
     namespace: &str,
     name: &str,
 ) -> Result<Recheck> {
+    let depend =
+        |topics| context.controllers.depend(Subject::Database(kind), namespace, name, topics);
     let namespace = context.cluster.namespace(namespace);
     let object = namespace.get(&kind.resource(), name).await?;
     let Some(object) = object.filter(|object| object.metadata.deletion_timestamp.is_none()) else {
+        depend(Vec::new());
+        context.metrics.forget(namespace.name, kind.into(), name);
         return Ok(None);
     };
-    let status = status::Writer::new(namespace, kind, &object);
+    let status = status::Writer::new(context, namespace, kind, &object);
 
     let mut database = match Database::validate(kind, &object) {
         Ok(database) => database,
-        Err(why) => return status.blocked(Verdict::no("InvalidSpec", why)).await.map(|()| None),
+        Err(why) => {
+            instances::retain_data(namespace, kind, &object).await?;
+            return status.blocked(Verdict::no(INVALID, why)).await.map(|()| None);
+        }
     };
-    if let Some(account) = Account::find(namespace, &database.account.name).await? {
-        database.account = account;
-    }
+    depend(database.dependencies());
     let mut observed = observe::observe(namespace, &database).await?;
+    let account = match database.prepares {
+        None => observed.get::<ServiceAccount>(name).map(Account::of),
+        Some(_) => Account::find(namespace, &database.account.name).await?,
+    };
+    database.account = account.unwrap_or(database.account);
     if let Some(conflict) = observed.everything().find_map(|live| database.owner.conflict(live)) {
-        return status.blocked(Verdict::no("NameTaken", conflict)).await.map(|()| Some(WAITING));
+        let pause = pace(&observed, &object, WAITING[1]);
+        return status.blocked(Verdict::no("NameTaken", conflict)).await.map(|()| Some(pause));
     }
     let refusal = database.hold_back(&observed.board);
+    let refusal = refusal.or(database.bad_window.clone().map(|why| Verdict::no(INVALID, why)));
+    if database.spec.paused {
+        instances::retain_data(namespace, kind, &object).await?;
+        return look_on(context, namespace, &database, &observed, &status).await.map(|()| None);
+    }
     match converge(context, namespace, &database, &mut observed, &status, refusal).await {
         Err(error) => {
             status.blocked(Verdict::no("ApplyFailed", format!("{error:#}"))).await?;
@@ -66,6 +96,63 @@ pub async fn reconcile(
         }
         recheck => recheck,
     }
+}
+
+fn pace(observed: &Observed, object: &DynamicObject, longest: Duration) -> Duration {
+    (observed.quiet_for(object) / 8).clamp(WAITING[0], longest)
+}
+
+/// `config` is what the agents have been told.
+fn fleet<'a>(
+    database: &'a Database,
+    observed: &'a Observed,
+    config: Option<&'a Config>,
+    instances: Vec<fleet::Instance>,
+) -> Fleet<'a> {
+    Fleet {
+        names: database.names(),
+        last: *observed.wanted(database).end(),
+        mode: config.map_or(database.mode, |config| config.mode),
+        rebuild_after: database.rebuild_after,
+        hibernated: database.spec.hibernated && !database.spec.paused,
+        can_make_pods: true,
+        closed_until: database.closed_until,
+        image: &database.image,
+        revision: config.map_or("", |config| &config.revision),
+        accounts: config.map_or("", |config| &config.accounts),
+        board: &observed.board,
+        instances,
+    }
+}
+
+async fn find_archive(
+    namespace: Namespace<'_>,
+    database: &Database,
+) -> Result<Option<repository::Known>> {
+    match &database.spec.backup {
+        Some(backup) => repository::find(namespace, &backup.repository).await,
+        None => Ok(None),
+    }
+}
+
+/// For a database that is paused.
+async fn look_on(
+    context: &Context,
+    namespace: Namespace<'_>,
+    database: &Database,
+    observed: &Observed,
+    status: &status::Writer<'_>,
+) -> Result<()> {
+    let (config, instances) =
+        (observed.last_config(database), instances::describe(context, database, observed).await?);
+    let fleet = fleet(database, observed, config.as_ref(), instances);
+    let archive = find_archive(namespace, database).await?.map(|known| known.location);
+    let paused = Verdict::no("Paused", "nothing is changed or repaired until spec.paused is false");
+    let verdicts =
+        [paused, fleet::disk_pressure(&fleet, "nothing grows until spec.paused is false")];
+    status
+        .report(database, observed, &fleet, fleet::health(&fleet), verdicts, archive.as_ref())
+        .await
 }
 
 async fn converge(
@@ -76,6 +163,8 @@ async fn converge(
     status: &status::Writer<'_>,
     refusal: Option<Verdict>,
 ) -> Result<Recheck> {
+    // First, since nothing else that fails may keep a full disk from its cure.
+    let growth = storage::grow(namespace, status.object, database, observed).await;
     supporting::ensure_account(namespace, database, observed).await?;
     let (first_data, obstacle) = match observed.has_data() {
         true => (None, None),
@@ -86,69 +175,78 @@ async fn converge(
             Ok(first_data) => (Some(first_data), None),
             // With no volume yet, none is made until it is known what goes on it.
             Err(waiting) if observed.claims.is_empty() => {
-                return status.blocked(waiting).await.map(|()| Some(WAITING));
+                let pause = pace(observed, status.object, WAITING[1]);
+                return status.blocked(waiting).await.map(|()| Some(pause));
             }
             Err(waiting) => (None, Some(waiting)),
         },
     };
-    let accounts = secrets::ensure(namespace, database, observed).await?;
+    let certificates = certificates::ensure(namespace, status.object, database, observed).await?;
+    let accounts = secrets::ensure(namespace, database, observed, &certificates).await?;
     record::ensure(namespace, database, observed, first_data.as_ref()).await?;
     if obstacle.is_none() {
         for pod in database.names().surveys() {
             errand::dismiss(namespace, observed.get::<Pod>(&pod)).await?;
         }
     }
-    let archive = match &database.spec.backup {
-        Some(backup) => repository::find(namespace, &backup.repository).await?,
-        None => None,
-    };
+    let archive = find_archive(namespace, database).await?;
     let seed = first_data.map(|first| first.decision.seed);
     instances::renew_for_snapshot(namespace, observed, seed.as_ref()).await?;
     let config =
-        work::config(namespace, database, observed, &accounts, seed, archive.as_ref()).await?;
+        work::config(context, namespace, database, observed, &accounts, seed, archive.as_ref());
+    let config = Config { certificates: certificates.revision(), ..config.await? };
+    // One step that fails must neither hold up the others nor hide the database's state.
+    let exposed = supporting::ensure_services(namespace, database, observed).await;
+    let mut trouble = exposed.err().map(|error| Verdict::no("ApplyFailed", format!("{error:#}")));
     supporting::ensure(namespace, database, observed, &config).await?;
 
+    let mut instances = instances::describe(context, database, observed).await?;
+    let objection =
+        instances::try_successor(context, namespace, database, observed, &mut instances).await?;
     let fleet = Fleet {
-        names: database.names(),
-        last: *observed.wanted(database).end(),
-        mode: config.mode,
-        rebuild_after: database.rebuild_after,
-        image: &database.image,
-        revision: &config.revision,
-        accounts: &config.accounts,
-        board: &observed.board,
-        instances: instances::describe(context, database, observed).await?,
+        can_make_pods: objection.is_none(),
+        ..fleet(database, observed, Some(&config), instances)
     };
-    let plan = fleet::plan(&fleet);
-    // One step that fails must neither hold up the others nor hide the database's state.
-    let mut trouble = None;
+    let (plan, refusal) = (fleet::plan(&fleet), objection.or(refusal));
     for action in &plan.actions {
         if let Err(error) = instances::perform(context, namespace, database, observed, action).await
         {
             trouble = trouble.or(Some(Verdict::no("ApplyFailed", format!("{error:#}"))));
         }
     }
-    let storage = instances::maintain(namespace, database, observed, fleet.serving().is_some())
-        .await
-        .unwrap_or_else(|error| Some(format!("{error:#}")));
-    let storage = storage
-        .filter(|_| !plan.progressing.holds)
-        .map(|why| Verdict::no("StorageNotChanged", why));
+    let maintained =
+        instances::maintain(namespace, database, observed, fleet.serving().is_some()).await;
+    let growth = growth.and_then(|growth| maintained.map(|()| growth));
+    let growth = growth.unwrap_or_else(|error| Some(storage::refused(format!("{error:#}"))));
+    let pressure = storage::pressure(database, observed, &fleet, growth.as_ref());
 
     let mut health = fleet::health(&fleet);
     if let Some(waiting) = obstacle.or(trouble.clone().filter(|_| observed.board.record.is_none()))
     {
         (health.ready, health.healthy) = (waiting.clone(), waiting);
     }
-    let settled = health.healthy.holds && !plan.progressing.holds && trouble.is_none();
-    let password = accounts
-        .trouble
-        .filter(|_| !plan.progressing.holds)
-        .map(|why| Verdict::no("PasswordMissing", why));
-    let progressing = trouble.or(refusal).or(storage).or(password).unwrap_or(plan.progressing);
+    // These wait for their turn while a change is under way. One that is held back hides only a wait.
+    let is_up_to_date = plan.progressing.reason == fleet::UP_TO_DATE;
+    let is_growing = growth.is_some();
+    let lesser =
+        [growth, accounts.trouble, certificates.verdict].into_iter().flatten().find(|one| {
+            let is_wait = one.holds || one.reason == certificates::WAITING_FOR_CLIENTS;
+            is_up_to_date || !plan.progressing.holds && !is_wait
+        });
+    let is_well = health.healthy.holds || fleet.hibernated;
+    let settled =
+        is_well && !plan.progressing.holds && trouble.is_none() && refusal.is_none() && !is_growing;
+    let progressing = trouble.or(refusal).or(lesser).unwrap_or(plan.progressing);
     let archive = archive.map(|known| known.location);
-    status.report(database, observed, &fleet, health, progressing, archive.as_ref()).await?;
-    let borrows_secrets =
-        database.etcd.as_ref().is_some_and(|etcd| etcd.tls.server_secret.is_some());
-    Ok((!settled).then_some(WAITING).or(borrows_secrets.then_some(SECRET_PACE)))
+    status
+        .report(database, observed, &fleet, health, [progressing, pressure], archive.as_ref())
+        .await?;
+
+    let deadlines = [database.closed_until, certificates.deadline].into_iter().flatten();
+    let deadlines =
+        deadlines.map(|time| time.duration_since(Timestamp::now()).try_into().unwrap_or_default());
+    let rebuilds =
+        fleet.instances.iter().filter_map(|one| database.rebuild_after.checked_sub(one.lost_for?));
+    let usual = if settled { RESTING } else { pace(observed, status.object, WAITING[2]) };
+    Ok(deadlines.chain(rebuilds).chain([usual]).min())
 }

@@ -1,14 +1,13 @@
 //! Reading every object that a database has, or would have.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use futures::future::try_join_all;
-use holdfast_api::database::Storage;
-use holdfast_api::instance::Board;
-use holdfast_api::names::{Names, label};
+use holdfast_api::instance::{self, Board, Config};
+use holdfast_api::names::{Names, key, label};
 use holdfast_api::record::Ordinal;
-use holdfast_api::scalar::{Scalar, Size};
 use holdfast_api::volumes::VolumeSet;
 use k8s_openapi::Resource;
 use k8s_openapi::api::core::v1::{
@@ -18,10 +17,12 @@ use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::api::rbac::v1::{Role, RoleBinding};
 use kube::ResourceExt;
 use kube::api::{ApiResource, DynamicObject};
+use serde_json::json;
 
 use super::spec::Database;
+use super::storage;
 use crate::cluster::{Namespace, parse, resource};
-use crate::objects::Owner;
+use crate::objects::{self, Owner};
 
 type Instances = BTreeMap<Ordinal, DynamicObject>;
 
@@ -153,16 +154,21 @@ impl Observed {
     }
 
     pub fn wanted(&self, database: &Database) -> std::ops::RangeInclusive<Ordinal> {
-        self.volumes.ordinals(database.spec.instances)
+        self.volumes.ordinals(storage::instances(database, self))
     }
 
-    /// The spec's, or as much more as the restored data needed.
-    pub fn storage(&self, database: &Database) -> Storage {
-        let (mut storage, least) = (database.spec.storage.clone(), self.volumes.least_bytes);
-        if least > database.volume_bytes {
-            storage.size = Size(Scalar::Text(format!("{}Mi", least >> 20)));
-        }
-        storage
+    /// What the agents were last told.
+    pub fn last_config(&self, database: &Database) -> Option<Config> {
+        instance::decode(
+            &parse(self.get::<ConfigMap>(&database.names().config())?).ok()?,
+            key::CONFIG,
+        )
+    }
+
+    /// For how long nothing has been written to any of its objects, or to `own`.
+    pub fn quiet_for(&self, own: &DynamicObject) -> Duration {
+        let writes = self.everything().chain([own]).flat_map(ResourceExt::managed_fields);
+        objects::age(&json!(writes.map(|entry| &entry.time).max())).unwrap_or_default()
     }
 
     /// The wanted instances, and any others that still exist.

@@ -1,6 +1,7 @@
 //! The pod of one instance.
 
 use holdfast_api::names::{CONTAINER, annotation, label, path, port};
+use holdfast_api::pod_template::PodTemplate;
 use holdfast_api::record::Ordinal;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
@@ -10,7 +11,7 @@ use serde_json::{Value, json};
 use super::spec::Database;
 use crate::cluster::resource;
 use crate::objects::{self, from_field};
-use crate::server_pod;
+use crate::{Context, server_pod};
 
 pub struct Instance<'a> {
     pub ordinal: Ordinal,
@@ -20,21 +21,19 @@ pub struct Instance<'a> {
     /// The image as a spec named it, and the build to run.
     pub requested: &'a str,
     pub image: &'a str,
-    pub agent_image: &'a str,
 }
 
-pub fn build(database: &Database, instance: &Instance) -> DynamicObject {
+pub fn build(context: &Context, database: &Database, instance: &Instance) -> DynamicObject {
     let names = database.names();
     let name = names.instance(instance.ordinal);
     let resources = json!(database.spec.resources.clone().unwrap_or_default());
 
-    let mut install = server_pod::agent_installer(instance.agent_image);
+    let mut install = server_pod::agent_installer(&context.image);
     // The same resources keep the pod in the quality-of-service class that the user chose.
     install["resources"] = resources.clone();
 
     let siblings = json!({"matchLabels": database.owner.labels});
     let spread = ["topology.kubernetes.io/zone", "kubernetes.io/hostname"];
-    let apart = spread.map(|key| json!({"weight": 100, "podAffinityTerm": {"topologyKey": key, "labelSelector": siblings}}));
     let claim = json!({"persistentVolumeClaim": {"claimName": database.claim_names().instance(instance.ordinal)}});
     let mut volumes = server_pod::volumes(claim);
     volumes.push(
@@ -47,12 +46,16 @@ pub fn build(database: &Database, instance: &Instance) -> DynamicObject {
         "enableServiceLinks": false,
         "terminationGracePeriodSeconds": 120,
         "securityContext": objects::pod_security(database.engine.user_id()),
-        "affinity": {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": apart}},
+        "affinity": objects::apart(&siblings, &spread),
         "initContainers": [install],
         "containers": [container(database, instance, resources)],
         "volumes": volumes,
     });
     let mut pod = database.owner.object(&resource::<Pod>(), &name, json!({"spec": spec}));
+    if let Some(template) = &database.spec.pod_template {
+        apply(template, &mut pod);
+    }
+    context.settings.localise(&mut pod.data["spec"]);
     database.account.assign(&mut pod);
     pod.labels_mut().insert(label::INSTANCE.into(), name);
     if database.etcd.is_some() {
@@ -67,7 +70,29 @@ pub fn build(database: &Database, instance: &Instance) -> DynamicObject {
         (annotation::IMAGE.into(), instance.requested.into()),
         ("kubectl.kubernetes.io/default-container".into(), CONTAINER.into()),
     ]);
+    pod.annotations_mut()
+        .extend(database.restart.clone().map(|id| (annotation::RESTART.into(), id)));
     pod
+}
+
+fn apply(PodTemplate { metadata, spec }: &PodTemplate, pod: &mut DynamicObject) {
+    pod.labels_mut().extend(metadata.labels.clone());
+    pod.annotations_mut().extend(metadata.annotations.clone());
+    let (mut rest, own) = (spec.clone(), &mut pod.data["spec"]);
+    for list in ["initContainers", "containers"] {
+        for given in rest.remove(list).iter().filter_map(Value::as_array).flatten() {
+            if given["name"] == CONTAINER {
+                objects::merge(&mut own[list][0], given);
+                continue;
+            }
+            // It then meets the restricted Pod Security level as the others do.
+            let mut added = json!({"securityContext": objects::container_security()});
+            added["securityContext"]["readOnlyRootFilesystem"] = json!(false);
+            objects::merge(&mut added, given);
+            objects::append(&mut own[list], [added]);
+        }
+    }
+    objects::merge(own, &rest.into());
 }
 
 fn server_secret(database: &Database) -> Option<&String> {
@@ -118,7 +143,7 @@ fn container(database: &Database, instance: &Instance, resources: Value) -> Valu
         "args": arguments,
         "env": environment,
         "resources": resources,
-        "ports": [{"name": database.engine.scheme(), "containerPort": database.engine.port()}],
+        "ports": [{"name": database.engine.scheme(), "containerPort": database.engine.port()}, {"name": "holdfast", "containerPort": port::PROBES}],
         "readinessProbe": probe("/readyz", 1, 2),
         "livenessProbe": probe("/livez", 10, 6),
         "terminationMessagePolicy": "FallbackToLogsOnError",
@@ -127,26 +152,32 @@ fn container(database: &Database, instance: &Instance, resources: Value) -> Valu
     })
 }
 
+/// What the kubelet says of the container that runs the agent and the server.
+pub fn server_status(pod: &DynamicObject) -> Option<&Value> {
+    let statuses = pod.data["status"]["containerStatuses"].as_array()?;
+    statuses.iter().find(|status| status["name"] == CONTAINER)
+}
+
 /// The image by its digest, once the pod's node has told it.
 pub fn resolved_image(pod: &DynamicObject, requested: &str) -> Option<String> {
-    let statuses = pod.data["status"]["containerStatuses"].as_array()?;
-    let id = statuses.iter().find(|status| status["name"] == CONTAINER)?["imageID"]
-        .as_str()
-        .filter(|id| !id.is_empty())?;
-    Some(pin(requested, id))
+    let id = server_status(pod)?["imageID"].as_str().filter(|id| !id.is_empty())?;
+    Some(pin(requested, pod.data["spec"]["containers"][0]["image"].as_str()?, id))
+}
+
+fn repository(image: &str) -> &str {
+    let image = image.split('@').next().unwrap_or(image);
+    image.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).map_or(image, |(name, _)| name)
 }
 
 /// An image that was loaded by hand has no digest under its own name, and so keeps its tag.
-fn pin(requested: &str, image_id: &str) -> String {
-    let untagged = requested
-        .rsplit_once(':')
-        .filter(|(_, tag)| !tag.contains('/'))
-        .map_or(requested, |(name, _)| name);
-    let image_id = image_id.rsplit("://").next().unwrap_or(image_id);
+/// `pulled` differs from `requested` where it came from a mirror.
+fn pin(requested: &str, pulled: &str, image_id: &str) -> String {
+    let (untagged, image_id) =
+        (repository(requested), image_id.rsplit("://").next().unwrap_or(image_id));
     let same_name = |name: &str| {
-        name == untagged
-            || name.ends_with(&format!("/{untagged}"))
-            || untagged.ends_with(&format!("/{name}"))
+        [untagged, repository(pulled)].iter().any(|own| {
+            name == *own || name.ends_with(&format!("/{own}")) || own.ends_with(&format!("/{name}"))
+        })
     };
     match image_id.split_once('@') {
         Some((name, digest)) if same_name(name) && !requested.contains('@') => {
@@ -179,7 +210,8 @@ mod tests {
             ("postgres:17", "sha256:a", "postgres:17"),
             ("postgres@sha256:b", "docker.io/library/postgres@sha256:a", "postgres@sha256:b"),
         ] {
-            assert_eq!(pin(requested, id), expected);
+            assert_eq!(pin(requested, requested, id), expected);
         }
+        assert_eq!(pin("a.io/pg:17", "b.io/hub/pg:17", "b.io/hub/pg@sha256:a"), "a.io/pg@sha256:a");
     }
 }

@@ -4,6 +4,7 @@ use anyhow::Result;
 use holdfast_api::instance::Build;
 use holdfast_api::names::{annotation, key};
 use holdfast_api::volumes::VolumeSet;
+use holdfast_plan::storage::SIZE_STEP;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
 use kube::api::DynamicObject;
@@ -15,9 +16,6 @@ use super::pod;
 use super::spec::Database;
 use crate::cluster::{Namespace, resource};
 use crate::objects;
-
-/// Volumes that are sized for a backup are whole multiples of this.
-const SIZE_STEP: u64 = 256 << 20;
 
 pub async fn ensure(
     namespace: Namespace<'_>,

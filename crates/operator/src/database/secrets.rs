@@ -1,17 +1,21 @@
-//! A database's certificates, and the Secrets that its clients get. What exists is never generated again.
+//! The Secrets that a database's clients get.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use holdfast_api::access::{APP, Roster};
+use holdfast_api::condition::Verdict;
 use holdfast_api::etcd::{Tls, TlsMode};
 use holdfast_api::fingerprint;
-use holdfast_net::{Authority, Identity};
+use holdfast_net::{Identity, certificate};
+use holdfast_plan::certificates::RENEWAL;
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
 use kube::api::DynamicObject;
-use serde_json::json;
+use serde_json::{Value, json};
 
+use super::certificates::{Certificates, REFUSED};
 use super::logins;
 use super::observe::Observed;
 use super::spec::Database;
@@ -20,7 +24,7 @@ use crate::objects::secret_entries;
 
 const TLS_KEYS: [&str; 3] = ["ca.crt", "tls.crt", "tls.key"];
 
-type Entries = BTreeMap<String, String>;
+pub type Entries = BTreeMap<String, String>;
 
 /// What the Secrets give the agents.
 #[derive(Default)]
@@ -28,41 +32,38 @@ pub struct Accounts {
     pub roster: Roster,
     /// Changes whenever the roster or a password may have.
     pub revision: String,
-    /// Why a user's own password cannot be read.
-    pub trouble: Option<String>,
+    /// Why a Secret of the user's cannot be used.
+    pub trouble: Option<Verdict>,
 }
 
 pub async fn ensure(
     namespace: Namespace<'_>,
     database: &Database,
     observed: &Observed,
+    certificates: &Certificates,
 ) -> Result<Accounts> {
     let names = database.names();
-    let tls = match observed.get::<Secret>(&names.tls_secret()) {
-        Some(tls) => tls.clone(),
-        None => {
-            let identity = authority(namespace, database)
-                .await?
-                .issue_as(database.engine.certified_user(), &hosts(namespace, database))?;
-            create(namespace, database, &names.tls_secret(), identity.entries()).await?
-        }
-    };
-
-    let authority = entry(&tls, "ca.crt")?;
     if let Some(engine) = holdfast_engine::relational(database.kind) {
-        return logins::ensure(namespace, database, observed, engine, &authority).await;
+        let authorities = certificates.keys.served().authority;
+        return logins::ensure(namespace, database, observed, engine, &authorities).await;
     }
     let (name, settings) =
         (names.app_secret(), database.etcd.as_ref().map(|etcd| etcd.tls.clone()));
     let live = observed.get::<Secret>(&name);
     let stored = live.map(secret_entries).transpose()?.unwrap_or_default();
     let wanted =
-        endpoints(namespace, database, settings.unwrap_or_default(), &stored, authority).await?;
-    let revision = write(namespace, database, &name, live, wanted, &TLS_KEYS).await?;
-    Ok(Accounts { revision, ..Accounts::default() })
+        endpoints(namespace, database, settings.unwrap_or_default(), &stored, certificates).await;
+    let (wanted, trouble) = match wanted {
+        // Members that run keep their certificates, and must still be looked after.
+        Err(error) if live.is_some() => (stored, Some(Verdict::no(REFUSED, format!("{error:#}")))),
+        wanted => (wanted?, None),
+    };
+    let revision = write(namespace, database, &name, live, wanted, &TLS_KEYS, None).await?;
+    Ok(Accounts { revision, trouble, ..Accounts::default() })
 }
 
 /// Gives a Secret the `wanted` entries, and of the `optional` keys no other. Returns its revision.
+/// `annotations` go with a change.
 pub(super) async fn write(
     namespace: Namespace<'_>,
     database: &Database,
@@ -70,43 +71,40 @@ pub(super) async fn write(
     live: Option<&DynamicObject>,
     wanted: Entries,
     optional: &[&str],
+    annotations: Option<Value>,
 ) -> Result<String> {
     let stored = live.map(secret_entries).transpose()?.unwrap_or_default();
     let outdated =
         optional.iter().filter(|key| stored.contains_key(**key) && !wanted.contains_key(**key));
     let outdated: BTreeMap<_, _> = outdated.map(|key| (key, ())).collect();
     let secret = match live {
-        None => create(namespace, database, name, wanted).await?,
-        Some(live) if outdated.is_empty() && wanted.iter().all(|(key, value)| stored.get(key) == Some(value)) => live.clone(),
+        None => {
+            let body = json!({"stringData": wanted});
+            namespace.create(&database.owner.kept_object(&resource::<Secret>(), name, body)).await?
+        }
+        Some(live)
+            if outdated.is_empty()
+                && wanted.iter().all(|(key, value)| stored.get(key) == Some(value)) =>
+        {
+            live.clone()
+        }
         Some(live) => {
-            namespace.merge(live, json!({"metadata": {"resourceVersion": live.resource_version()}, "data": outdated, "stringData": wanted})).await?
+            let metadata = json!({"resourceVersion": live.resource_version(), "annotations": annotations.unwrap_or(json!({}))});
+            namespace
+                .merge(live, json!({"metadata": metadata, "data": outdated, "stringData": wanted}))
+                .await?
         }
     };
     Ok(fingerprint(json!([secret.uid(), secret.resource_version()]).to_string()))
 }
 
-/// The names that the servers are reached by.
-fn hosts(namespace: Namespace, database: &Database) -> Vec<String> {
-    let names = database.names();
-    let stems = match database.etcd {
-        None => [names.write_service(), names.read_service()],
-        Some(_) => [names.client_service(), format!("*.{}", database.claim_names().peer_service())],
-    };
-    let suffixes = ["", ".{}", ".{}.svc", ".{}.svc.cluster.local"]
-        .map(|suffix| suffix.replace("{}", namespace.name));
-    stems
-        .iter()
-        .flat_map(|stem| suffixes.iter().map(move |suffix| format!("{stem}{suffix}")))
-        .collect()
-}
-
-/// What a client of etcd needs. `own` is the certificate of Holdfast's authority.
+/// What a client of etcd needs.
 async fn endpoints(
     namespace: Namespace<'_>,
     database: &Database,
     tls: Tls,
     stored: &Entries,
-    own: String,
+    certificates: &Certificates,
 ) -> Result<Entries> {
     let mut entries = match (tls.mode, tls.server_secret) {
         (TlsMode::None, _) => Entries::new(),
@@ -117,10 +115,7 @@ async fn endpoints(
                 None => [("ca.crt".into(), authority)].into(),
             }
         }
-        _ => match Identity::read(|key| stored.get(key).cloned().context("it is missing")) {
-            Ok(issued) if issued.authority == own => issued.entries(),
-            _ => authority(namespace, database).await?.issue_to(APP)?.entries(),
-        },
+        _ => client_identity(stored, certificates)?.entries(),
     };
     let scheme = if tls.mode == TlsMode::None { "http" } else { "https" };
     let (service, port) = (database.names().client_service(), database.engine.port());
@@ -129,58 +124,45 @@ async fn endpoints(
     Ok(entries)
 }
 
-/// One of the user's own certificates, checked before any pod is given it.
+/// It changes its authority when the servers do, since by then they all trust the new one.
+fn client_identity(stored: &Entries, certificates: &Certificates) -> Result<Identity> {
+    let (authority, keys) = (certificates.authority(), &certificates.keys);
+    let present = authority.as_ref().ok().map(|authority| &authority.certificate);
+    let signers = present
+        .filter(|present| certificate::is_signed_by(&keys.own.certificate, present))
+        .unwrap_or(&keys.own.authority);
+    let will_do = |issued: &Identity| {
+        let end = certificate::expiry(&issued.certificate).unwrap_or(Timestamp::UNIX_EPOCH);
+        certificate::is_signed_by(&issued.certificate, signers)
+            && (end.duration_since(Timestamp::now()) > RENEWAL || present.is_none())
+    };
+    let issued = Identity::read(|key| stored.get(key).cloned().context("it is missing"));
+    let issued =
+        issued.ok().filter(will_do).map_or_else(|| certificates.authority()?.issue_to(APP), Ok)?;
+    Ok(Identity { authority: keys.own.authority.clone(), ..issued })
+}
+
 async fn provided(
     namespace: Namespace<'_>,
     name: &str,
     authority: Option<String>,
 ) -> Result<Identity> {
-    let secret = namespace.get(&resource::<Secret>(), name).await?;
+    identity_in(name, namespace.get(&resource::<Secret>(), name).await?.as_ref(), authority)
+}
+
+/// One of the user's own certificates, checked before any pod is given it.
+pub fn identity_in(
+    name: &str,
+    secret: Option<&DynamicObject>,
+    authority: Option<String>,
+) -> Result<Identity> {
     let secret =
         secret.with_context(|| format!("spec.tls: the Secret {name} does not exist: create it"))?;
-    let mut entries = secret_entries(&secret)?;
+    let mut entries = secret_entries(secret)?;
     entries.extend(authority.map(|pem| ("ca.crt".into(), pem)));
     let identity = Identity::read(|key| {
         entries.get(key).cloned().with_context(|| format!("it has no key {key}"))
     });
     let checked = identity.and_then(|identity| identity.client_tls().map(|_| identity));
     checked.with_context(|| format!("spec.tls: mend the Secret {name}"))
-}
-
-async fn authority(namespace: Namespace<'_>, database: &Database) -> Result<Authority> {
-    let name = database.names().authority_secret();
-    if let Some(secret) = namespace.get(&resource::<Secret>(), &name).await? {
-        return Ok(Authority {
-            certificate: entry(&secret, "ca.crt")?,
-            key: entry(&secret, "ca.key")?,
-        });
-    }
-    let authority = Authority::generate()?;
-    let entries = [
-        ("ca.crt".into(), authority.certificate.clone()),
-        ("ca.key".into(), authority.key.clone()),
-    ];
-    create(namespace, database, &name, entries.into()).await?;
-    Ok(authority)
-}
-
-fn entry(secret: &DynamicObject, key: &str) -> Result<String> {
-    secret_entries(secret)?.remove(key).with_context(|| {
-        format!("the Secret {} has lost its key {key}: put it back", secret.name_any())
-    })
-}
-
-async fn create(
-    namespace: Namespace<'_>,
-    database: &Database,
-    name: &str,
-    entries: Entries,
-) -> Result<DynamicObject> {
-    namespace
-        .create(&database.owner.kept_object(
-            &resource::<Secret>(),
-            name,
-            json!({"stringData": entries}),
-        ))
-        .await
 }

@@ -12,15 +12,20 @@ use holdfast_api::names::{Names, annotation, label};
 use holdfast_api::postgres::PostgresSpec;
 use holdfast_api::record::Ordinal;
 use holdfast_api::replication::{Failover, Mode, ReplicationSpec};
+use holdfast_api::scalar::Size;
+use holdfast_api::service::Exposure;
 use holdfast_api::{fingerprint, quantity};
 use holdfast_engine::Engine;
+use holdfast_plan::maintenance;
 use holdfast_plan::raft::check_upgrade;
+use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 use kube::api::DynamicObject;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
 use crate::account::Account;
+use crate::controllers::{ANY, Topic};
 use crate::objects::Owner;
 
 pub struct Database {
@@ -46,6 +51,17 @@ pub struct Database {
     /// Its users and their databases, `app` first.
     pub access: AccessSpec,
     pub etcd: Option<Etcd>,
+    pub grow_to: Option<u64>,
+    pub read_service: Option<Exposure>,
+    /// The user's certificate for PostgreSQL or MySQL.
+    pub server_secret: Option<String>,
+    pub overlap: SignedDuration,
+    /// When the next maintenance window opens, unless restarts are allowed now.
+    pub closed_until: Option<Timestamp>,
+    /// Why a window cannot be read. None opens then, and all else goes on.
+    pub bad_window: Option<String>,
+    /// Names the last request for a restart.
+    pub restart: Option<String>,
 }
 
 pub struct Etcd {
@@ -92,6 +108,15 @@ impl Database {
             }
         };
         kind.check_parameters(&spec.parameters)?;
+        spec.pod_template.iter().try_for_each(|template| template.check())?;
+        for (field, exposure) in
+            [("spec.service", &spec.service), ("spec.readService", &replication.read_service)]
+        {
+            exposure.iter().try_for_each(|exposure| exposure.metadata.check(field))?;
+        }
+        let (now, tls) = (Timestamp::now(), replication.tls.unwrap_or_default());
+        let created = object.creation_timestamp().map_or(now, |time| time.0);
+        let closed_until = maintenance::closed_until(&spec.maintenance_windows, created, now);
         let engine = holdfast_engine::engine(kind);
         let memory = spec.resources.as_ref().and_then(|resources| resources.memory());
         let memory = memory.map(|amount| quantity::bytes(&amount.to_string())).transpose();
@@ -116,8 +141,17 @@ impl Database {
                 .clone()
                 .unwrap_or_else(|| engine.official_image(&spec.version.0.to_string())),
             memory: memory.map_err(|error| format!("spec.resources: {error}"))?,
+            grow_to: (spec.storage.grow_to.as_ref().map(Size::bytes).transpose())
+                .map_err(|error| format!("spec.storage.growTo: {error}"))?,
+            read_service: replication.read_service,
+            overlap: etcd.as_ref().map_or(&tls.rotation, |etcd| &etcd.tls.rotation).overlap()?,
+            server_secret: tls.server_secret,
+            closed_until: closed_until.clone().unwrap_or(Some(Timestamp::MAX)),
+            bad_window: closed_until.err(),
+            restart: object.annotations().get(annotation::RESTART).cloned(),
             volume_bytes: spec
                 .storage
+                .volume
                 .size
                 .bytes()
                 .map_err(|error| format!("spec.storage.size: {error}"))?,
@@ -140,6 +174,19 @@ impl Database {
             "VersionRefused",
             format!("spec.version is not applied, and it stays on {running}: {why}"),
         ))
+    }
+
+    /// The objects that it reads, and that are not its own.
+    pub fn dependencies(&self) -> Vec<Topic> {
+        let passwords = self.access.users.iter().flat_map(|user| &user.password_secret);
+        let of_etcd =
+            self.etcd.iter().flat_map(|etcd| [&etcd.tls.server_secret, &etcd.tls.client_secret]);
+        let certificates = of_etcd.chain([&self.server_secret]).flatten();
+        let secrets = passwords.map(|secret| &secret.name).chain(certificates);
+        let archive = self.spec.backup.iter().map(|backup| &*backup.repository);
+        let repositories = archive.chain(self.spec.restore.as_ref().map(|_| ANY));
+        let repositories = repositories.map(|name| ("Repository", name.to_owned()));
+        secrets.map(|name| ("Secret", name.clone())).chain(repositories).collect()
     }
 
     /// Those of a Restore's own etcd are reached through its target's.
@@ -173,7 +220,31 @@ impl Database {
     pub fn pod_revision(&self, image: &str) -> String {
         let resources = self.spec.resources.clone().unwrap_or_default();
         let tls = self.etcd.as_ref().map(|etcd| json!([etcd.tls.mode, etcd.tls.server_secret]));
-        let asked = json!([image, self.series, resources, tls]).to_string();
+        let template = self.spec.pod_template.as_ref().filter(|one| **one != Default::default());
+        let mut asked = json!([image, self.series, resources, tls]).to_string();
+        asked.extend(template.map(|template| json!(template).to_string()));
         fingerprint(asked + &self.account.revision().unwrap_or_default())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Were it to change, installing this build would restart every database.
+    #[test]
+    fn the_revision_of_a_pod_is_the_same_in_every_release() {
+        let revision = |template: serde_json::Value| {
+            let spec =
+                json!({"version": "17", "storage": {"size": "1Gi"}, "podTemplate": template});
+            let object =
+                DynamicObject::new("db", &Kind::Postgres.resource()).data(json!({"spec": spec}));
+            Database::validate(Kind::Postgres, &object).unwrap().pod_revision("postgres:17")
+        };
+        let templates = [json!(null), json!({}), json!({"spec": {"nodeSelector": {"a": "b"}}})];
+        assert_eq!(
+            templates.map(revision),
+            ["f062b6cd3824a1ef", "f062b6cd3824a1ef", "518097b4fb9f69b8"]
+        );
     }
 }

@@ -1,35 +1,43 @@
 //! Writing a database's status, and the Event for each change of primary.
 
 use anyhow::Result;
-use holdfast_api::API_VERSION;
 use holdfast_api::condition::{
-    self, Condition, DURABLE, HEALTHY, PROGRESSING, READY, RECOVERABLE, Verdict,
+    self, Condition, DISK_PRESSURE, DURABLE, HEALTHY, PROGRESSING, READY, RECOVERABLE, Verdict,
 };
 use holdfast_api::database::{DatabaseStatus, InstanceStatus, Kind, Origin, OriginKind};
+use holdfast_api::names::annotation;
 use holdfast_api::repository::Location;
 use holdfast_api::restore::Choice;
 use holdfast_plan::fleet::{self, Fleet, Health};
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Event;
 use kube::ResourceExt;
 use kube::api::DynamicObject;
-use serde_json::json;
 
 use super::observe::Observed;
 use super::spec::Database;
-use crate::cluster::{self, MANAGER, Namespace, resource};
+use super::storage;
+use crate::Context;
+use crate::cluster::Namespace;
+use crate::events::{self, News};
+use crate::metrics::Facts;
 
 pub struct Writer<'a> {
+    context: &'a Context,
     namespace: Namespace<'a>,
     kind: Kind,
-    object: &'a DynamicObject,
+    pub object: &'a DynamicObject,
     previous: DatabaseStatus,
 }
 
 impl<'a> Writer<'a> {
-    pub fn new(namespace: Namespace<'a>, kind: Kind, object: &'a DynamicObject) -> Self {
+    pub fn new(
+        context: &'a Context,
+        namespace: Namespace<'a>,
+        kind: Kind,
+        object: &'a DynamicObject,
+    ) -> Self {
         let previous = serde_json::from_value(object.data["status"].clone()).unwrap_or_default();
-        Writer { namespace, kind, object, previous }
+        Writer { context, namespace, kind, object, previous }
     }
 
     /// The condition Ready, if it is about the present spec.
@@ -40,7 +48,7 @@ impl<'a> Writer<'a> {
 
     /// Says why the controller goes no further. A database that runs is then of unknown health.
     pub async fn blocked(&self, why: Verdict) -> Result<()> {
-        let names = [READY, HEALTHY, DURABLE, RECOVERABLE, PROGRESSING];
+        let names = [READY, HEALTHY, DURABLE, RECOVERABLE, PROGRESSING, DISK_PRESSURE];
         let mut status = self.status(names.map(|name| (name, why.clone())), self.previous.clone());
         if self.previous.primary.is_some() {
             for condition in
@@ -54,7 +62,22 @@ impl<'a> Writer<'a> {
                 );
             }
         }
-        self.namespace.set_status(&self.kind.resource(), self.object, &status).await
+        self.write(&status).await
+    }
+
+    async fn write(&self, status: &DatabaseStatus) -> Result<()> {
+        let note = |facts: &mut Facts| {
+            facts.set_conditions(&status.conditions);
+            facts.archived = Some(self.object.data["spec"]["backup"].is_object());
+            let last = status.recovery.as_ref().and_then(|recovery| recovery.backups.last());
+            facts.backed_up(last.map(|backup| &backup.finished_at));
+        };
+        // A Restore's own database is meant to take no writes, and must raise no alert.
+        if !self.object.annotations().contains_key(annotation::PREPARES) {
+            let name = self.object.name_any();
+            self.context.metrics.note(self.namespace.name, self.kind.into(), &name, note);
+        }
+        self.namespace.set_status(&self.kind.resource(), self.object, status).await
     }
 
     pub async fn report(
@@ -63,7 +86,7 @@ impl<'a> Writer<'a> {
         observed: &Observed,
         fleet: &Fleet<'_>,
         health: Health,
-        progressing: Verdict,
+        [progressing, pressure]: [Verdict; 2],
         archive: Option<&Location>,
     ) -> Result<()> {
         let record = fleet.record();
@@ -111,7 +134,7 @@ impl<'a> Writer<'a> {
             lineage,
             recovery,
             progress: fleet.instances.iter().find_map(|one| fleet.report(one)?.progress.clone()),
-            notes: notes(database, observed),
+            notes: notes(self.context, database, observed),
             image: fleet.board.build.as_ref().map(|build| build.resolved.clone()),
             ready_instances: instances
                 .iter()
@@ -122,19 +145,24 @@ impl<'a> Writer<'a> {
             instances,
             ..DatabaseStatus::default()
         };
+        if pressure.holds && !condition::is_true(&self.previous.conditions, DISK_PRESSURE) {
+            let id = &self.object.resource_version().unwrap_or_default();
+            let news =
+                News { is_warning: true, reason: DISK_PRESSURE, id, message: &pressure.message };
+            events::record(self.namespace, self.object, news).await;
+        }
         let verdicts = [
             (READY, health.ready),
             (HEALTHY, health.healthy),
             (DURABLE, health.durable),
             (RECOVERABLE, recoverable),
             (PROGRESSING, progressing),
+            (DISK_PRESSURE, pressure),
         ];
-        self.namespace
-            .set_status(&self.kind.resource(), self.object, &self.status(verdicts, facts))
-            .await
+        self.write(&self.status(verdicts, facts)).await
     }
 
-    fn status(&self, verdicts: [(&str, Verdict); 5], facts: DatabaseStatus) -> DatabaseStatus {
+    fn status(&self, verdicts: [(&str, Verdict); 6], facts: DatabaseStatus) -> DatabaseStatus {
         let (generation, now) = (self.object.metadata.generation, Timestamp::now());
         let conditions = verdicts.map(|(name, verdict)| {
             verdict.to_condition(name, &self.previous.conditions, generation, now)
@@ -154,44 +182,20 @@ impl<'a> Writer<'a> {
         let outage = outage.map_or(String::new(), |millis| {
             format!(" Writes were away for {:.2} s.", millis as f64 / 1000.0)
         });
-        let (level, reason) = if succession.cause.is_planned() {
-            ("Normal", "Switchover")
-        } else {
-            ("Warning", "Failover")
+        let (cause, epoch) = (succession.cause, record.epoch);
+        let news = News {
+            is_warning: !cause.is_planned(),
+            reason: if cause.is_planned() { "Switchover" } else { "Failover" },
+            id: &format!("{}.{epoch}", record.lineage),
+            message: &format!(
+                "{to} took over from {from} in epoch {epoch}, because {cause}.{outage}"
+            ),
         };
-        let now = Timestamp::now().strftime("%Y-%m-%dT%H:%M:%SZ").to_string();
-        let body = json!({
-            "involvedObject": {
-                "apiVersion": API_VERSION,
-                "kind": self.kind,
-                "namespace": self.namespace.name,
-                "name": self.object.name_any(),
-                "uid": self.object.uid(),
-            },
-            "type": level,
-            "reason": reason,
-            "message": format!("{to} took over from {from} in epoch {}, because {}.{outage}", record.epoch, succession.cause),
-            "source": {"component": MANAGER},
-            "firstTimestamp": now,
-            "lastTimestamp": now,
-            "count": 1,
-        });
-        // Its name makes it one Event, however often this is tried.
-        let name = format!("{}.{}.{}", self.object.name_any(), record.lineage, record.epoch);
-        match self
-            .namespace
-            .create(&DynamicObject::new(&name, &resource::<Event>()).data(body))
-            .await
-        {
-            Err(error) if !cluster::has_code(&error, 409) => {
-                tracing::warn!("cannot record an Event: {error:#}")
-            }
-            _ => {}
-        }
+        events::record(self.namespace, self.object, news).await;
     }
 }
 
-fn notes(database: &Database, observed: &Observed) -> Vec<String> {
+fn notes(context: &Context, database: &Database, observed: &Observed) -> Vec<String> {
     let (board, mut notes) = (&observed.board, Vec::new());
     let followed = board.created_for.as_ref() == Some(&database.uid)
         && board
@@ -212,10 +216,25 @@ fn notes(database: &Database, observed: &Observed) -> Vec<String> {
             backup.repository
         ));
     }
-    if observed.volumes.least_bytes > database.volume_bytes {
-        let size = observed.storage(database).size.0;
+    let sizing = storage::sizing(database, observed);
+    if sizing.bytes > database.volume_bytes && sizing.refusal.is_none() {
+        let size = storage::in_force(database, observed).size.0;
+        let why = match sizing.bytes > observed.volumes.least_bytes {
+            true => "since they have grown",
+            false => "to fit the restored data",
+        };
+        notes.push(format!("the volumes have {size}, more than spec.storage.size, {why}"));
+    }
+    if *observed.wanted(database).end() > *observed.volumes.ordinals(database.spec.instances).end()
+    {
+        notes.push("it has three instances until its volumes have been replaced".into());
+    }
+    let has_other_agent =
+        |pod: &DynamicObject| pod.data["spec"]["initContainers"][0]["image"] != context.image;
+    if observed.pods.values().any(has_other_agent) {
         notes.push(format!(
-            "the volumes have {size}, more than spec.storage.size, to fit the restored data"
+            "some pods keep the agent of another Holdfast than the operator's. To replace them, run `holdfast restart {}`",
+            database.name
         ));
     }
     let kept: Vec<_> = observed.kept.values().map(ResourceExt::name_any).collect();

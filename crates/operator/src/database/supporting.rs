@@ -6,10 +6,12 @@ use anyhow::Result;
 use holdfast_api::instance::{Config, Seed};
 use holdfast_api::names::{key, label};
 use holdfast_api::repository::Location;
+use holdfast_api::service::Exposure;
 use holdfast_engine::etcd::PEER_PORT;
 use k8s_openapi::api::core::v1::{ConfigMap, Service, ServiceAccount};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::api::rbac::v1::{Role, RoleBinding};
+use kube::ResourceExt;
 use kube::api::DynamicObject;
 use serde_json::{Value, json};
 
@@ -27,14 +29,24 @@ pub async fn ensure(
     let data = json!({"data": {key::CONFIG: serde_json::to_string(config)?}});
     let map = database.owner.object(&resource::<ConfigMap>(), &database.names().config(), data);
     // In this order: a binding needs its Role, and the config sends agents to Secrets that it allows.
-    let wanted = services(database)
-        .into_iter()
-        .chain(rights(database, config))
-        .chain([budget(database, config), map]);
-    for wanted in wanted {
+    for wanted in rights(database, config).into_iter().chain([budget(database, config), map]) {
         objects::ensure(namespace, observed.counterpart(&wanted), wanted).await?;
     }
     Ok(())
+}
+
+/// A quota or a policy may refuse what a user asks of one, so each is tried.
+pub async fn ensure_services(
+    namespace: Namespace<'_>,
+    database: &Database,
+    observed: &Observed,
+) -> Result<()> {
+    let mut result = Ok(());
+    for wanted in services(database) {
+        let ensured = objects::ensure(namespace, observed.counterpart(&wanted), wanted).await;
+        result = result.and(ensured.map(drop));
+    }
+    result
 }
 
 /// It comes before all else, since a look into a repository may have to sign in with it.
@@ -75,10 +87,20 @@ fn services(database: &Database) -> Vec<DynamicObject> {
             }),
         ],
     };
-    let service = |(name, spec): (String, Value)| {
-        owner.object(&resource::<Service>(), &name, json!({"spec": spec}))
+    let exposures = [&database.spec.service, &database.read_service];
+    let service = |((name, spec), exposure): ((String, Value), &Option<Exposure>)| {
+        let mut service = owner.object(&resource::<Service>(), &name, json!({"spec": spec}));
+        let Exposure { kind, metadata, load_balancer_source_ranges } =
+            exposure.clone().unwrap_or_default();
+        service.data["spec"]["type"] = json!(kind);
+        if !load_balancer_source_ranges.is_empty() {
+            service.data["spec"]["loadBalancerSourceRanges"] = json!(load_balancer_source_ranges);
+        }
+        service.labels_mut().extend(metadata.labels);
+        service.annotations_mut().extend(metadata.annotations);
+        service
     };
-    database.service_names().into_iter().zip(specs).map(service).collect()
+    database.service_names().into_iter().zip(specs).zip(exposures).map(service).collect()
 }
 
 /// The database's superuser can read the agent's token, so every right names its object.
@@ -87,6 +109,7 @@ fn rights(database: &Database, config: &Config) -> [DynamicObject; 2] {
     let has_logins = database.etcd.is_none();
     let mut secrets =
         BTreeSet::from_iter(config.roster.logins.iter().map(|login| login.secret.clone()));
+    secrets.insert(names.tls_secret());
     secrets.extend(config.backups.iter().flat_map(|task| task.repository.secrets()));
     secrets.extend(
         config.archive.iter().flat_map(|task| &task.repository).flat_map(Location::secrets),

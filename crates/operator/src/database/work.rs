@@ -6,17 +6,19 @@ use holdfast_api::names::{annotation, label};
 use holdfast_api::snapshot::{self, Stage};
 use holdfast_api::{Backup, fingerprint};
 use kube::ResourceExt;
-use kube::api::ListParams;
 use serde_json::json;
 
 use super::observe::Observed;
 use super::secrets::Accounts;
 use super::spec::Database;
+use super::storage;
+use crate::Context;
 use crate::cluster::Namespace;
 use crate::repository::{self, Known};
 
-/// `archive` is the Repository that the spec names, if it exists.
+/// `archive` is the Repository that the spec names, if it exists. The caller adds `certificates`.
 pub async fn config(
+    context: &Context,
     namespace: Namespace<'_>,
     database: &Database,
     observed: &Observed,
@@ -37,11 +39,12 @@ pub async fn config(
             .etcd
             .as_ref()
             .map(|etcd| etcd.keep_history.as_millis() as u64),
-        volume_bytes: database.volume_bytes.max(observed.volumes.least_bytes),
+        volume_bytes: storage::usable_bytes(database, observed),
         parameters: parameters.map(|(name, value)| (name.clone(), value.to_string())).collect(),
         roster: accounts.roster.clone(),
         accounts: accounts.revision.clone(),
         proven_parameters: Default::default(),
+        certificates: String::new(),
         seed: None,
         shared_seed: None,
         backups: Vec::new(),
@@ -61,9 +64,7 @@ pub async fn config(
             revision: archive.and_then(|known| known.revision.clone()),
             image,
         });
-    let running = ListParams::default()
-        .fields(&format!("spec.target.name={},status.phase=Running", database.name));
-    let mut running = namespace.list_as::<Backup>(&running).await?;
+    let mut running = context.running.of(namespace, &database.name).await?;
     running.retain(|backup| backup.spec.target.kind.database() == Some(database.kind));
     let snapshot = running.iter().find_map(snapshot_task);
     running.retain(|backup| !backup.spec.manner.is_snapshot());

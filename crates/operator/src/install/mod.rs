@@ -1,33 +1,45 @@
 //! The objects that install Holdfast.
 
 mod policies;
+mod rights;
 
 use anyhow::Result;
 use holdfast_api::names::port;
-use holdfast_api::{GROUP, csi};
 use kube::api::DynamicObject;
 use serde_json::{Value, json};
 
+use crate::Settings;
 pub use crate::cluster::resource_of;
 use crate::objects::{self, OWN_USER, from_field};
 pub use crate::objects::{condition, pod_problem};
-use crate::snapshot_controller::{crds, workload};
+use crate::snapshot_controller::workload;
 
 /// The name of the operator's Deployment, and of most of what goes with it.
 pub const NAME: &str = "holdfast";
+/// That of its Role in each namespace that it is confined to.
+const CONFINED_ROLE: &str = "holdfast-operator";
 
-/// What `holdfast install` passes on to the operator.
-#[derive(Clone, Copy, clap::Args)]
-pub struct Settings {
-    /// How many Backups may run at once in the cluster
-    #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..))]
-    pub max_backups: u16,
-    /// How many restore drills may
-    #[arg(long, default_value_t = 4, value_parser = clap::value_parser!(u16).range(1..))]
-    pub max_drills: u16,
-    /// Give the operator the rights that a SnapshotController needs: on the snapshot CRDs, and on every volume's snapshots
-    #[arg(long)]
-    pub manage_snapshot_controller: bool,
+/// What differs between installs.
+pub struct Install<'a> {
+    pub image: &'a str,
+    pub namespace: &'a str,
+    pub replicas: u8,
+    pub settings: &'a Settings,
+}
+
+/// The parts that no option changes, which the Helm chart includes as files.
+pub fn fixed_parts() -> Result<Value> {
+    Ok(json!({
+        "crds": crds()?,
+        "policies": policies::all(),
+        "rights": {
+            "namespaced": rights::namespaced(),
+            "clusterWide": rights::cluster_wide(),
+            "lease": [rights::lease()],
+            "snapshotController": rights::snapshot_controller(),
+            "snapshotControllerLease": [workload::lease_rule()],
+        },
+    }))
 }
 
 pub fn crds() -> Result<Vec<DynamicObject>> {
@@ -40,32 +52,44 @@ pub fn crds() -> Result<Vec<DynamicObject>> {
 }
 
 /// Everything but the CRDs, in the order in which to apply it.
-pub fn operator(image: &str, namespace: &str, settings: Settings) -> Result<Vec<DynamicObject>> {
+pub fn operator(install: &Install) -> Result<Vec<DynamicObject>> {
     const RBAC: &str = "rbac.authorization.k8s.io/v1";
-    let own = |kind: &str| binding(kind, NAME, NAME, namespace);
-    let (mut rules, mut lease) =
-        (rules(), vec![rule("coordination.k8s.io", &["leases"], &["get", "create", "update"])]);
+    let Install { namespace, settings, .. } = *install;
+    let grant = |kind: &str, name: &str, within: Option<&str>, rules: Vec<Value>| {
+        let binding = binding(kind, name, NAME, namespace);
+        [
+            object(RBAC, kind, name, within, json!({"rules": rules})),
+            object(RBAC, &format!("{kind}Binding"), name, within, binding),
+        ]
+    };
+    let (mut everywhere, mut at_home) =
+        ([rights::namespaced(), rights::cluster_wide()].concat(), vec![rights::lease()]);
     // They are part of the same roles, so that an install without them takes them away again.
     if settings.manage_snapshot_controller {
-        rules.extend(snapshot_controller_rules());
-        lease.push(workload::lease_rule());
+        everywhere.extend(rights::snapshot_controller());
+        at_home.push(workload::lease_rule());
     }
     let mut objects = vec![
         object("v1", "Namespace", namespace, None, json!({})),
         object("v1", "ServiceAccount", NAME, Some(namespace), json!({})),
-        object(RBAC, "ClusterRole", NAME, None, json!({"rules": rules})),
-        object(RBAC, "ClusterRoleBinding", NAME, None, own("ClusterRole")),
-        object(RBAC, "Role", NAME, Some(namespace), json!({"rules": lease})),
-        object(RBAC, "RoleBinding", NAME, Some(namespace), own("Role")),
     ];
+    if !settings.is_confined() {
+        objects.extend(grant("ClusterRole", NAME, None, everywhere));
+    }
+    for served in &settings.namespaces {
+        objects.extend(grant("Role", CONFINED_ROLE, Some(served), rights::namespaced()));
+    }
+    objects.extend(grant("Role", NAME, Some(namespace), at_home));
     objects.extend(policies::all());
-    objects.push(object(
-        "apps/v1",
-        "Deployment",
-        NAME,
-        Some(namespace),
-        deployment(image, settings),
-    ));
+    let budget = json!({"spec": {
+        "selector": {"matchLabels": labels()},
+        "maxUnavailable": 1,
+        "unhealthyPodEvictionPolicy": "AlwaysAllow",
+    }});
+    objects.extend([
+        object("policy/v1", "PodDisruptionBudget", NAME, Some(namespace), budget),
+        object("apps/v1", "Deployment", NAME, Some(namespace), deployment(install)),
+    ]);
     Ok(serde_json::from_value(objects.into())?)
 }
 
@@ -98,106 +122,10 @@ pub(crate) fn rule(group: &str, resources: &[&str], verbs: &[&str]) -> Value {
     json!({"apiGroups": [group], "resources": resources, "verbs": verbs})
 }
 
-fn rules() -> Vec<Value> {
-    const MANAGE: &[&str] = &["get", "list", "watch", "create", "patch", "delete"];
-    vec![
-        rule(
-            GROUP,
-            &[
-                "postgreses",
-                "mysqls",
-                "etcds",
-                "repositories",
-                "backups",
-                "backupschedules",
-                "restores",
-                "snapshotcontrollers",
-            ],
-            &["get", "list", "watch"],
-        ),
-        // A Restore prepares its volumes with a database of its own, and a schedule makes the others.
-        rule(
-            GROUP,
-            &["postgreses", "mysqls", "etcds", "backups", "repositories"],
-            &["create", "delete"],
-        ),
-        rule(
-            GROUP,
-            &[
-                "postgreses/status",
-                "mysqls/status",
-                "etcds/status",
-                "repositories/status",
-                "backups/status",
-                "backupschedules/status",
-                "restores/status",
-                "snapshotcontrollers/status",
-                "backups",
-            ],
-            &["patch"],
-        ),
-        // The right to delete is also what changing an object's owner needs.
-        rule(
-            "",
-            &[
-                "pods",
-                "persistentvolumeclaims",
-                "services",
-                "secrets",
-                "configmaps",
-                "serviceaccounts",
-            ],
-            MANAGE,
-        ),
-        rule("", &["namespaces", "nodes", "persistentvolumes"], &["get"]),
-        rule(csi::GROUP, &["volumesnapshots"], &["get", "list", "create", "patch", "delete"]),
-        rule(csi::GROUP, &["volumesnapshotclasses"], &["list"]),
-        rule("", &["events"], &["create"]),
-        rule("apps", &["deployments"], MANAGE),
-        rule("policy", &["poddisruptionbudgets"], MANAGE),
-        rule("rbac.authorization.k8s.io", &["roles", "rolebindings"], MANAGE),
-    ]
-}
-
-/// The operator can grant only what it holds itself.
-fn snapshot_controller_rules() -> Vec<Value> {
-    let named = |group: &str, resources: &[&str], verbs: &[&str], names: Value| {
-        let mut rule = rule(group, resources, verbs);
-        rule["resourceNames"] = names;
-        rule
-    };
-    let (rbac, roles) = ("rbac.authorization.k8s.io", ["clusterroles", "clusterrolebindings"]);
-    let install = ["get", "list", "watch", "create", "patch"];
-    let mut rules = vec![
-        named(
-            "apiextensions.k8s.io",
-            &["customresourcedefinitions"],
-            &install,
-            json!(crds::names()),
-        ),
-        named(rbac, &roles, &["get", "create", "patch", "delete"], json!([workload::NAME])),
-        rule(rbac, &roles, &["list", "watch"]),
-        rule("", &["nodes"], &["list"]),
-        rule("apps", &["statefulsets"], &["list"]),
-        rule("coordination.k8s.io", &["leases"], &["list"]),
-    ];
-    rules.extend(workload::cluster_rules());
-    rules
-}
-
-fn deployment(image: &str, settings: Settings) -> Value {
-    let (backups, drills) = (
-        format!("--max-backups={}", settings.max_backups),
-        format!("--max-drills={}", settings.max_drills),
-    );
-    let mut container = objects::own_container(
-        "operator",
-        image,
-        json!(["operator", "--image", image, backups, drills]),
-    );
-    let manages =
-        settings.manage_snapshot_controller.then(|| json!("--manage-snapshot-controller"));
-    objects::append(&mut container["args"], manages);
+fn deployment(Install { image, replicas, settings, .. }: &Install) -> Value {
+    let mut container =
+        objects::own_container("operator", image, json!(["operator", format!("--image={image}")]));
+    objects::append(&mut container["args"], settings.arguments().into_iter().map(Value::from));
     container["env"] = json!([
         from_field("HOLDFAST_NAMESPACE", "metadata.namespace"),
         from_field("HOLDFAST_POD", "metadata.name")
@@ -208,16 +136,15 @@ fn deployment(image: &str, settings: Settings) -> Value {
         json!({"httpGet": health, "periodSeconds": 1, "timeoutSeconds": 5});
     container["livenessProbe"] =
         json!({"httpGet": health, "failureThreshold": 6, "timeoutSeconds": 5});
-    json!({"spec": {
-        "selector": {"matchLabels": labels()},
-        "template": {
-            "metadata": {"labels": labels()},
-            "spec": {
-                "serviceAccountName": NAME,
-                "enableServiceLinks": false,
-                "securityContext": objects::pod_security(OWN_USER),
-                "containers": [container],
-            },
-        },
-    }})
+    let selector = json!({"matchLabels": labels()});
+    let mut pod = json!({
+        "serviceAccountName": NAME,
+        "enableServiceLinks": false,
+        "securityContext": objects::pod_security(OWN_USER),
+        "affinity": objects::apart(&selector, &["kubernetes.io/hostname"]),
+        "containers": [container],
+    });
+    settings.localise(&mut pod);
+    let template = json!({"metadata": {"labels": labels()}, "spec": pod});
+    json!({"spec": {"replicas": replicas, "selector": selector, "template": template}})
 }

@@ -1,8 +1,8 @@
 //! Admission policies, for the rules that neither RBAC nor a CRD's schema can state.
 
-use holdfast_api::GROUP;
 use holdfast_api::database::Kind;
 use holdfast_api::names::{annotation, key, label};
+use holdfast_api::{GROUP, pod_template};
 use serde_json::{Value, json};
 
 use super::object;
@@ -51,6 +51,11 @@ fn database_spec(kind: Kind) -> Value {
             "must be a string, a number or a boolean: write a list as one string",
         ),
     ];
+    validations.push(refuse(
+        format!("variables.pod.filter(name, !(name in {}))", json!(pod_template::POD_FIELDS)),
+        "spec.podTemplate.spec",
+        &pod_template::refused_field(),
+    ));
     for reserved in kind.reserved_parameters() {
         validations.push(refuse(
             parameters(&format!("name.matches({})", json!(reserved.pattern(kind)))),
@@ -85,6 +90,7 @@ fn database_spec(kind: Kind) -> Value {
         ]},
         "variables": [
             variable("parameters", ".?parameters"),
+            variable("pod", ".?podTemplate.?spec"),
             variable("requests", ".?resources.?requests"),
             variable("limits", ".?resources.?limits"),
         ],

@@ -14,7 +14,7 @@ use jiff::Timestamp;
 
 use crate::Context;
 use crate::cluster::{Namespace, parse, resource};
-use crate::controllers::Recheck;
+use crate::controllers::{Recheck, Subject};
 use crate::objects::Owner;
 
 /// A Repository, as the other controllers need it.
@@ -54,15 +54,18 @@ pub fn waiting(name: &str, why: &str) -> Verdict {
 }
 
 pub async fn reconcile(context: &Context, namespace: &str, name: &str) -> Result<Recheck> {
+    let depend = |topics| context.controllers.depend(Subject::Repository, namespace, name, topics);
     let namespace = context.cluster.namespace(namespace);
     let object = namespace.get(&resource::<Repository>(), name).await?;
     let Some(object) = object.filter(|object| object.metadata.deletion_timestamp.is_none()) else {
+        depend(Vec::new());
         return Ok(None);
     };
     let repository: Repository = parse(&object)?;
     let previous = repository.status.unwrap_or_default();
     let owner = Owner::new("Repository", &object, label::REPOSITORY);
     let location = Location { name: name.into(), spec: repository.spec };
+    depend(location.secrets().into_iter().map(|secret| ("Secret", secret)).collect());
 
     let attempt = async {
         let (waiting, note) = server::ensure(context, namespace, &owner, &location).await?;
@@ -79,5 +82,5 @@ pub async fn reconcile(context: &Context, namespace: &str, name: &str) -> Result
         vec![verdict.to_condition(READY, &previous.conditions, generation, Timestamp::now())];
     let status = RepositoryStatus { observed_generation: generation, conditions, checked };
     namespace.set_status(&resource::<Repository>(), &object, &status).await?;
-    Ok((!verdict.holds).then_some(Duration::from_secs(5)))
+    Ok(Some(if verdict.holds { crate::controllers::RESTING } else { Duration::from_secs(5) }))
 }

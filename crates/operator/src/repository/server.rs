@@ -4,15 +4,18 @@ use anyhow::Result;
 use holdfast_api::condition::Verdict;
 use holdfast_api::names::{self, annotation, path, port};
 use holdfast_api::repository::Location;
-use holdfast_net::Authority;
+use holdfast_net::{Authority, certificate};
+use holdfast_plan::certificates::AUTHORITY_RENEWAL;
+use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod, Secret, Service};
 use kube::ResourceExt;
+use kube::api::DynamicObject;
 use serde_json::{Value, json};
 
-use crate::Context;
 use crate::cluster::{Namespace, resource};
 use crate::objects::{self, OWN_USER, Owner};
+use crate::{Context, claims};
 
 const SERVER_LABEL: &str = "holdfast.dev/repository-server";
 
@@ -51,12 +54,15 @@ pub async fn ensure(
     }
 
     let note = match &live[0] {
-        Some(claim) => objects::fit_claim(namespace, claim, storage).await?,
+        Some(claim) => claims::fit(namespace, claim, storage).await?,
         None => namespace.create(&owner.claim(&name, storage)).await.map(|_| None)?,
     };
     let secret = match live[1].clone() {
-        Some(secret) => secret,
-        None => {
+        Some(secret) if !is_ending(&secret) => secret,
+        ending => {
+            if let Some(ending) = ending {
+                namespace.delete(&ending, false).await?;
+            }
             // The authority signs this one certificate, and its key is dropped.
             let identity =
                 Authority::generate()?.issue(&[format!("{name}.{}.svc", namespace.name)])?;
@@ -74,12 +80,13 @@ pub async fn ensure(
     let mut labels = owner.labels.clone();
     labels.insert(SERVER_LABEL.into(), location.name.clone());
     let metadata = json!({"labels": labels, "annotations": {annotation::REVISION: secret.uid()}});
-    let spec = json!({
+    let mut spec = json!({
         "replicas": 1,
         "strategy": {"type": "Recreate"},
         "selector": {"matchLabels": selector},
         "template": {"metadata": metadata, "spec": pod(&context.image, &name)},
     });
+    context.settings.localise(&mut spec["template"]["spec"]);
     let wanted = owner.object(deployment, &name, json!({"spec": spec}));
     let deployment = objects::ensure(namespace, live[3].as_ref(), wanted).await?;
 
@@ -96,6 +103,12 @@ pub async fn ensure(
         .or_else(|| pods.iter().find_map(objects::pod_problem))
         .unwrap_or("it is starting".into());
     Ok((Some(Verdict::no("ServerNotReady", format!("waiting for the pod of {name}: {why}"))), note))
+}
+
+fn is_ending(secret: &DynamicObject) -> bool {
+    let pem = objects::secret_entries(secret).ok().and_then(|mut all| all.remove("tls.crt"));
+    let end = pem.and_then(|pem| certificate::expiry(&pem).ok());
+    end.is_some_and(|end| end.duration_since(Timestamp::now()) < AUTHORITY_RENEWAL)
 }
 
 fn pod(image: &str, name: &str) -> Value {

@@ -23,10 +23,10 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 use kube::api::{DynamicObject, ListParams};
 
-use crate::Context;
 use crate::cluster::{Namespace, parse, resource};
 use crate::controllers::{self, Recheck};
 use crate::objects::Owner;
+use crate::{Context, database};
 use stand_in::StandIn;
 
 /// The database to restore, which has data.
@@ -146,6 +146,9 @@ async fn observe(
     let Some(object) = namespace.get(&kind.resource(), name).await? else {
         return Ok(Err("does not exist"));
     };
+    if let Some(state) = database::suspension(&object) {
+        return Ok(Err(state));
+    }
     let owner = Owner::new(&kind.to_string(), &object, label::DATABASE);
     let map = namespace.get(&resource::<ConfigMap>(), &Names(name).record()).await?;
     let map = map.filter(|map| owner.conflict(map).is_none());

@@ -6,6 +6,7 @@ use holdfast_api::condition::{self, HEALTHY};
 use holdfast_api::database::{DatabaseStatus, Kind};
 use holdfast_api::instance::Board;
 use holdfast_api::names::{Names, annotation, label};
+use holdfast_api::pod_template;
 use holdfast_api::record::Ordinal;
 use holdfast_api::restore::{Choice, RestoreStatus};
 use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim, Pod, Secret};
@@ -94,6 +95,8 @@ impl<'a> StandIn<'a> {
                 format!("{name} has no spec.backup.repository: name a backup or a repository");
             choice.repository = Some(choice.repository.or(own).ok_or(missing)?);
         }
+        self.kind.leave_out_of_copy(&mut spec);
+        pod_template::rename(&mut spec, name, &self.name);
         if let Some(build) = &target.board.build {
             spec["image"] = json!(build.resolved);
         }

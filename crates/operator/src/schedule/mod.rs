@@ -7,7 +7,7 @@ mod snapshots;
 use std::time::Duration;
 
 use anyhow::Result;
-use holdfast_api::backup::{BackupSpec, EXTERNAL_LINEAGE, Manner, Method, Phase};
+use holdfast_api::backup::{BackupSpec, EXTERNAL_LINEAGE, Manner, Method, Phase, Target};
 use holdfast_api::condition::{self, COMPLETED, Condition, PRUNED, READY, VERIFIED, Verdict};
 use holdfast_api::database::{DatabaseStatus, DeletionPolicy};
 use holdfast_api::names::label;
@@ -23,7 +23,8 @@ use serde_json::json;
 
 use crate::backup::external;
 use crate::cluster::{Namespace, erase, parse, resource};
-use crate::controllers::Recheck;
+use crate::controllers::{ANY, Recheck, Subject};
+use crate::metrics::Facts;
 use crate::repository::{self, Known};
 use crate::{Context, pruning};
 
@@ -46,12 +47,20 @@ struct Schedule<'a> {
 }
 
 pub async fn reconcile(context: &Context, namespace: &str, name: &str) -> Result<Recheck> {
+    let depend = |topics| context.controllers.depend(Subject::Schedule, namespace, name, topics);
     let namespace = context.cluster.namespace(namespace);
     let object = namespace.get(&resource::<BackupSchedule>(), name).await?;
     let Some(object) = object.filter(|object| object.metadata.deletion_timestamp.is_none()) else {
+        depend(Vec::new());
         return Ok(None);
     };
     let BackupSchedule { spec, status, .. } = parse(&object)?;
+    // A Backup is known by its database, once it has been given that label.
+    depend(vec![
+        ("Repository", ANY.into()),
+        ("Backup", ANY.into()),
+        ("Backup", spec.target.name.clone()),
+    ]);
     let own = ListParams::default().labels(&format!("{}={name}", label::SCHEDULE));
     let mut backups = namespace.list_as::<Backup>(&own).await?;
     backups.retain(|backup| backup.metadata.deletion_timestamp.is_none());
@@ -101,6 +110,11 @@ impl Schedule<'_> {
         };
         let place = repository.as_ref().map(|known| &*known.location.name);
         self.note_outcomes(place, database.lineage.as_deref());
+        if let Some(drill) = self.status.last_drill.as_ref().filter(|drill| drill.passed) {
+            let Target { kind, name, .. } = &self.spec.target;
+            let note = |facts: &mut Facts| facts.drilled(Some(&drill.finished_at));
+            self.context.metrics.note(self.namespace.name, *kind, name, note);
+        }
         self.tidy(place).await?;
 
         let runs = self.runs();

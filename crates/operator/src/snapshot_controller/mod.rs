@@ -156,7 +156,10 @@ impl Manager<'_> {
             &self.spec,
             plan::replicas(nodes.len()),
         );
-        for (resource, wanted) in workload::resources().iter().zip(all) {
+        for (resource, mut wanted) in workload::resources().iter().zip(all) {
+            if let Some(pod) = wanted.data.pointer_mut("/spec/template/spec") {
+                self.context.settings.localise(pod);
+            }
             let home = self.home(resource);
             let live = home.get(resource, NAME).await?;
             if live.as_ref().is_some_and(|live| live.metadata.deletion_timestamp.is_some()) {

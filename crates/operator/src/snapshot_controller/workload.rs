@@ -82,11 +82,10 @@ pub fn build(
 }
 
 fn pod(spec: &SnapshotControllerSpec, siblings: &Value) -> Value {
-    let apart = json!({"weight": 100, "podAffinityTerm": {"topologyKey": "kubernetes.io/hostname", "labelSelector": siblings}});
     json!({
         "serviceAccountName": NAME,
         "securityContext": objects::pod_security(OWN_USER),
-        "affinity": {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [apart]}},
+        "affinity": objects::apart(siblings, &["kubernetes.io/hostname"]),
         "containers": [{
             "name": "controller",
             "image": spec.image.as_deref().unwrap_or(DEFAULT_IMAGE),

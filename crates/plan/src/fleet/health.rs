@@ -9,6 +9,7 @@ use super::Fleet;
 use crate::wait::Wait;
 
 /// Reasons of Ready that others act on.
+pub const HIBERNATED: &str = "Hibernated";
 pub const QUOTA_FULL: &str = "QuotaFull";
 pub const QUORUM_LOST: &str = "QuorumLost";
 pub const VOLUMES_LOST: &str = "VolumesLost";
@@ -35,6 +36,9 @@ pub fn health(fleet: &Fleet) -> Health {
 fn ready(fleet: &Fleet) -> Verdict {
     let everyone =
         || fleet.instances.iter().map(|one| fleet.describe(one)).collect::<Vec<_>>().join("; ");
+    if fleet.hibernated && fleet.serving().is_none() {
+        return Verdict::no(HIBERNATED, "no instance runs until spec.hibernated is false");
+    }
     if let Some(why) = &fleet.board.unreadable {
         return Verdict::no("RecordUnreadable", format!("{why}. {}", everyone()));
     }

@@ -1,5 +1,6 @@
 //! The operator's decisions about one database's pods and volumes, for every engine.
 
+mod disks;
 mod health;
 mod recoverable;
 mod rollout;
@@ -10,10 +11,12 @@ use holdfast_api::instance::{Activity, Board, Report};
 use holdfast_api::names::Names;
 use holdfast_api::record::{Ordinal, Record};
 use holdfast_api::replication::Mode;
+use jiff::Timestamp;
 
-pub use health::{Health, QUORUM_LOST, QUOTA_FULL, VOLUMES_LOST, health};
+pub use disks::disk_pressure;
+pub use health::{HIBERNATED, Health, QUORUM_LOST, QUOTA_FULL, VOLUMES_LOST, health};
 pub use recoverable::recoverable;
-pub use rollout::{Action, Plan, plan};
+pub use rollout::{Action, Plan, UP_TO_DATE, plan};
 
 /// A database, as observed.
 #[derive(Clone, Debug)]
@@ -23,6 +26,11 @@ pub struct Fleet<'a> {
     pub last: Ordinal,
     pub mode: Mode,
     pub rebuild_after: Duration,
+    pub hibernated: bool,
+    /// False if the API server is known to refuse the pod that the spec asks for.
+    pub can_make_pods: bool,
+    /// When the next maintenance window opens, unless restarts are allowed now.
+    pub closed_until: Option<Timestamp>,
     /// The image as the spec names it.
     pub image: &'a str,
     /// The revisions of the config and of the passwords that the agents should have.
@@ -45,6 +53,10 @@ pub struct Instance {
 #[derive(Clone, Debug, Default)]
 pub struct Claim {
     pub deleting: bool,
+    /// The spec asks for a smaller volume, or another class.
+    pub outdated: bool,
+    /// It has never had a volume.
+    pub unbound: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -55,10 +67,14 @@ pub struct Pod {
     pub image: String,
     /// The spec now asks for a different pod.
     pub outdated: bool,
+    /// Someone has asked for a restart since it was made.
+    pub restart_requested: bool,
     pub deleting: bool,
     /// It was evicted or shut down, and will not run again.
     pub finished: bool,
     pub ready: bool,
+    /// Whatever its other containers do.
+    pub agent_runs: bool,
     /// What keeps it from running, in Kubernetes' words.
     pub problem: Option<String>,
 }
@@ -110,6 +126,7 @@ impl Fleet<'_> {
     /// What an instance is doing, or waiting for.
     pub fn state(&self, instance: &Instance) -> String {
         match (&instance.pod, self.report(instance)) {
+            (None, _) if self.hibernated => "hibernated".into(),
             (None, _) => "waiting for its pod".into(),
             (Some(pod), _) if pod.deleting => "its pod is being deleted".into(),
             (Some(Pod { problem: Some(problem), .. }), _) => problem.clone(),

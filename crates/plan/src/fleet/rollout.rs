@@ -1,10 +1,14 @@
 //! Creating, replacing and removing instances, with at most one taken down at a time.
 
 use holdfast_api::condition::Verdict;
-use holdfast_api::instance::Restart;
+use holdfast_api::instance::{Activity, Pressure, Restart};
 use holdfast_api::record::{Cause, Ordinal, Record, Request};
 
-use super::{Fleet, Instance, Pod};
+use super::{Fleet, HIBERNATED, Instance, Pod};
+
+/// The reason of Progressing when there is nothing to change.
+pub const UP_TO_DATE: &str = "UpToDate";
+const LAST_COPY: &str = "LastCopy";
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
@@ -29,6 +33,9 @@ pub struct Plan {
 }
 
 pub fn plan(fleet: &Fleet) -> Plan {
+    if fleet.hibernated {
+        return hibernate(fleet);
+    }
     let mut actions = Vec::new();
     let mut notes = Vec::new();
     for instance in &fleet.instances {
@@ -37,13 +44,38 @@ pub fn plan(fleet: &Fleet) -> Plan {
     // A voluntary step is judged on what was observed, so it waits while upkeep changes that.
     let mut voluntary = Vec::new();
     let change = fleet.record().and_then(|record| {
-        scale_down(fleet, record, &mut voluntary).or_else(|| roll(fleet, record, &mut voluntary))
+        let shrinking = scale_down(fleet, record, &mut voluntary);
+        shrinking.or_else(|| fleet.can_make_pods.then(|| roll(fleet, record, &mut voluntary))?)
     });
     if actions.is_empty() {
         actions = voluntary;
     }
     let progressing = notes.into_iter().chain(change).next().unwrap_or_else(|| settling(fleet));
     Plan { actions, progressing }
+}
+
+/// The primary's pod goes last, so that it finds nobody to hand over to.
+fn hibernate(fleet: &Fleet) -> Plan {
+    let running = || fleet.instances.iter().filter(|one| one.pod.is_some());
+    if let Some(primary) = running().find(|one| fleet.is_primary(one) && volume_deleted(one)) {
+        let name = fleet.names.instance(primary.ordinal);
+        let message = format!(
+            "the claim {name} is being deleted, and would go with its pod: set spec.hibernated to false until the data has moved"
+        );
+        return Plan { actions: Vec::new(), progressing: Verdict::no(LAST_COPY, message) };
+    }
+    let replicas_run = running().any(|one| !fleet.is_primary(one) && one.lost_for.is_none());
+    let due = running().filter(|one| !(replicas_run && fleet.is_primary(one)));
+    let staying = due.clone().filter(|one| one.pod.as_ref().is_some_and(|pod| !pod.deleting));
+    let progressing = match due.clone().next() {
+        Some(instance) => Verdict::yes("Hibernating", fleet.describe(instance)),
+        None => Verdict::no(HIBERNATED, "every instance has stopped, and the volumes are kept"),
+    };
+    Plan { actions: staying.map(|one| Action::DeletePod(one.ordinal)).collect(), progressing }
+}
+
+fn volume_deleted(instance: &Instance) -> bool {
+    instance.claim.as_ref().is_some_and(|claim| claim.deleting)
 }
 
 /// What one instance needs, whatever the state of the others.
@@ -80,6 +112,9 @@ fn upkeep(fleet: &Fleet, instance: &Instance, actions: &mut Vec<Action>) -> Opti
             actions.extend((ordinal <= fleet.last).then_some(Action::CreateClaim(ordinal)))
         }
         (Some(claim), None) if claim.deleting => {}
+        (Some(claim), _) if claim.outdated && claim.unbound && !claim.deleting => {
+            actions.push(Action::DeleteClaim(ordinal))
+        }
         (Some(_), None) => actions.extend(create_pod(fleet, ordinal, actions)),
         (_, Some(pod)) if pod.deleting => {}
         (None, Some(_)) => actions.push(Action::DeletePod(ordinal)),
@@ -87,7 +122,10 @@ fn upkeep(fleet: &Fleet, instance: &Instance, actions: &mut Vec<Action>) -> Opti
             // Replacing a pod that is stuck takes nothing down, and is how a bad change is undone.
             let would_differ =
                 claim.deleting || pod.outdated && may_try_image(fleet, ordinal, actions);
-            if pod.finished || would_differ && is_stuck(fleet, instance, pod) {
+            let in_vain = claim.deleting && claim.unbound;
+            let may_go = is_stuck(fleet, instance, pod)
+                && (!is_working(fleet, instance) || has_its_turn(fleet, instance, actions));
+            if pod.finished || in_vain || would_differ && may_go {
                 actions.push(Action::DeletePod(ordinal));
             }
         }
@@ -98,6 +136,21 @@ fn upkeep(fleet: &Fleet, instance: &Instance, actions: &mut Vec<Action>) -> Opti
 /// Whether a pod cannot get as far as starting its server.
 fn is_stuck(fleet: &Fleet, instance: &Instance, pod: &Pod) -> bool {
     pod.problem.is_some() || fleet.report(instance).is_some_and(|report| report.revision.is_empty())
+}
+
+/// Whether its server does its work, which a broken sidecar does not keep it from.
+fn is_working(fleet: &Fleet, instance: &Instance) -> bool {
+    let activity = fleet.report(instance).map(|report| report.activity);
+    instance.pod.as_ref().is_some_and(|pod| pod.agent_runs && !pod.deleting)
+        && matches!(activity, Some(Activity::Serving | Activity::Streaming))
+}
+
+/// Working servers in pods that will never be ready go one at a time, and the primary last.
+fn has_its_turn(fleet: &Fleet, instance: &Instance, planned: &[Action]) -> bool {
+    let others = || fleet.instances.iter().filter(|other| other.ordinal != instance.ordinal);
+    let is_too_soon = fleet.is_primary(instance)
+        && (volume_deleted(instance) || others().flat_map(|one| &one.pod).any(|pod| pod.outdated));
+    planned.is_empty() && !is_too_soon && others().all(|other| is_working(fleet, other))
 }
 
 /// One pod at a time tries a tag. The others run the build that it found, or else the last one.
@@ -179,16 +232,38 @@ fn roll(fleet: &Fleet, record: &Record, actions: &mut Vec<Action>) -> Option<Ver
     let restart = |instance: &Instance| {
         fleet.report(instance).map_or(Restart::NotNeeded, |report| report.restart)
     };
-    let volume_deleted =
-        |instance: &Instance| instance.claim.as_ref().is_some_and(|claim| claim.deleting);
-    let needs_pod = |instance: &Instance| {
-        instance.pod.as_ref().is_some_and(|pod| pod.outdated || volume_deleted(instance))
+    let moves = |instance: &Instance| instance.claim.as_ref().is_some_and(|claim| claim.outdated);
+    let is_asked = |instance: &Instance| {
+        instance.pod.as_ref().is_some_and(|pod| pod.restart_requested || volume_deleted(instance))
     };
-    let due = fleet.instances.iter().filter(|one| {
-        needs_pod(one) || matches!(restart(one), Restart::Needed | Restart::NeededFirst)
+    let needs_pod = |instance: &Instance| {
+        is_asked(instance) || instance.pod.as_ref().is_some_and(|pod| pod.outdated)
+    };
+    let mut due = fleet.instances.iter().filter(|one| {
+        needs_pod(one)
+            || moves(one)
+            || matches!(restart(one), Restart::Needed | Restart::Urgent | Restart::NeededFirst)
+    });
+    // etcd takes up a larger quota only as it starts.
+    let disks = fleet.instances.iter().filter_map(|one| fleet.report(one)?.disk.as_ref());
+    let needs_room = disks
+        .flat_map(|disk| &disk.pressure)
+        .any(|cause| matches!(cause, Pressure::Quota | Pressure::QuotaInForce));
+    let allowed = due.clone().filter(|one| {
+        fleet.closed_until.is_none()
+            || is_asked(one)
+            || !fleet.is_ready(one)
+            || restart(one) == Restart::Urgent
+            || needs_room && restart(one) != Restart::NotNeeded
     });
     // Replicas before the primary, and of them first one that is down anyway.
-    let next = due.max_by_key(|one| (!fleet.is_primary(one), !fleet.is_ready(one), one.ordinal))?;
+    let Some(next) =
+        allowed.max_by_key(|one| (!fleet.is_primary(one), !fleet.is_ready(one), one.ordinal))
+    else {
+        let opening = due.next().and(fleet.closed_until)?;
+        let message = format!("a change waits for the maintenance window that opens at {opening}");
+        return Some(Verdict::no("WaitingForWindow", message));
+    };
     let name = fleet.names.instance(next.ordinal);
     let rolling = |message: String| Some(Verdict::yes("RollingOut", message));
 
@@ -199,14 +274,25 @@ fn roll(fleet: &Fleet, record: &Record, actions: &mut Vec<Action>) -> Option<Ver
     if alone && volume_deleted(next) {
         let message =
             format!("the claim {name} is being deleted, and holds the only copy: add an instance");
-        return Some(Verdict::no("LastCopy", message));
+        return Some(Verdict::no(LAST_COPY, message));
     }
     if !fleet.is_primary(next) || alone && needs_pod(next) {
+        // With fewer than three, the data would have one copy until the new volume is filled.
+        let may_move = fleet.closed_until.is_none() && fleet.instances.len() >= 3;
+        if moves(next) && !volume_deleted(next) && may_move && is_replaceable(fleet, next) {
+            actions.push(Action::DeleteClaim(next.ordinal));
+            return rolling(format!("moving {name} to a new volume"));
+        }
+        if !needs_pod(next) && restart(next) == Restart::NotNeeded {
+            return rolling(format!("{name} waits to be moved to a new volume"));
+        }
         actions.extend(
             next.pod.as_ref().filter(|pod| !pod.deleting).map(|_| Action::DeletePod(next.ordinal)),
         );
         rolling(format!("replacing the pod {name}"))
-    } else if !needs_pod(next) && (alone || restart(next) == Restart::NeededFirst) {
+    } else if !needs_pod(next)
+        && (alone && restart(next) != Restart::NotNeeded || restart(next) == Restart::NeededFirst)
+    {
         let request =
             Request { epoch: record.epoch, cause: Cause::Rollout, to: Some(next.ordinal) };
         actions.push(Action::Request(request));
@@ -272,6 +358,6 @@ fn settling(fleet: &Fleet) -> Verdict {
                 format!("the server refuses part of spec.users or spec.databases: {why}"),
             )
         }
-        None => Verdict::no("UpToDate", "every instance runs the current spec"),
+        None => Verdict::no(UP_TO_DATE, "every instance runs the current spec"),
     }
 }

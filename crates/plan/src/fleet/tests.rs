@@ -1,5 +1,5 @@
 use holdfast_api::database::Origin;
-use holdfast_api::instance::{Build, Restart};
+use holdfast_api::instance::{Build, Disk, Pressure, Restart};
 use holdfast_api::record::{Cause, Member, Quorum, Request};
 
 use super::*;
@@ -13,6 +13,9 @@ struct Case {
     instances: Vec<Instance>,
     size: u8,
     image: &'static str,
+    hibernated: bool,
+    can_make_pods: bool,
+    closed_until: Option<Timestamp>,
 }
 
 impl Case {
@@ -34,6 +37,7 @@ impl Case {
             node: Some(format!("n{ordinal}")),
             image: "pg:1".into(),
             ready: true,
+            agent_runs: true,
             ..Pod::default()
         };
         let instance = |ordinal| Instance {
@@ -52,11 +56,23 @@ impl Case {
             reports: (1..=3).map(|ordinal| (ordinal, report(ordinal))).collect(),
             ..Board::default()
         };
-        Case { board, instances: (1..=3).map(instance).collect(), size: 3, image: "pg:1" }
+        Case {
+            board,
+            instances: (1..=3).map(instance).collect(),
+            size: 3,
+            image: "pg:1",
+            hibernated: false,
+            can_make_pods: true,
+            closed_until: None,
+        }
     }
 
     fn pod(&mut self, ordinal: usize) -> &mut Pod {
         self.instances[ordinal - 1].pod.as_mut().unwrap()
+    }
+
+    fn claim(&mut self, ordinal: usize) -> &mut Claim {
+        self.instances[ordinal - 1].claim.as_mut().unwrap()
     }
 
     fn report(&mut self, ordinal: u8) -> &mut Report {
@@ -69,6 +85,9 @@ impl Case {
             last: self.size,
             mode: Mode::Strict,
             rebuild_after: WAIT,
+            hibernated: self.hibernated,
+            can_make_pods: self.can_make_pods,
+            closed_until: self.closed_until,
             image: self.image,
             revision: "r",
             accounts: "a",
@@ -182,4 +201,117 @@ fn two_of_three_on_one_node_are_not_durable() {
     let mut case = Case::new();
     case.pod(2).node = Some("n1".into());
     assert_eq!(health(&case.fleet()).durable.reason, "SharedNode");
+}
+
+#[test]
+fn a_window_holds_back_changes_but_not_a_requested_restart_or_a_repair() {
+    let mut case = Case { closed_until: Some(Timestamp::UNIX_EPOCH), ..Case::new() };
+    assert_eq!(plan(&case.fleet()).progressing.reason, "UpToDate");
+    (case.pod(3).outdated, case.report(1).restart) = (true, Restart::NeededFirst);
+    case.claim(2).outdated = true;
+    let held = plan(&case.fleet());
+    assert_eq!((held.actions, held.progressing.reason), (Vec::new(), "WaitingForWindow"));
+
+    case.pod(2).restart_requested = true;
+    assert_eq!(case.actions(), [Action::DeletePod(2)]);
+    (case.pod(2).restart_requested, case.pod(3).ready) = (false, false);
+    assert_eq!(case.actions(), [Action::DeletePod(3)]);
+}
+
+#[test]
+fn hibernation_deletes_the_pods_and_nothing_else() {
+    let mut case = Case { hibernated: true, size: 2, ..Case::new() };
+    case.instances[2].lost_for = Some(WAIT);
+    assert_eq!(case.actions(), [2, 3].map(Action::DeletePod));
+    (case.instances[1].pod, case.pod(3).deleting) = (None, true);
+    assert_eq!(case.actions(), [Action::DeletePod(1)]);
+    case.claim(1).deleting = true;
+    assert_eq!((case.actions(), plan(&case.fleet()).progressing.reason), (Vec::new(), "LastCopy"));
+    case.instances.iter_mut().for_each(|instance| instance.pod = None);
+    assert_eq!((case.actions(), health(&case.fleet()).ready.reason), (Vec::new(), "Hibernated"));
+}
+
+#[test]
+fn volumes_move_one_at_a_time_and_never_the_primarys() {
+    let mut case = Case::new();
+    (1..=3).for_each(|ordinal| case.claim(ordinal).outdated = true);
+    for ordinal in [3, 2] {
+        assert_eq!(case.actions(), [Action::DeleteClaim(ordinal as u8)]);
+        case.claim(ordinal).deleting = true;
+        assert_eq!(case.actions(), [Action::DeletePod(ordinal as u8)]);
+        (*case.claim(ordinal), case.pod(ordinal).ready) = (Claim::default(), false);
+        assert_eq!(case.actions(), []);
+        case.pod(ordinal).ready = true;
+    }
+    assert_eq!(case.actions(), [request(2)]);
+
+    case.claim(2).outdated = true;
+    for size in [2, 1] {
+        case.size = size;
+        case.instances.truncate(size.into());
+        assert_eq!(case.actions(), []);
+    }
+}
+
+#[test]
+fn a_claim_that_never_got_a_volume_is_made_anew_at_once() {
+    let mut case = Case::new();
+    (case.board.record, *case.claim(1)) =
+        (None, Claim { outdated: true, unbound: true, deleting: false });
+    assert_eq!(case.actions(), [Action::DeleteClaim(1)]);
+    case.claim(1).deleting = true;
+    assert_eq!(case.actions(), [Action::DeletePod(1)]);
+}
+
+#[test]
+fn pressure_names_the_instance_that_knows_its_cause() {
+    let mut case = Case::new();
+    assert!(!disk_pressure(&case.fleet(), "").holds);
+    let disk = |needed, cause| Some(Disk { capacity: 100, needed, pressure: Some(cause) });
+    case.report(1).disk = disk(85, Pressure::Slot("reader".into()));
+    case.report(2).disk = disk(90, Pressure::Data);
+    let verdict = disk_pressure(&case.fleet(), "");
+    assert!(verdict.reason == "Slot" && verdict.message.starts_with("db-1 has filled 85%"));
+}
+
+#[test]
+fn pods_with_a_broken_sidecar_go_one_at_a_time_and_the_primarys_last() {
+    let mut case = Case::new();
+    for ordinal in 1..=3 {
+        let pod = case.pod(ordinal);
+        (pod.ready, pod.outdated, pod.problem) = (false, true, Some("it keeps exiting".into()));
+    }
+    for ordinal in [2, 3] {
+        assert_eq!(case.actions(), [Action::DeletePod(ordinal as u8)]);
+        *case.pod(ordinal) = Pod::default();
+        assert_eq!(case.actions(), []);
+        (case.pod(ordinal).agent_runs, case.pod(ordinal).ready) = (true, true);
+    }
+    assert_eq!(case.actions(), [Action::DeletePod(1)]);
+    case.claim(1).deleting = true;
+    assert_eq!(case.actions(), []);
+}
+
+#[test]
+fn nothing_is_taken_down_that_could_not_come_back() {
+    let mut case = Case { can_make_pods: false, ..Case::new() };
+    (case.claim(3).outdated, case.report(2).restart) = (true, Restart::Needed);
+    assert_eq!(case.actions(), []);
+}
+
+#[test]
+fn a_quota_that_is_nearly_full_waits_for_no_window() {
+    let mut case = Case { closed_until: Some(Timestamp::UNIX_EPOCH), ..Case::new() };
+    case.report(3).restart = Restart::Needed;
+    assert_eq!(case.actions(), []);
+    let pressure = Some(Pressure::QuotaInForce);
+    case.report(1).disk = Some(Disk { capacity: 100, needed: 40, pressure });
+    assert_eq!(case.actions(), [Action::DeletePod(3)]);
+}
+
+#[test]
+fn a_restart_that_clients_wait_for_waits_for_no_window() {
+    let mut case = Case { closed_until: Some(Timestamp::UNIX_EPOCH), ..Case::new() };
+    case.report(2).restart = Restart::Urgent;
+    assert_eq!(case.actions(), [Action::DeletePod(2)]);
 }

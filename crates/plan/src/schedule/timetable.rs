@@ -22,16 +22,25 @@ pub enum Timetable {
 
 impl Timetable {
     pub fn parse(schedule: &str, zone: Option<&str>, created: Timestamp) -> Result<Self, String> {
+        Self::parse_fields(schedule, zone, created).map_err(|why| format!("spec.{why}"))
+    }
+
+    /// An error starts with the field's name.
+    pub(crate) fn parse_fields(
+        schedule: &str,
+        zone: Option<&str>,
+        created: Timestamp,
+    ) -> Result<Self, String> {
         let name = zone.unwrap_or("UTC");
         let zone = TimeZoneDatabase::bundled().get(name).ok().filter(|zone| !zone.is_unknown());
         let zone = zone.ok_or_else(|| {
-            format!("spec.timeZone: {name:?} is not a known zone: write one such as Europe/Berlin")
+            format!("timeZone: {name:?} is not a known zone: write one such as Europe/Berlin")
         })?;
         let fields: Vec<_> = schedule.split_whitespace().collect();
         let pattern = match fields[..] {
             ["@every", period] => {
                 let period =
-                    Age(period.into()).duration().map_err(|why| format!("spec.schedule: {why}"))?;
+                    Age(period.into()).duration().map_err(|why| format!("schedule: {why}"))?;
                 return Ok(Timetable::Every {
                     seconds: period.as_secs(),
                     from: created.as_second(),
@@ -47,16 +56,14 @@ impl Timetable {
             .fixed_time_rule(FixedTimeRule::NoWildcard);
         let cron = parser.build().parse(&pattern).map_err(|error| {
             format!(
-                "spec.schedule: {pattern:?} cannot be read ({error}): write five fields, which are minute (0-59), \
+                "schedule: {pattern:?} cannot be read ({error}): write five fields, which are minute (0-59), \
                  hour (0-23), day (1-31), month (1-12) and weekday (0-6)"
             )
         })?;
         let timetable = Timetable::Cron(Box::new(cron), zone);
         match timetable.after(created) {
             Some(_) => Ok(timetable),
-            None => {
-                Err(format!("spec.schedule: {pattern:?} never comes: correct the day or the month"))
-            }
+            None => Err(format!("schedule: {pattern:?} never comes: correct the day or the month")),
         }
     }
 

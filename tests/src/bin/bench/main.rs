@@ -7,6 +7,7 @@ mod load;
 mod mysqldump;
 mod patroni;
 mod recovery;
+mod scale;
 mod soak;
 
 use std::time::{Duration, Instant};
@@ -62,6 +63,11 @@ enum Bench {
         #[arg(long, default_value_t = 5)]
         runs: usize,
     },
+    /// The operator with this many databases of 20 Backups each, and what five settled ones cost the API server
+    Scale {
+        #[arg(long, value_delimiter = ',', default_value = "100,1000")]
+        databases: Vec<usize>,
+    },
     /// Random faults under load: no write may be lost, and no help may be needed
     Soak {
         #[arg(long, default_value = "postgres")]
@@ -106,6 +112,7 @@ async fn main() {
         Bench::Soak { engine: Engine::Mysql, faults, seed } => {
             soak::run(Kind::MySQL, faults, seed).await
         }
+        Bench::Scale { databases } => scale::run(&databases).await,
         Bench::Saturation { minutes } => load::saturation(minutes).await,
     }
 }

@@ -132,6 +132,9 @@ mod long_tail {
         db.wait_for("Ready", "Serving", "").await;
         assert_eq!(db.kv().await.identity.unwrap().certificate, client.certificate);
         db.kv().await.put("a", "1").await;
+        sandbox.delete("secret", "client").await;
+        db.wait_for("Progressing", "CertificateRefused", "client does not exist").await;
+        db.wait_for("Ready", "Serving", "").await;
 
         db.edit(json!({"tls": {"mode": "None", "serverSecret": null, "clientSecret": null}})).await;
         db.settled().await;

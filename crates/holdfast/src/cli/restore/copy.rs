@@ -70,7 +70,7 @@ impl Restore {
                 Some(why) => Ok(Progress::unfinished(&why, database.status.progress)),
             }
         });
-        status::show(session, &database.await?)
+        status::show(session, &database.await?).await
     }
 
     /// The source's spec, or if that is not here, the least that will do.
@@ -104,6 +104,7 @@ impl Restore {
         };
         if let Some(live) = &live {
             (kind, spec) = (live.kind, live.object.data["spec"].clone());
+            kind.leave_out_of_copy(&mut spec);
         }
 
         let mut choice = self.choice(live.as_ref())?;
@@ -161,7 +162,7 @@ impl Shape {
             }
         }
         if let Some(size) = &self.size {
-            spec["storage"]["size"] = json!(size);
+            spec["storage"] = json!({"size": size, "className": spec["storage"]["className"]});
         }
         if let Some(version) = &self.version {
             // The source's official image goes with the source's version.

@@ -1,0 +1,47 @@
+//! Taking new certificates into use. The kubelet would need a minute to bring them.
+
+use anyhow::{Context, Result};
+use holdfast_api::fingerprint;
+use holdfast_engine::Server;
+use holdfast_net::Keyring;
+
+use crate::Agent;
+use crate::chores::repeat;
+use crate::protocol::Protocol;
+
+pub async fn run<P: Protocol>(agent: &Agent<P>) {
+    let mut installed =
+        Installed { revision: fingerprint(agent.first_keys.text()), asked_for: String::new() };
+    agent.measures.lock().note_keys(&agent.first_keys);
+    repeat(agent, async || installed.follow(agent).await).await;
+}
+
+struct Installed {
+    revision: String,
+    /// The config's revision when the Secret was last read, which may be ahead of that.
+    asked_for: String,
+}
+
+impl Installed {
+    async fn follow<P: Protocol>(&mut self, agent: &Agent<P>) -> Result<()> {
+        let wanted = agent.read(|world| world.config.certificates.clone());
+        if wanted != self.revision && wanted != self.asked_for {
+            let secret = agent.cluster.secret(&agent.names().tls_secret()).await?;
+            let keys = Keyring::read(|key| {
+                let pem =
+                    secret.get(key).with_context(|| format!("the certificates lack {key}"))?;
+                Ok(String::from_utf8(pem.clone())?)
+            })?;
+            keys.own.client_tls().and(keys.served().client_tls())?;
+            agent.identity.send_replace(keys.own.clone());
+            agent.server.use_keys(keys.clone()).await?;
+            agent.measures.lock().note_keys(&keys);
+            (self.revision, self.asked_for) = (fingerprint(keys.text()), wanted);
+            tracing::info!("uses new certificates");
+        }
+        if !agent.server.has_stale_keys() {
+            agent.update(|world| world.progress.certificates.clone_from(&self.revision));
+        }
+        Ok(())
+    }
+}

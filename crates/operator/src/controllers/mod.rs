@@ -1,0 +1,174 @@
+//! Running each kind's controller when something that concerns it has changed, or its time has come.
+//!
+//! kube's own Controller would keep a copy of every object, watch each kind once for each
+//! controller, and have an edit wait behind a thousand routine rounds.
+
+mod interests;
+mod queue;
+mod watches;
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use futures::StreamExt;
+use futures::future::{LocalBoxFuture, join_all};
+use futures::stream::FuturesUnordered;
+use holdfast_api::database::Kind;
+use holdfast_api::{Backup, BackupSchedule, Repository, Restore, SnapshotController};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::api::ApiResource;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use crate::cluster::resource;
+use crate::{
+    Context, backup, database, objects, repository, restore, schedule, snapshot_controller,
+};
+use interests::Interests;
+pub use interests::{ANY, Topic};
+use queue::{Key, Lane, Queue};
+
+/// When to look again, if no change comes first.
+pub type Recheck = Option<Duration>;
+
+/// For what waits for nothing. Certificates still age, and only what has a timer is woken after a gap in a watch.
+pub const RESTING: Duration = Duration::from_secs(12 * 3600);
+/// Changes come in bursts.
+const DEBOUNCE: Duration = Duration::from_millis(30);
+const AFTER_ERROR: Duration = Duration::from_secs(3);
+
+/// A kind that has a controller.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Subject {
+    Database(Kind),
+    Repository,
+    Backup,
+    Schedule,
+    Restore,
+    SnapshotController,
+}
+
+impl Subject {
+    pub const ALL: [Subject; 8] = [
+        Subject::Database(Kind::Postgres),
+        Subject::Database(Kind::MySQL),
+        Subject::Database(Kind::Etcd),
+        Subject::Repository,
+        Subject::Backup,
+        Subject::Schedule,
+        Subject::Restore,
+        Subject::SnapshotController,
+    ];
+
+    pub fn resource(self) -> ApiResource {
+        match self {
+            Subject::Database(kind) => kind.resource(),
+            Subject::Repository => resource::<Repository>(),
+            Subject::Backup => resource::<Backup>(),
+            Subject::Schedule => resource::<BackupSchedule>(),
+            Subject::Restore => resource::<Restore>(),
+            Subject::SnapshotController => resource::<SnapshotController>(),
+        }
+    }
+
+    pub fn kind(self) -> String {
+        self.resource().kind
+    }
+
+    fn reconcile<'a>(
+        self,
+        context: &'a Context,
+        (namespace, name): &'a Key,
+    ) -> LocalBoxFuture<'a, Result<Recheck>> {
+        match self {
+            Subject::Database(kind) => {
+                Box::pin(database::reconcile(context, kind, namespace, name))
+            }
+            Subject::Repository => Box::pin(repository::reconcile(context, namespace, name)),
+            Subject::Backup => Box::pin(backup::reconcile(context, namespace, name)),
+            Subject::Schedule => Box::pin(schedule::reconcile(context, namespace, name)),
+            Subject::Restore => Box::pin(restore::reconcile(context, namespace, name)),
+            Subject::SnapshotController => {
+                Box::pin(snapshot_controller::reconcile(context, namespace, name))
+            }
+        }
+    }
+}
+
+pub struct Controllers {
+    queues: HashMap<Subject, (Mutex<Queue>, Notify)>,
+    interests: Mutex<Interests>,
+}
+
+impl Controllers {
+    pub fn new() -> Self {
+        let queues = Subject::ALL.map(|subject| (subject, Default::default())).into();
+        Controllers { queues, interests: Mutex::default() }
+    }
+
+    /// Has a resource woken by these objects, and no others without its label. Call it before reading them.
+    pub fn depend(&self, subject: Subject, namespace: &str, name: &str, topics: Vec<Topic>) {
+        self.interests.lock().set(subject, (namespace.into(), name.into()), topics);
+    }
+
+    pub fn backlog(&self, subject: Subject) -> usize {
+        self.queues[&subject].0.lock().overdue(Instant::now())
+    }
+
+    fn wake(&self, subject: Subject, key: Key, lane: Lane) {
+        let (queue, added) = &self.queues[&subject];
+        queue.lock().add(key, lane, Instant::now() + DEBOUNCE);
+        added.notify_one();
+    }
+
+    fn wake_all(&self) {
+        for (queue, added) in self.queues.values() {
+            queue.lock().hasten(Instant::now() + DEBOUNCE);
+            added.notify_one();
+        }
+    }
+}
+
+pub async fn run(context: &Context) {
+    tokio::join!(
+        watches::run(context),
+        join_all(Subject::ALL.map(|subject| work(context, subject)))
+    );
+}
+
+async fn work(context: &Context, subject: Subject) {
+    let (queue, added) = &context.controllers.queues[&subject];
+    let mut running = FuturesUnordered::new();
+    loop {
+        let next_start = {
+            let mut queue = queue.lock();
+            let keys = std::iter::from_fn(|| queue.start(Instant::now()));
+            running.extend(keys.map(|key| reconcile(context, subject, key)));
+            queue.next_start()
+        };
+        let timer = tokio::time::sleep_until(next_start.unwrap_or_else(Instant::now).into());
+        tokio::select! {
+            Some((key, again)) = running.next() => queue.lock().finish(key, again),
+            () = added.notified() => {}
+            () = timer, if next_start.is_some() => {}
+        }
+    }
+}
+
+async fn reconcile(context: &Context, subject: Subject, key: Key) -> (Key, Option<Instant>) {
+    let (started, kind) = (Instant::now(), subject.kind());
+    let result = subject.reconcile(context, &key).await;
+    context.metrics.count(&kind, result.is_ok(), started.elapsed());
+    let recheck = result.unwrap_or_else(|error| {
+        tracing::warn!(kind, namespace = key.0, name = key.1, "{error:#}");
+        Some(AFTER_ERROR)
+    });
+    (key, recheck.and_then(|pause| Instant::now().checked_add(pause)))
+}
+
+/// How soon to look again at a run that goes on. The longer it has taken, the less a second matters.
+pub fn pace(since: Option<&Time>) -> Duration {
+    let age = objects::age(&serde_json::json!(since)).unwrap_or_default();
+    (age / 20).clamp(Duration::from_millis(500), Duration::from_secs(15))
+}

@@ -1,0 +1,137 @@
+//! Which object of one kind is looked at next. None is looked at twice at once, and a change goes
+//! before the rounds that a start or a timer asks for.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
+
+/// A namespace and a name.
+pub type Key = (String, String);
+
+const AT_ONCE: usize = 8;
+/// The other places stay free for changes.
+const ROUTINE_AT_ONCE: usize = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Lane {
+    Routine,
+    Urgent,
+}
+
+#[derive(Default)]
+pub struct Queue {
+    due: BTreeMap<Key, (Lane, Instant)>,
+    /// The same by lane and time, without those that are running.
+    lanes: [BTreeSet<(Instant, Key)>; 2],
+    running: BTreeMap<Key, Lane>,
+}
+
+impl Queue {
+    /// Of two requests for one object, the sooner time and the more urgent lane count.
+    pub fn add(&mut self, key: Key, mut lane: Lane, mut at: Instant) {
+        if let Some((old_lane, old_at)) = self.due.get(&key).copied() {
+            self.lanes[old_lane as usize].remove(&(old_at, key.clone()));
+            (lane, at) = (lane.max(old_lane), at.min(old_at));
+        }
+        if !self.running.contains_key(&key) {
+            self.lanes[lane as usize].insert((at, key.clone()));
+        }
+        self.due.insert(key, (lane, at));
+    }
+
+    /// Has everything that runs, or has a timer, looked at again by `at`.
+    pub fn hasten(&mut self, at: Instant) {
+        for key in Vec::from_iter(self.due.keys().chain(self.running.keys()).cloned()) {
+            self.add(key, Lane::Routine, at);
+        }
+    }
+
+    /// The lanes that may start one more, in their order. Timers keep one place however much changes.
+    fn open_lanes(&self) -> &'static [Lane] {
+        match self.running.values().filter(|lane| **lane == Lane::Routine).count() {
+            _ if self.running.len() >= AT_ONCE => &[],
+            0 => &[Lane::Routine, Lane::Urgent],
+            ROUTINE_AT_ONCE.. => &[Lane::Urgent],
+            _ => &[Lane::Urgent, Lane::Routine],
+        }
+    }
+
+    fn first_in(&self, lane: Lane) -> Option<Instant> {
+        self.lanes[lane as usize].first().map(|(at, _)| *at)
+    }
+
+    /// When there is next something to start, unless that has to wait for another's end.
+    pub fn next_start(&self) -> Option<Instant> {
+        self.open_lanes().iter().filter_map(|lane| self.first_in(*lane)).min()
+    }
+
+    pub fn start(&mut self, now: Instant) -> Option<Key> {
+        let is_due = |lane: &&Lane| self.first_in(**lane).is_some_and(|at| at <= now);
+        let lane = *self.open_lanes().iter().find(is_due)?;
+        let (_, key) = self.lanes[lane as usize].pop_first()?;
+        self.due.remove(&key);
+        self.running.insert(key.clone(), lane);
+        Some(key)
+    }
+
+    pub fn finish(&mut self, key: Key, again: Option<Instant>) {
+        self.running.remove(&key);
+        if let Some((lane, at)) =
+            self.due.get(&key).copied().or(again.map(|at| (Lane::Routine, at)))
+        {
+            self.add(key, lane, at);
+        }
+    }
+
+    /// How many should have started by `now`.
+    pub fn overdue(&self, now: Instant) -> usize {
+        self.lanes.iter().map(|lane| lane.iter().take_while(|(at, _)| *at <= now).count()).sum()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    fn key(number: usize) -> Key {
+        ("n".into(), format!("{number:04}"))
+    }
+
+    #[test]
+    fn a_change_during_a_run_brings_one_more_run_after_it() {
+        let (mut queue, now) = (Queue::default(), Instant::now());
+        let later = now + Duration::from_secs(9);
+        queue.add(key(1), Lane::Routine, later);
+        assert_eq!((queue.start(now), queue.next_start()), (None, Some(later)));
+        queue.add(key(1), Lane::Urgent, now);
+        assert_eq!(queue.start(now), Some(key(1)));
+
+        (0..3).for_each(|_| queue.add(key(1), Lane::Urgent, now));
+        assert_eq!((queue.start(later), queue.next_start()), (None, None));
+        queue.finish(key(1), Some(later));
+        assert_eq!(queue.start(now), Some(key(1)));
+        queue.finish(key(1), None);
+        assert_eq!(queue.next_start(), None);
+
+        queue.add(key(2), Lane::Routine, later);
+        queue.hasten(now);
+        assert_eq!(queue.start(now), Some(key(2)));
+    }
+
+    #[test]
+    fn a_change_passes_a_backlog_and_a_timer_is_not_starved() {
+        let (mut queue, now) = (Queue::default(), Instant::now());
+        (0..1000).for_each(|number| queue.add(key(number), Lane::Routine, now));
+        assert_eq!(std::iter::from_fn(|| queue.start(now)).count(), ROUTINE_AT_ONCE);
+        assert_eq!((queue.next_start(), queue.overdue(now)), (None, 996));
+
+        (900..1000).for_each(|number| queue.add(key(number), Lane::Urgent, now));
+        assert_eq!(
+            Vec::from_iter(std::iter::from_fn(|| queue.start(now))),
+            [900, 901, 902, 903].map(key)
+        );
+        (0..4).for_each(|number| queue.finish(key(number), None));
+        assert_eq!([queue.start(now), queue.start(now)], [4, 904].map(|number| Some(key(number))));
+    }
+}
