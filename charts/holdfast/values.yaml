@@ -15,6 +15,18 @@ maxDrills: 4
 # The wide rights that a SnapshotController needs.
 manageSnapshotController: false
 
+# Team login for PostgreSQL. These are the flags of `holdfast install`, which docs/teams.md explains.
+teams:
+  url: ""
+  secret: ""
+  interval: 60
+  tokenInfoUrl: ""
+  oidcIssuer: ""
+  oidcAudience: ""
+  tokenUserField: ""
+  # Fields and their values, such as realm: /employees.
+  tokenRequire: {}
+
 # A cluster has one set of each, so a second confined release turns both off. The CRDs outlive the release.
 installCRDs: true
 installPolicies: true

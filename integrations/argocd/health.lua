@@ -83,7 +83,7 @@ elseif is("Progressing", "True") or because("Progressing", "WaitingForBackup", "
   return health("Progressing", "Progressing")
 elseif not is("Healthy", "True") then
   return health("Degraded", "Healthy")
-elseif because("Progressing", "UpToDate", "WaitingForWindow", "WaitingForClients") then
+elseif because("Progressing", "UpToDate", "WaitingForWindow", "WaitingForClients", "TeamsUnavailable") then
   return health("Healthy", "Progressing")
 end
 return health("Degraded", "Progressing")

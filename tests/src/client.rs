@@ -119,6 +119,14 @@ impl Login {
         login
     }
 
+    /// The same login, to another name that the certificate must hold too.
+    pub fn through(&self, host: &str) -> Self {
+        let (own, mut config) = (&self.config, Config::new());
+        config.host(host).ssl_mode(own.get_ssl_mode()).dbname(own.get_dbname().unwrap());
+        config.user(own.get_user().unwrap()).password(own.get_password().unwrap());
+        Login { config, ..self.clone() }
+    }
+
     pub async fn connect(&self) -> Result<Session> {
         Ok(match self.protocol.clone() {
             Protocol::Postgres(Some(tls)) => {

@@ -9,6 +9,7 @@ mod dialect;
 pub mod etcd;
 pub mod faults;
 pub mod gateway;
+pub mod identity;
 mod judge;
 mod sandbox;
 mod server;
@@ -36,6 +37,12 @@ pub async fn eventually<T>(what: &str, mut check: impl AsyncFnMut() -> anyhow::R
         }
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
+}
+
+#[track_caller]
+pub fn assert_fails<T: std::fmt::Debug>(outcome: anyhow::Result<T>, text: &str) {
+    let error = format!("{:#}", outcome.unwrap_err());
+    assert!(error.contains(text), "{error}");
 }
 
 /// Runs a call that blocks, without holding up the judge's writes.

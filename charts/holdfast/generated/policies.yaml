@@ -163,29 +163,69 @@ spec:
       - postgreses
   validations:
   - expression: >-
-      variables.parameters.filter(name,
+      variables.ownParameters.filter(name,
       !name.matches('^[A-Za-z][A-Za-z0-9_.]*$')).size() == 0
-    messageExpression: "'spec.parameters.' + variables.parameters.filter(name, !name.matches('^[A-Za-z][A-Za-z0-9_.]*$'))[0] + \" is not a parameter's name: correct or remove it\""
+    messageExpression: "'spec.parameters.' + variables.ownParameters.filter(name, !name.matches('^[A-Za-z][A-Za-z0-9_.]*$'))[0] + \" is not a parameter's name: correct or remove it\""
   - expression: >-
-      variables.parameters.filter(name, !(type(variables.parameters[name]) in
+      variables.ownParameters.filter(name, !(type(variables.ownParameters[name]) in
       [dyn(string), dyn(int), dyn(double), dyn(bool)])).size() == 0
-    messageExpression: "'spec.parameters.' + variables.parameters.filter(name, !(type(variables.parameters[name]) in [dyn(string), dyn(int), dyn(double), dyn(bool)]))[0] + \" must be a string, a number or a boolean: write a list as one string\""
+    messageExpression: "'spec.parameters.' + variables.ownParameters.filter(name, !(type(variables.ownParameters[name]) in [dyn(string), dyn(int), dyn(double), dyn(bool)]))[0] + \" must be a string, a number or a boolean: write a list as one string\""
   - expression: >-
-      variables.pod.filter(name, !(name in
-      ["affinity","containers","dnsConfig","dnsPolicy","hostAliases","imagePullSecrets","initContainers","nodeSelector","priorityClassName","runtimeClassName","schedulerName","securityContext","terminationGracePeriodSeconds","tolerations","topologySpreadConstraints","volumes"])).size() == 0
-    messageExpression: "'spec.podTemplate.spec.' + variables.pod.filter(name, !(name in [\"affinity\",\"containers\",\"dnsConfig\",\"dnsPolicy\",\"hostAliases\",\"imagePullSecrets\",\"initContainers\",\"nodeSelector\",\"priorityClassName\",\"runtimeClassName\",\"schedulerName\",\"securityContext\",\"terminationGracePeriodSeconds\",\"tolerations\",\"topologySpreadConstraints\",\"volumes\"]))[0] + \" cannot be set: remove it. These can: affinity, containers, dnsConfig, dnsPolicy, hostAliases, imagePullSecrets, initContainers, nodeSelector, priorityClassName, runtimeClassName, schedulerName, securityContext, terminationGracePeriodSeconds, tolerations, topologySpreadConstraints, volumes\""
-  - expression: >-
-      variables.parameters.filter(name,
+      variables.ownParameters.filter(name,
       name.matches("(?i)^(synchronous[-_]commit|synchronous[-_]standby[-_]names)$")).size() == 0
-    messageExpression: "'spec.parameters.' + variables.parameters.filter(name, name.matches(\"(?i)^(synchronous[-_]commit|synchronous[-_]standby[-_]names)$\"))[0] + \" decides what a commit waits for: remove it, and set spec.durability\""
+    messageExpression: "'spec.parameters.' + variables.ownParameters.filter(name, name.matches(\"(?i)^(synchronous[-_]commit|synchronous[-_]standby[-_]names)$\"))[0] + \" decides what a commit waits for: remove it, and set spec.durability\""
   - expression: >-
-      variables.parameters.filter(name,
+      variables.ownParameters.filter(name,
       name.matches("(?i)^(fsync|full[-_]page[-_]writes|wal[-_]log[-_]hints|data[-_]sync[-_]retry|recovery[-_]min[-_]apply[-_]delay)$")).size() == 0
-    messageExpression: "'spec.parameters.' + variables.parameters.filter(name, name.matches(\"(?i)^(fsync|full[-_]page[-_]writes|wal[-_]log[-_]hints|data[-_]sync[-_]retry|recovery[-_]min[-_]apply[-_]delay)$\"))[0] + \" could lose acknowledged writes or stall a failover: remove it\""
+    messageExpression: "'spec.parameters.' + variables.ownParameters.filter(name, name.matches(\"(?i)^(fsync|full[-_]page[-_]writes|wal[-_]log[-_]hints|data[-_]sync[-_]retry|recovery[-_]min[-_]apply[-_]delay)$\"))[0] + \" could lose acknowledged writes or stall a failover: remove it\""
   - expression: >-
-      variables.parameters.filter(name,
+      variables.ownParameters.filter(name,
       name.matches("(?i)^(allow[-_]alter[-_]system|archive[-_]cleanup[-_]command|archive[-_]command|archive[-_]library|archive[-_]mode|config[-_]file|data[-_]directory|external[-_]pid[-_]file|hba[-_]file|hot[-_]standby|ident[-_]file|include|include[-_]dir|include[-_]if[-_]exists|listen[-_]addresses|logging[-_]collector|port|primary[-_]conninfo|primary[-_]slot[-_]name|promote[-_]trigger[-_]file|recovery[-_]end[-_]command|recovery[-_]target|recovery[-_]target[-_]action|recovery[-_]target[-_]inclusive|recovery[-_]target[-_]lsn|recovery[-_]target[-_]name|recovery[-_]target[-_]time|recovery[-_]target[-_]timeline|recovery[-_]target[-_]xid|restart[-_]after[-_]crash|restore[-_]command|ssl|ssl[-_]ca[-_]file|ssl[-_]cert[-_]file|ssl[-_]key[-_]file|unix[-_]socket[-_]directories|unix[-_]socket[-_]group|unix[-_]socket[-_]permissions)$")).size() == 0
-    messageExpression: "'spec.parameters.' + variables.parameters.filter(name, name.matches(\"(?i)^(allow[-_]alter[-_]system|archive[-_]cleanup[-_]command|archive[-_]command|archive[-_]library|archive[-_]mode|config[-_]file|data[-_]directory|external[-_]pid[-_]file|hba[-_]file|hot[-_]standby|ident[-_]file|include|include[-_]dir|include[-_]if[-_]exists|listen[-_]addresses|logging[-_]collector|port|primary[-_]conninfo|primary[-_]slot[-_]name|promote[-_]trigger[-_]file|recovery[-_]end[-_]command|recovery[-_]target|recovery[-_]target[-_]action|recovery[-_]target[-_]inclusive|recovery[-_]target[-_]lsn|recovery[-_]target[-_]name|recovery[-_]target[-_]time|recovery[-_]target[-_]timeline|recovery[-_]target[-_]xid|restart[-_]after[-_]crash|restore[-_]command|ssl|ssl[-_]ca[-_]file|ssl[-_]cert[-_]file|ssl[-_]key[-_]file|unix[-_]socket[-_]directories|unix[-_]socket[-_]group|unix[-_]socket[-_]permissions)$\"))[0] + \" is set by Holdfast, which could not run the server otherwise: remove it\""
+    messageExpression: "'spec.parameters.' + variables.ownParameters.filter(name, name.matches(\"(?i)^(allow[-_]alter[-_]system|archive[-_]cleanup[-_]command|archive[-_]command|archive[-_]library|archive[-_]mode|config[-_]file|data[-_]directory|external[-_]pid[-_]file|hba[-_]file|hot[-_]standby|ident[-_]file|include|include[-_]dir|include[-_]if[-_]exists|listen[-_]addresses|logging[-_]collector|port|primary[-_]conninfo|primary[-_]slot[-_]name|promote[-_]trigger[-_]file|recovery[-_]end[-_]command|recovery[-_]target|recovery[-_]target[-_]action|recovery[-_]target[-_]inclusive|recovery[-_]target[-_]lsn|recovery[-_]target[-_]name|recovery[-_]target[-_]time|recovery[-_]target[-_]timeline|recovery[-_]target[-_]xid|restart[-_]after[-_]crash|restore[-_]command|ssl|ssl[-_]ca[-_]file|ssl[-_]cert[-_]file|ssl[-_]key[-_]file|unix[-_]socket[-_]directories|unix[-_]socket[-_]group|unix[-_]socket[-_]permissions)$\"))[0] + \" is set by Holdfast, which could not run the server otherwise: remove it\""
+  - expression: >-
+      variables.ownPod.filter(name, !(name in
+      ["affinity","containers","dnsConfig","dnsPolicy","hostAliases","imagePullSecrets","initContainers","nodeSelector","priorityClassName","runtimeClassName","schedulerName","securityContext","terminationGracePeriodSeconds","tolerations","topologySpreadConstraints","volumes"])).size() == 0
+    messageExpression: "'spec.podTemplate.spec.' + variables.ownPod.filter(name, !(name in [\"affinity\",\"containers\",\"dnsConfig\",\"dnsPolicy\",\"hostAliases\",\"imagePullSecrets\",\"initContainers\",\"nodeSelector\",\"priorityClassName\",\"runtimeClassName\",\"schedulerName\",\"securityContext\",\"terminationGracePeriodSeconds\",\"tolerations\",\"topologySpreadConstraints\",\"volumes\"]))[0] + \" cannot be set: remove it. These can: affinity, containers, dnsConfig, dnsPolicy, hostAliases, imagePullSecrets, initContainers, nodeSelector, priorityClassName, runtimeClassName, schedulerName, securityContext, terminationGracePeriodSeconds, tolerations, topologySpreadConstraints, volumes\""
+  - expression: >-
+      variables.poolerParameters.filter(name,
+      !name.matches('^[A-Za-z][A-Za-z0-9_.]*$')).size() == 0
+    messageExpression: "'spec.pooler.parameters.' + variables.poolerParameters.filter(name, !name.matches('^[A-Za-z][A-Za-z0-9_.]*$'))[0] + \" is not a parameter's name: correct or remove it\""
+  - expression: >-
+      variables.poolerParameters.filter(name,
+      !(type(variables.poolerParameters[name]) in [dyn(string), dyn(int), dyn(double), dyn(bool)])).size() == 0
+    messageExpression: "'spec.pooler.parameters.' + variables.poolerParameters.filter(name, !(type(variables.poolerParameters[name]) in [dyn(string), dyn(int), dyn(double), dyn(bool)]))[0] + \" must be a string, a number or a boolean: write a list as one string\""
+  - expression: >-
+      variables.poolerParameters.filter(name,
+      name.matches("(?i)^(pool[-_]mode)$")).size() == 0
+    messageExpression: "'spec.pooler.parameters.' + variables.poolerParameters.filter(name, name.matches(\"(?i)^(pool[-_]mode)$\"))[0] + \" follows the field mode: remove it, and set that\""
+  - expression: >-
+      variables.poolerParameters.filter(name,
+      name.matches("(?i)^(admin[-_]users|auth[-_].*|client[-_]tls[-_]ca[-_]file|client[-_]tls[-_]cert[-_]file|client[-_]tls[-_]key[-_]file|conffile|listen[-_]addr|listen[-_]port|logfile|pidfile|server[-_]tls[-_]ca[-_]file|server[-_]tls[-_]cert[-_]file|server[-_]tls[-_]key[-_]file|server[-_]tls[-_]sslmode|unix[-_]socket[-_].*|user)$")).size() == 0
+    messageExpression: "'spec.pooler.parameters.' + variables.poolerParameters.filter(name, name.matches(\"(?i)^(admin[-_]users|auth[-_].*|client[-_]tls[-_]ca[-_]file|client[-_]tls[-_]cert[-_]file|client[-_]tls[-_]key[-_]file|conffile|listen[-_]addr|listen[-_]port|logfile|pidfile|server[-_]tls[-_]ca[-_]file|server[-_]tls[-_]cert[-_]file|server[-_]tls[-_]key[-_]file|server[-_]tls[-_]sslmode|unix[-_]socket[-_].*|user)$\"))[0] + \" is set by Holdfast, which could not run the server otherwise: remove it\""
+  - expression: >-
+      variables.poolerPod.filter(name, !(name in
+      ["affinity","containers","dnsConfig","dnsPolicy","hostAliases","imagePullSecrets","initContainers","nodeSelector","priorityClassName","runtimeClassName","schedulerName","securityContext","terminationGracePeriodSeconds","tolerations","topologySpreadConstraints","volumes"])).size() == 0
+    messageExpression: "'spec.pooler.podTemplate.spec.' + variables.poolerPod.filter(name, !(name in [\"affinity\",\"containers\",\"dnsConfig\",\"dnsPolicy\",\"hostAliases\",\"imagePullSecrets\",\"initContainers\",\"nodeSelector\",\"priorityClassName\",\"runtimeClassName\",\"schedulerName\",\"securityContext\",\"terminationGracePeriodSeconds\",\"tolerations\",\"topologySpreadConstraints\",\"volumes\"]))[0] + \" cannot be set: remove it. These can: affinity, containers, dnsConfig, dnsPolicy, hostAliases, imagePullSecrets, initContainers, nodeSelector, priorityClassName, runtimeClassName, schedulerName, securityContext, terminationGracePeriodSeconds, tolerations, topologySpreadConstraints, volumes\""
+  - expression: >-
+      variables.readPoolerParameters.filter(name,
+      !name.matches('^[A-Za-z][A-Za-z0-9_.]*$')).size() == 0
+    messageExpression: "'spec.readPooler.parameters.' + variables.readPoolerParameters.filter(name, !name.matches('^[A-Za-z][A-Za-z0-9_.]*$'))[0] + \" is not a parameter's name: correct or remove it\""
+  - expression: >-
+      variables.readPoolerParameters.filter(name,
+      !(type(variables.readPoolerParameters[name]) in [dyn(string), dyn(int), dyn(double), dyn(bool)])).size() == 0
+    messageExpression: "'spec.readPooler.parameters.' + variables.readPoolerParameters.filter(name, !(type(variables.readPoolerParameters[name]) in [dyn(string), dyn(int), dyn(double), dyn(bool)]))[0] + \" must be a string, a number or a boolean: write a list as one string\""
+  - expression: >-
+      variables.readPoolerParameters.filter(name,
+      name.matches("(?i)^(pool[-_]mode)$")).size() == 0
+    messageExpression: "'spec.readPooler.parameters.' + variables.readPoolerParameters.filter(name, name.matches(\"(?i)^(pool[-_]mode)$\"))[0] + \" follows the field mode: remove it, and set that\""
+  - expression: >-
+      variables.readPoolerParameters.filter(name,
+      name.matches("(?i)^(admin[-_]users|auth[-_].*|client[-_]tls[-_]ca[-_]file|client[-_]tls[-_]cert[-_]file|client[-_]tls[-_]key[-_]file|conffile|listen[-_]addr|listen[-_]port|logfile|pidfile|server[-_]tls[-_]ca[-_]file|server[-_]tls[-_]cert[-_]file|server[-_]tls[-_]key[-_]file|server[-_]tls[-_]sslmode|unix[-_]socket[-_].*|user)$")).size() == 0
+    messageExpression: "'spec.readPooler.parameters.' + variables.readPoolerParameters.filter(name, name.matches(\"(?i)^(admin[-_]users|auth[-_].*|client[-_]tls[-_]ca[-_]file|client[-_]tls[-_]cert[-_]file|client[-_]tls[-_]key[-_]file|conffile|listen[-_]addr|listen[-_]port|logfile|pidfile|server[-_]tls[-_]ca[-_]file|server[-_]tls[-_]cert[-_]file|server[-_]tls[-_]key[-_]file|server[-_]tls[-_]sslmode|unix[-_]socket[-_].*|user)$\"))[0] + \" is set by Holdfast, which could not run the server otherwise: remove it\""
+  - expression: >-
+      variables.readPoolerPod.filter(name, !(name in
+      ["affinity","containers","dnsConfig","dnsPolicy","hostAliases","imagePullSecrets","initContainers","nodeSelector","priorityClassName","runtimeClassName","schedulerName","securityContext","terminationGracePeriodSeconds","tolerations","topologySpreadConstraints","volumes"])).size() == 0
+    messageExpression: "'spec.readPooler.podTemplate.spec.' + variables.readPoolerPod.filter(name, !(name in [\"affinity\",\"containers\",\"dnsConfig\",\"dnsPolicy\",\"hostAliases\",\"imagePullSecrets\",\"initContainers\",\"nodeSelector\",\"priorityClassName\",\"runtimeClassName\",\"schedulerName\",\"securityContext\",\"terminationGracePeriodSeconds\",\"tolerations\",\"topologySpreadConstraints\",\"volumes\"]))[0] + \" cannot be set: remove it. These can: affinity, containers, dnsConfig, dnsPolicy, hostAliases, imagePullSecrets, initContainers, nodeSelector, priorityClassName, runtimeClassName, schedulerName, securityContext, terminationGracePeriodSeconds, tolerations, topologySpreadConstraints, volumes\""
   - expression: >-
       variables.requests.filter(name, !(type(variables.requests[name]) in
       [dyn(string), dyn(int), dyn(double)]) ||
@@ -201,9 +241,17 @@ spec:
     messageExpression: "'spec.resources.requests.' + variables.requests.filter(name, name in variables.limits && quantity(string(variables.requests[name])).isGreaterThan(quantity(string(variables.limits[name]))))[0] + \" is above its limit: lower it\""
   variables:
   - expression: dyn(object).spec.?parameters.orValue({})
-    name: parameters
+    name: ownParameters
   - expression: dyn(object).spec.?podTemplate.?spec.orValue({})
-    name: pod
+    name: ownPod
+  - expression: dyn(object).spec.?pooler.?parameters.orValue({})
+    name: poolerParameters
+  - expression: dyn(object).spec.?pooler.?podTemplate.?spec.orValue({})
+    name: poolerPod
+  - expression: dyn(object).spec.?readPooler.?parameters.orValue({})
+    name: readPoolerParameters
+  - expression: dyn(object).spec.?readPooler.?podTemplate.?spec.orValue({})
+    name: readPoolerPod
   - expression: dyn(object).spec.?resources.?requests.orValue({})
     name: requests
   - expression: dyn(object).spec.?resources.?limits.orValue({})
@@ -240,29 +288,29 @@ spec:
       - mysqls
   validations:
   - expression: >-
-      variables.parameters.filter(name,
+      variables.ownParameters.filter(name,
       !name.matches('^[A-Za-z][A-Za-z0-9_.-]*$')).size() == 0
-    messageExpression: "'spec.parameters.' + variables.parameters.filter(name, !name.matches('^[A-Za-z][A-Za-z0-9_.-]*$'))[0] + \" is not a parameter's name: correct or remove it\""
+    messageExpression: "'spec.parameters.' + variables.ownParameters.filter(name, !name.matches('^[A-Za-z][A-Za-z0-9_.-]*$'))[0] + \" is not a parameter's name: correct or remove it\""
   - expression: >-
-      variables.parameters.filter(name, !(type(variables.parameters[name]) in
+      variables.ownParameters.filter(name, !(type(variables.ownParameters[name]) in
       [dyn(string), dyn(int), dyn(double), dyn(bool)])).size() == 0
-    messageExpression: "'spec.parameters.' + variables.parameters.filter(name, !(type(variables.parameters[name]) in [dyn(string), dyn(int), dyn(double), dyn(bool)]))[0] + \" must be a string, a number or a boolean: write a list as one string\""
+    messageExpression: "'spec.parameters.' + variables.ownParameters.filter(name, !(type(variables.ownParameters[name]) in [dyn(string), dyn(int), dyn(double), dyn(bool)]))[0] + \" must be a string, a number or a boolean: write a list as one string\""
   - expression: >-
-      variables.pod.filter(name, !(name in
-      ["affinity","containers","dnsConfig","dnsPolicy","hostAliases","imagePullSecrets","initContainers","nodeSelector","priorityClassName","runtimeClassName","schedulerName","securityContext","terminationGracePeriodSeconds","tolerations","topologySpreadConstraints","volumes"])).size() == 0
-    messageExpression: "'spec.podTemplate.spec.' + variables.pod.filter(name, !(name in [\"affinity\",\"containers\",\"dnsConfig\",\"dnsPolicy\",\"hostAliases\",\"imagePullSecrets\",\"initContainers\",\"nodeSelector\",\"priorityClassName\",\"runtimeClassName\",\"schedulerName\",\"securityContext\",\"terminationGracePeriodSeconds\",\"tolerations\",\"topologySpreadConstraints\",\"volumes\"]))[0] + \" cannot be set: remove it. These can: affinity, containers, dnsConfig, dnsPolicy, hostAliases, imagePullSecrets, initContainers, nodeSelector, priorityClassName, runtimeClassName, schedulerName, securityContext, terminationGracePeriodSeconds, tolerations, topologySpreadConstraints, volumes\""
-  - expression: >-
-      variables.parameters.filter(name,
+      variables.ownParameters.filter(name,
       name.matches("(?i)^((loose|skip|disable|enable|maximum)[-_])*(rpl[-_]semi[-_]sync[-_].*|semisync[-_].*)$")).size() == 0
-    messageExpression: "'spec.parameters.' + variables.parameters.filter(name, name.matches(\"(?i)^((loose|skip|disable|enable|maximum)[-_])*(rpl[-_]semi[-_]sync[-_].*|semisync[-_].*)$\"))[0] + \" decides what a commit waits for: remove it, and set spec.durability\""
+    messageExpression: "'spec.parameters.' + variables.ownParameters.filter(name, name.matches(\"(?i)^((loose|skip|disable|enable|maximum)[-_])*(rpl[-_]semi[-_]sync[-_].*|semisync[-_].*)$\"))[0] + \" decides what a commit waits for: remove it, and set spec.durability\""
   - expression: >-
-      variables.parameters.filter(name,
+      variables.ownParameters.filter(name,
       name.matches("(?i)^((loose|skip|disable|enable|maximum)[-_])*(binlog[-_]checksum|binlog[-_]do[-_]db|binlog[-_]encryption|binlog[-_]error[-_]action|binlog[-_]expire[-_]logs[-_].*|binlog[-_]format|binlog[-_]ignore[-_]db|binlog[-_]order[-_]commits|binlog[-_]row[-_]event[-_]max[-_]size|enforce[-_]gtid[-_]consistency|gtid[-_].*|init[-_]replica|init[-_]slave|innodb[-_]doublewrite|innodb[-_]fast[-_]shutdown|innodb[-_]flush[-_]log[-_]at[-_]trx[-_]commit|innodb[-_]flush[-_]method|innodb[-_]force[-_]recovery|innodb[-_]read[-_]only|log[-_]bin|log[-_]bin[-_]index|log[-_]replica[-_]updates|log[-_]slave[-_]updates|max[-_]binlog[-_]dump[-_]events|relay[-_]log.*|replica[-_]exec[-_]mode|replica[-_]preserve[-_]commit[-_]order|replica[-_]skip[-_]errors|replica[-_]start|replicate[-_].*|slave[-_].*|sporadic[-_]binlog[-_]dump[-_]fail|sync[-_]binlog|sync[-_]relay[-_]log|tc[-_]heuristic[-_]recover)$")).size() == 0
-    messageExpression: "'spec.parameters.' + variables.parameters.filter(name, name.matches(\"(?i)^((loose|skip|disable|enable|maximum)[-_])*(binlog[-_]checksum|binlog[-_]do[-_]db|binlog[-_]encryption|binlog[-_]error[-_]action|binlog[-_]expire[-_]logs[-_].*|binlog[-_]format|binlog[-_]ignore[-_]db|binlog[-_]order[-_]commits|binlog[-_]row[-_]event[-_]max[-_]size|enforce[-_]gtid[-_]consistency|gtid[-_].*|init[-_]replica|init[-_]slave|innodb[-_]doublewrite|innodb[-_]fast[-_]shutdown|innodb[-_]flush[-_]log[-_]at[-_]trx[-_]commit|innodb[-_]flush[-_]method|innodb[-_]force[-_]recovery|innodb[-_]read[-_]only|log[-_]bin|log[-_]bin[-_]index|log[-_]replica[-_]updates|log[-_]slave[-_]updates|max[-_]binlog[-_]dump[-_]events|relay[-_]log.*|replica[-_]exec[-_]mode|replica[-_]preserve[-_]commit[-_]order|replica[-_]skip[-_]errors|replica[-_]start|replicate[-_].*|slave[-_].*|sporadic[-_]binlog[-_]dump[-_]fail|sync[-_]binlog|sync[-_]relay[-_]log|tc[-_]heuristic[-_]recover)$\"))[0] + \" could lose acknowledged writes or stall a failover: remove it\""
+    messageExpression: "'spec.parameters.' + variables.ownParameters.filter(name, name.matches(\"(?i)^((loose|skip|disable|enable|maximum)[-_])*(binlog[-_]checksum|binlog[-_]do[-_]db|binlog[-_]encryption|binlog[-_]error[-_]action|binlog[-_]expire[-_]logs[-_].*|binlog[-_]format|binlog[-_]ignore[-_]db|binlog[-_]order[-_]commits|binlog[-_]row[-_]event[-_]max[-_]size|enforce[-_]gtid[-_]consistency|gtid[-_].*|init[-_]replica|init[-_]slave|innodb[-_]doublewrite|innodb[-_]fast[-_]shutdown|innodb[-_]flush[-_]log[-_]at[-_]trx[-_]commit|innodb[-_]flush[-_]method|innodb[-_]force[-_]recovery|innodb[-_]read[-_]only|log[-_]bin|log[-_]bin[-_]index|log[-_]replica[-_]updates|log[-_]slave[-_]updates|max[-_]binlog[-_]dump[-_]events|relay[-_]log.*|replica[-_]exec[-_]mode|replica[-_]preserve[-_]commit[-_]order|replica[-_]skip[-_]errors|replica[-_]start|replicate[-_].*|slave[-_].*|sporadic[-_]binlog[-_]dump[-_]fail|sync[-_]binlog|sync[-_]relay[-_]log|tc[-_]heuristic[-_]recover)$\"))[0] + \" could lose acknowledged writes or stall a failover: remove it\""
   - expression: >-
-      variables.parameters.filter(name,
+      variables.ownParameters.filter(name,
       name.matches("(?i)^((loose|skip|disable|enable|maximum)[-_])*(admin[-_].*|basedir|bind[-_]address|chroot|clone.*|daemonize|datadir|defaults[-_].*|early[-_]plugin[-_]load|grant[-_]tables|group[-_]replication[-_].*|help|init[-_]file|initialize.*|innodb[-_]data[-_]home[-_]dir|innodb[-_]directories|innodb[-_]doublewrite[-_]dir|innodb[-_]log[-_]group[-_]home[-_]dir|innodb[-_]undo[-_]directory|keyring[-_].*|log[-_]error|log[-_]error[-_]services|mysqlx.*|name[-_]resolve|networking|no[-_]defaults|offline[-_]mode|partial[-_]revokes|persisted[-_]globals[-_]load|pid[-_]file|plugin[-_]dir|plugin[-_]load|port|print[-_]defaults|read[-_]only|server[-_]id.*|socket|ssl[-_]ca|ssl[-_]cert|ssl[-_]key|super[-_]read[-_]only|upgrade|user|validate[-_]config|version)$")).size() == 0
-    messageExpression: "'spec.parameters.' + variables.parameters.filter(name, name.matches(\"(?i)^((loose|skip|disable|enable|maximum)[-_])*(admin[-_].*|basedir|bind[-_]address|chroot|clone.*|daemonize|datadir|defaults[-_].*|early[-_]plugin[-_]load|grant[-_]tables|group[-_]replication[-_].*|help|init[-_]file|initialize.*|innodb[-_]data[-_]home[-_]dir|innodb[-_]directories|innodb[-_]doublewrite[-_]dir|innodb[-_]log[-_]group[-_]home[-_]dir|innodb[-_]undo[-_]directory|keyring[-_].*|log[-_]error|log[-_]error[-_]services|mysqlx.*|name[-_]resolve|networking|no[-_]defaults|offline[-_]mode|partial[-_]revokes|persisted[-_]globals[-_]load|pid[-_]file|plugin[-_]dir|plugin[-_]load|port|print[-_]defaults|read[-_]only|server[-_]id.*|socket|ssl[-_]ca|ssl[-_]cert|ssl[-_]key|super[-_]read[-_]only|upgrade|user|validate[-_]config|version)$\"))[0] + \" is set by Holdfast, which could not run the server otherwise: remove it\""
+    messageExpression: "'spec.parameters.' + variables.ownParameters.filter(name, name.matches(\"(?i)^((loose|skip|disable|enable|maximum)[-_])*(admin[-_].*|basedir|bind[-_]address|chroot|clone.*|daemonize|datadir|defaults[-_].*|early[-_]plugin[-_]load|grant[-_]tables|group[-_]replication[-_].*|help|init[-_]file|initialize.*|innodb[-_]data[-_]home[-_]dir|innodb[-_]directories|innodb[-_]doublewrite[-_]dir|innodb[-_]log[-_]group[-_]home[-_]dir|innodb[-_]undo[-_]directory|keyring[-_].*|log[-_]error|log[-_]error[-_]services|mysqlx.*|name[-_]resolve|networking|no[-_]defaults|offline[-_]mode|partial[-_]revokes|persisted[-_]globals[-_]load|pid[-_]file|plugin[-_]dir|plugin[-_]load|port|print[-_]defaults|read[-_]only|server[-_]id.*|socket|ssl[-_]ca|ssl[-_]cert|ssl[-_]key|super[-_]read[-_]only|upgrade|user|validate[-_]config|version)$\"))[0] + \" is set by Holdfast, which could not run the server otherwise: remove it\""
+  - expression: >-
+      variables.ownPod.filter(name, !(name in
+      ["affinity","containers","dnsConfig","dnsPolicy","hostAliases","imagePullSecrets","initContainers","nodeSelector","priorityClassName","runtimeClassName","schedulerName","securityContext","terminationGracePeriodSeconds","tolerations","topologySpreadConstraints","volumes"])).size() == 0
+    messageExpression: "'spec.podTemplate.spec.' + variables.ownPod.filter(name, !(name in [\"affinity\",\"containers\",\"dnsConfig\",\"dnsPolicy\",\"hostAliases\",\"imagePullSecrets\",\"initContainers\",\"nodeSelector\",\"priorityClassName\",\"runtimeClassName\",\"schedulerName\",\"securityContext\",\"terminationGracePeriodSeconds\",\"tolerations\",\"topologySpreadConstraints\",\"volumes\"]))[0] + \" cannot be set: remove it. These can: affinity, containers, dnsConfig, dnsPolicy, hostAliases, imagePullSecrets, initContainers, nodeSelector, priorityClassName, runtimeClassName, schedulerName, securityContext, terminationGracePeriodSeconds, tolerations, topologySpreadConstraints, volumes\""
   - expression: >-
       variables.requests.filter(name, !(type(variables.requests[name]) in
       [dyn(string), dyn(int), dyn(double)]) ||
@@ -278,9 +326,9 @@ spec:
     messageExpression: "'spec.resources.requests.' + variables.requests.filter(name, name in variables.limits && quantity(string(variables.requests[name])).isGreaterThan(quantity(string(variables.limits[name]))))[0] + \" is above its limit: lower it\""
   variables:
   - expression: dyn(object).spec.?parameters.orValue({})
-    name: parameters
+    name: ownParameters
   - expression: dyn(object).spec.?podTemplate.?spec.orValue({})
-    name: pod
+    name: ownPod
   - expression: dyn(object).spec.?resources.?requests.orValue({})
     name: requests
   - expression: dyn(object).spec.?resources.?limits.orValue({})
@@ -317,37 +365,37 @@ spec:
       - etcds
   validations:
   - expression: >-
-      variables.parameters.filter(name,
+      variables.ownParameters.filter(name,
       !name.matches('^[A-Za-z][A-Za-z0-9-]*$')).size() == 0
-    messageExpression: "'spec.parameters.' + variables.parameters.filter(name, !name.matches('^[A-Za-z][A-Za-z0-9-]*$'))[0] + \" is not a parameter's name: correct or remove it\""
+    messageExpression: "'spec.parameters.' + variables.ownParameters.filter(name, !name.matches('^[A-Za-z][A-Za-z0-9-]*$'))[0] + \" is not a parameter's name: correct or remove it\""
   - expression: >-
-      variables.parameters.filter(name, !(type(variables.parameters[name]) in
+      variables.ownParameters.filter(name, !(type(variables.ownParameters[name]) in
       [dyn(string), dyn(int), dyn(double), dyn(bool)])).size() == 0
-    messageExpression: "'spec.parameters.' + variables.parameters.filter(name, !(type(variables.parameters[name]) in [dyn(string), dyn(int), dyn(double), dyn(bool)]))[0] + \" must be a string, a number or a boolean: write a list as one string\""
+    messageExpression: "'spec.parameters.' + variables.ownParameters.filter(name, !(type(variables.ownParameters[name]) in [dyn(string), dyn(int), dyn(double), dyn(bool)]))[0] + \" must be a string, a number or a boolean: write a list as one string\""
   - expression: >-
-      variables.pod.filter(name, !(name in
-      ["affinity","containers","dnsConfig","dnsPolicy","hostAliases","imagePullSecrets","initContainers","nodeSelector","priorityClassName","runtimeClassName","schedulerName","securityContext","terminationGracePeriodSeconds","tolerations","topologySpreadConstraints","volumes"])).size() == 0
-    messageExpression: "'spec.podTemplate.spec.' + variables.pod.filter(name, !(name in [\"affinity\",\"containers\",\"dnsConfig\",\"dnsPolicy\",\"hostAliases\",\"imagePullSecrets\",\"initContainers\",\"nodeSelector\",\"priorityClassName\",\"runtimeClassName\",\"schedulerName\",\"securityContext\",\"terminationGracePeriodSeconds\",\"tolerations\",\"topologySpreadConstraints\",\"volumes\"]))[0] + \" cannot be set: remove it. These can: affinity, containers, dnsConfig, dnsPolicy, hostAliases, imagePullSecrets, initContainers, nodeSelector, priorityClassName, runtimeClassName, schedulerName, securityContext, terminationGracePeriodSeconds, tolerations, topologySpreadConstraints, volumes\""
-  - expression: >-
-      variables.parameters.filter(name,
+      variables.ownParameters.filter(name,
       name.matches("(?i)^(auto[-_]compaction[-_]mode|auto[-_]compaction[-_]retention)$")).size() == 0
-    messageExpression: "'spec.parameters.' + variables.parameters.filter(name, name.matches(\"(?i)^(auto[-_]compaction[-_]mode|auto[-_]compaction[-_]retention)$\"))[0] + \" could compact what has not been archived: remove it, and set spec.keepHistory\""
+    messageExpression: "'spec.parameters.' + variables.ownParameters.filter(name, name.matches(\"(?i)^(auto[-_]compaction[-_]mode|auto[-_]compaction[-_]retention)$\"))[0] + \" could compact what has not been archived: remove it, and set spec.keepHistory\""
   - expression: >-
-      variables.parameters.filter(name,
+      variables.ownParameters.filter(name,
       name.matches("(?i)^(force[-_]new[-_]cluster|unsafe[-_]no[-_]fsync)$")).size() == 0
-    messageExpression: "'spec.parameters.' + variables.parameters.filter(name, name.matches(\"(?i)^(force[-_]new[-_]cluster|unsafe[-_]no[-_]fsync)$\"))[0] + \" could lose acknowledged writes: remove it\""
+    messageExpression: "'spec.parameters.' + variables.ownParameters.filter(name, name.matches(\"(?i)^(force[-_]new[-_]cluster|unsafe[-_]no[-_]fsync)$\"))[0] + \" could lose acknowledged writes: remove it\""
   - expression: >-
-      variables.parameters.filter(name,
+      variables.ownParameters.filter(name,
       name.matches("(?i)^(auto[-_]tls|cert[-_]file|client[-_]cert[-_]allowed[-_]hostname|client[-_]cert[-_]auth|client[-_]cert[-_]file|client[-_]key[-_]file|key[-_]file|trusted[-_]ca[-_]file)$")).size() == 0
-    messageExpression: "'spec.parameters.' + variables.parameters.filter(name, name.matches(\"(?i)^(auto[-_]tls|cert[-_]file|client[-_]cert[-_]allowed[-_]hostname|client[-_]cert[-_]auth|client[-_]cert[-_]file|client[-_]key[-_]file|key[-_]file|trusted[-_]ca[-_]file)$\"))[0] + \" decides how clients connect: remove it, and set spec.tls\""
+    messageExpression: "'spec.parameters.' + variables.ownParameters.filter(name, name.matches(\"(?i)^(auto[-_]tls|cert[-_]file|client[-_]cert[-_]allowed[-_]hostname|client[-_]cert[-_]auth|client[-_]cert[-_]file|client[-_]key[-_]file|key[-_]file|trusted[-_]ca[-_]file)$\"))[0] + \" decides how clients connect: remove it, and set spec.tls\""
   - expression: >-
-      variables.parameters.filter(name,
+      variables.ownParameters.filter(name,
       name.matches("(?i)^(compact[-_]hash[-_]check[-_]time|corrupt[-_]check[-_]time|experimental[-_]compact[-_]hash[-_]check[-_]enabled|experimental[-_]compact[-_]hash[-_]check[-_]time|experimental[-_]corrupt[-_]check[-_]time|experimental[-_]initial[-_]corrupt[-_]check)$")).size() == 0
-    messageExpression: "'spec.parameters.' + variables.parameters.filter(name, name.matches(\"(?i)^(compact[-_]hash[-_]check[-_]time|corrupt[-_]check[-_]time|experimental[-_]compact[-_]hash[-_]check[-_]enabled|experimental[-_]compact[-_]hash[-_]check[-_]time|experimental[-_]corrupt[-_]check[-_]time|experimental[-_]initial[-_]corrupt[-_]check)$\"))[0] + \" stops the whole cluster for one corrupt member, which Holdfast finds and replaces by itself: remove it\""
+    messageExpression: "'spec.parameters.' + variables.ownParameters.filter(name, name.matches(\"(?i)^(compact[-_]hash[-_]check[-_]time|corrupt[-_]check[-_]time|experimental[-_]compact[-_]hash[-_]check[-_]enabled|experimental[-_]compact[-_]hash[-_]check[-_]time|experimental[-_]corrupt[-_]check[-_]time|experimental[-_]initial[-_]corrupt[-_]check)$\"))[0] + \" stops the whole cluster for one corrupt member, which Holdfast finds and replaces by itself: remove it\""
   - expression: >-
-      variables.parameters.filter(name,
+      variables.ownParameters.filter(name,
       name.matches("(?i)^(advertise[-_]client[-_]urls|config[-_]file|data[-_]dir|discovery|discovery[-_]endpoints|discovery[-_]srv|discovery[-_]token|experimental[-_]peer[-_]skip[-_]client[-_]san[-_]verification|h|help|initial[-_]advertise[-_]peer[-_]urls|initial[-_]cluster|initial[-_]cluster[-_]state|initial[-_]cluster[-_]token|listen[-_]client[-_]http[-_]urls|listen[-_]client[-_]urls|listen[-_]peer[-_]urls|log[-_]format|log[-_]outputs|name|peer[-_]auto[-_]tls|peer[-_]cert[-_]allowed[-_]cn|peer[-_]cert[-_]allowed[-_]hostname|peer[-_]cert[-_]file|peer[-_]client[-_]cert[-_]auth|peer[-_]client[-_]cert[-_]file|peer[-_]client[-_]key[-_]file|peer[-_]key[-_]file|peer[-_]skip[-_]client[-_]san[-_]verification|peer[-_]trusted[-_]ca[-_]file|proxy|strict[-_]reconfig[-_]check|version|wal[-_]dir)$")).size() == 0
-    messageExpression: "'spec.parameters.' + variables.parameters.filter(name, name.matches(\"(?i)^(advertise[-_]client[-_]urls|config[-_]file|data[-_]dir|discovery|discovery[-_]endpoints|discovery[-_]srv|discovery[-_]token|experimental[-_]peer[-_]skip[-_]client[-_]san[-_]verification|h|help|initial[-_]advertise[-_]peer[-_]urls|initial[-_]cluster|initial[-_]cluster[-_]state|initial[-_]cluster[-_]token|listen[-_]client[-_]http[-_]urls|listen[-_]client[-_]urls|listen[-_]peer[-_]urls|log[-_]format|log[-_]outputs|name|peer[-_]auto[-_]tls|peer[-_]cert[-_]allowed[-_]cn|peer[-_]cert[-_]allowed[-_]hostname|peer[-_]cert[-_]file|peer[-_]client[-_]cert[-_]auth|peer[-_]client[-_]cert[-_]file|peer[-_]client[-_]key[-_]file|peer[-_]key[-_]file|peer[-_]skip[-_]client[-_]san[-_]verification|peer[-_]trusted[-_]ca[-_]file|proxy|strict[-_]reconfig[-_]check|version|wal[-_]dir)$\"))[0] + \" is set by Holdfast, which could not run the server otherwise: remove it\""
+    messageExpression: "'spec.parameters.' + variables.ownParameters.filter(name, name.matches(\"(?i)^(advertise[-_]client[-_]urls|config[-_]file|data[-_]dir|discovery|discovery[-_]endpoints|discovery[-_]srv|discovery[-_]token|experimental[-_]peer[-_]skip[-_]client[-_]san[-_]verification|h|help|initial[-_]advertise[-_]peer[-_]urls|initial[-_]cluster|initial[-_]cluster[-_]state|initial[-_]cluster[-_]token|listen[-_]client[-_]http[-_]urls|listen[-_]client[-_]urls|listen[-_]peer[-_]urls|log[-_]format|log[-_]outputs|name|peer[-_]auto[-_]tls|peer[-_]cert[-_]allowed[-_]cn|peer[-_]cert[-_]allowed[-_]hostname|peer[-_]cert[-_]file|peer[-_]client[-_]cert[-_]auth|peer[-_]client[-_]cert[-_]file|peer[-_]client[-_]key[-_]file|peer[-_]key[-_]file|peer[-_]skip[-_]client[-_]san[-_]verification|peer[-_]trusted[-_]ca[-_]file|proxy|strict[-_]reconfig[-_]check|version|wal[-_]dir)$\"))[0] + \" is set by Holdfast, which could not run the server otherwise: remove it\""
+  - expression: >-
+      variables.ownPod.filter(name, !(name in
+      ["affinity","containers","dnsConfig","dnsPolicy","hostAliases","imagePullSecrets","initContainers","nodeSelector","priorityClassName","runtimeClassName","schedulerName","securityContext","terminationGracePeriodSeconds","tolerations","topologySpreadConstraints","volumes"])).size() == 0
+    messageExpression: "'spec.podTemplate.spec.' + variables.ownPod.filter(name, !(name in [\"affinity\",\"containers\",\"dnsConfig\",\"dnsPolicy\",\"hostAliases\",\"imagePullSecrets\",\"initContainers\",\"nodeSelector\",\"priorityClassName\",\"runtimeClassName\",\"schedulerName\",\"securityContext\",\"terminationGracePeriodSeconds\",\"tolerations\",\"topologySpreadConstraints\",\"volumes\"]))[0] + \" cannot be set: remove it. These can: affinity, containers, dnsConfig, dnsPolicy, hostAliases, imagePullSecrets, initContainers, nodeSelector, priorityClassName, runtimeClassName, schedulerName, securityContext, terminationGracePeriodSeconds, tolerations, topologySpreadConstraints, volumes\""
   - expression: >-
       variables.requests.filter(name, !(type(variables.requests[name]) in
       [dyn(string), dyn(int), dyn(double)]) ||
@@ -363,9 +411,9 @@ spec:
     messageExpression: "'spec.resources.requests.' + variables.requests.filter(name, name in variables.limits && quantity(string(variables.requests[name])).isGreaterThan(quantity(string(variables.limits[name]))))[0] + \" is above its limit: lower it\""
   variables:
   - expression: dyn(object).spec.?parameters.orValue({})
-    name: parameters
+    name: ownParameters
   - expression: dyn(object).spec.?podTemplate.?spec.orValue({})
-    name: pod
+    name: ownPod
   - expression: dyn(object).spec.?resources.?requests.orValue({})
     name: requests
   - expression: dyn(object).spec.?resources.?limits.orValue({})

@@ -27,3 +27,25 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ .kind }}, name: {{ .name
 subjects:
   - {kind: ServiceAccount, name: holdfast, namespace: {{ quote .home }}}
 {{- end }}
+
+{{/* The operator's flags for the values under teams. The kubelet would expand a single $. */}}
+{{- define "holdfast.teamFlags" }}
+{{- if and .tokenInfoUrl .oidcIssuer }}
+{{- fail "set only one of teams.tokenInfoUrl and teams.oidcIssuer" }}
+{{- else if and (or .url .secret .tokenUserField .tokenRequire) (not (or .tokenInfoUrl .oidcIssuer)) }}
+{{- fail "no token could be checked: set teams.tokenInfoUrl or teams.oidcIssuer" }}
+{{- else if ne (empty .oidcIssuer) (empty .oidcAudience) }}
+{{- fail "set both teams.oidcIssuer and teams.oidcAudience" }}
+{{- else if and .url (not .secret) }}
+{{- fail "set teams.secret to the Secret with the token for teams.url" }}
+{{- end }}
+{{- $flags := list (list "teams-url" .url) (list "teams-secret" .secret) (list "teams-interval" (and .url .interval)) (list "token-info-url" .tokenInfoUrl) (list "oidc-issuer" .oidcIssuer) (list "oidc-audience" .oidcAudience) (list "token-user-field" .tokenUserField) }}
+{{- range $field, $value := .tokenRequire }}
+{{- $flags = append $flags (list "token-require" (printf "%s=%v" $field $value)) }}
+{{- end }}
+{{- range $flags }}
+{{- if last . }}
+- {{ printf "--%s=%v" (first .) (last .) | replace "$" "$$" | toJson }}
+{{- end }}
+{{- end }}
+{{- end }}

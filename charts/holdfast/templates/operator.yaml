@@ -73,6 +73,7 @@ spec:
             {{- with .Values.imagePullSecrets }}
             - --image-pull-secrets={{ join "," . }}
             {{- end }}
+            {{- include "holdfast.teamFlags" .Values.teams | indent 12 }}
             {{- if .Values.manageSnapshotController }}
             - --manage-snapshot-controller
             {{- end }}

@@ -9,6 +9,9 @@
 {{- $everywhere = concat $everywhere $rights.snapshotController }}
 {{- $atHome = concat $atHome $rights.snapshotControllerLease }}
 {{- end }}
+{{- with .Values.teams.secret }}
+{{- $atHome = append $atHome (dict "apiGroups" (list "") "resources" (list "secrets") "resourceNames" (list .) "verbs" (list "get")) }}
+{{- end }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:

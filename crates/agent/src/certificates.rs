@@ -1,9 +1,8 @@
 //! Taking new certificates into use. The kubelet would need a minute to bring them.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use holdfast_api::fingerprint;
 use holdfast_engine::Server;
-use holdfast_net::Keyring;
 
 use crate::Agent;
 use crate::chores::repeat;
@@ -26,13 +25,7 @@ impl Installed {
     async fn follow<P: Protocol>(&mut self, agent: &Agent<P>) -> Result<()> {
         let wanted = agent.read(|world| world.config.certificates.clone());
         if wanted != self.revision && wanted != self.asked_for {
-            let secret = agent.cluster.secret(&agent.names().tls_secret()).await?;
-            let keys = Keyring::read(|key| {
-                let pem =
-                    secret.get(key).with_context(|| format!("the certificates lack {key}"))?;
-                Ok(String::from_utf8(pem.clone())?)
-            })?;
-            keys.own.client_tls().and(keys.served().client_tls())?;
+            let keys = agent.cluster.keyring().await?;
             agent.identity.send_replace(keys.own.clone());
             agent.server.use_keys(keys.clone()).await?;
             agent.measures.lock().note_keys(&keys);

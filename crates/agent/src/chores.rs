@@ -71,7 +71,12 @@ impl Parameters {
         let (is_own, proven) = (proven.is_some(), proven.unwrap_or(config.proven_parameters));
         // A claim may not have grown as asked, and a folder of the node has no limit of its own.
         let volume_bytes = config.volume_bytes.min(files::room(Path::new(path::VOLUME))?.capacity);
-        let wanted = Settings { parameters: config.parameters, volume_bytes };
+        let wanted = Settings {
+            parameters: config.parameters,
+            volume_bytes,
+            initdb: config.initdb,
+            admission: config.admission,
+        };
         if self.wanted.as_ref() != Some(&wanted) {
             let last_good = if self.wanted.is_some() { self.given.clone() } else { proven.clone() };
             self.refusal =
@@ -104,7 +109,7 @@ impl Parameters {
     }
 
     async fn give<P: Protocol>(&mut self, agent: &Agent<P>, wanted: &Settings) -> Result<()> {
-        let settings = |parameters| Settings { parameters, volume_bytes: wanted.volume_bytes };
+        let settings = |parameters| Settings { parameters, ..wanted.clone() };
         if agent.server.configure(&settings(self.given.clone())).await.is_ok() {
             return Ok(());
         }

@@ -11,6 +11,7 @@ use holdfast_api::instance::{self, Board, Config, Report};
 use holdfast_api::names::{Names, key, path};
 use holdfast_api::record::Record;
 use holdfast_engine::files;
+use holdfast_net::Keyring;
 use holdfast_plan::founding::Stored;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret, Service};
@@ -20,9 +21,9 @@ use kube::{Api, Client, ResourceExt};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use crate::Agent;
 use crate::protocol::{Nature, Protocol};
 use crate::world::World;
-use crate::{Agent, Options};
 
 const DEADLINE: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(500);
@@ -37,15 +38,15 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub fn connect(options: &Options) -> Result<Self> {
+    pub fn connect(namespace: &str, database: &str) -> Result<Self> {
         let mut config = kube::Config::incluster()?;
         config.default_retry = false;
         let client = Client::try_from(config)?;
         Ok(Cluster {
-            maps: Api::namespaced(client.clone(), &options.namespace),
-            services: Api::namespaced(client.clone(), &options.namespace),
-            secrets: Api::namespaced(client, &options.namespace),
-            database: options.database.clone(),
+            maps: Api::namespaced(client.clone(), namespace),
+            services: Api::namespaced(client.clone(), namespace),
+            secrets: Api::namespaced(client, namespace),
+            database: database.into(),
         })
     }
 
@@ -75,6 +76,35 @@ impl Cluster {
             .map(Board::read)
             .unwrap_or_default()
             .without_expired_request(Timestamp::now())
+    }
+
+    /// Passes on each config, and each state of the record's ConfigMap.
+    pub async fn follow(
+        &self,
+        mut new_config: impl FnMut(Config),
+        mut new_record: impl FnMut(Option<&ConfigMap>),
+    ) {
+        let config = watch(self.maps.clone(), self.names().config(), |map| {
+            if let Some((config, map)) =
+                map.and_then(|map| Some((instance::decode(&map, key::CONFIG)?, map)))
+            {
+                remember(&map);
+                new_config(config);
+            }
+        });
+        let record =
+            watch(self.maps.clone(), self.names().record(), |map| new_record(map.as_ref()));
+        tokio::join!(config, record);
+    }
+
+    /// The database's certificates, checked.
+    pub async fn keyring(&self) -> Result<Keyring> {
+        let secret = self.secret(&self.names().tls_secret()).await?;
+        let keys = Keyring::read(|key| {
+            let pem = secret.get(key).with_context(|| format!("the certificates lack {key}"))?;
+            Ok(String::from_utf8(pem.clone())?)
+        })?;
+        keys.own.client_tls().and(keys.served().client_tls()).map(|_| keys)
     }
 
     /// The operator grants the right to a Secret just before it is needed, so a refusal may pass.
@@ -112,7 +142,7 @@ fn copy_of(name: &str) -> PathBuf {
     Path::new(path::RUN).join(format!("{name}.json"))
 }
 
-fn remember(map: &ConfigMap) {
+pub fn remember(map: &ConfigMap) {
     if let Err(error) = serde_json::to_vec(map)
         .map_err(Into::into)
         .and_then(|json| files::replace(&copy_of(&map.name_any()), json))
@@ -127,17 +157,10 @@ fn recall(name: &str) -> Option<ConfigMap> {
 
 /// Keeps the world's config and record current.
 pub async fn observe<P: Protocol>(agent: &Agent<P>) {
-    let (cluster, names) = (&agent.cluster, agent.names());
-    let config = watch(cluster.maps.clone(), names.config(), |map| {
-        if let Some((config, map)) =
-            map.and_then(|map| Some((instance::decode(&map, key::CONFIG)?, map)))
-        {
-            remember(&map);
-            agent.update(|world| world.config = config);
-        }
-    });
-    let record =
-        watch(cluster.maps.clone(), names.record(), |map| absorb(agent, map.as_ref(), None));
+    let watches = agent.cluster.follow(
+        |config| agent.update(|world| world.config = config),
+        |map| absorb(agent, map, None),
+    );
     // A watch says nothing of its own death, so an agent in any doubt asks.
     let in_doubt = |world: &World<P>| {
         world.stored != Stored::Current
@@ -152,7 +175,7 @@ pub async fn observe<P: Protocol>(agent: &Agent<P>) {
             agent.until(|world| in_doubt(world).then_some(())).await;
         }
     };
-    tokio::join!(config, record, poll);
+    tokio::join!(watches, poll);
 }
 
 pub async fn watch<K>(api: Api<K>, name: String, mut seen: impl FnMut(Option<K>))

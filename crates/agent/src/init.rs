@@ -1,8 +1,17 @@
-//! What a container's first process owes it: reaping orphans.
+//! What a container's first process owes it: reaping orphans, and stopping when told.
 
 use anyhow::Result;
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use tokio::signal::unix::{SignalKind, signal};
+
+/// Resolves once the pod is told to stop.
+pub fn stop_signals() -> Result<impl Future<Output = ()> + Unpin> {
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(Box::pin(async move {
+        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+    }))
+}
 
 /// Runs `work` on another thread, while this one reaps.
 ///

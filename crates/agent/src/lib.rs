@@ -19,6 +19,7 @@ mod failover;
 mod init;
 mod metrics;
 mod peers;
+pub mod pooler;
 mod probe;
 mod protocol;
 mod raft;
@@ -26,6 +27,7 @@ mod report;
 mod repository;
 mod seed;
 mod snapshots;
+mod tokens;
 mod volume;
 mod world;
 
@@ -36,7 +38,6 @@ use anyhow::Result;
 use holdfast_api::etcd::TlsMode;
 use holdfast_api::record::Ordinal;
 use holdfast_engine::etcd::Member;
-use tokio::signal::unix::{SignalKind, signal};
 
 use agent::Agent;
 use cluster::Cluster;
@@ -77,28 +78,24 @@ pub struct Options {
 /// Runs until the pod is told to stop. Call it on the process's main thread.
 pub fn run(options: Options) -> Result<()> {
     init::run_and_reap(async move || {
-        let mut terminate = signal(SignalKind::terminate())?;
-        let mut interrupt = signal(SignalKind::interrupt())?;
-        let mut told_to_stop = async || {
-            tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
-        };
-        let cluster = Cluster::connect(&options)?;
+        let mut told_to_stop = init::stop_signals()?;
+        let cluster = Cluster::connect(&options.namespace, &options.database)?;
         let config = tokio::select! {
             config = cluster.first_config() => config,
-            () = told_to_stop() => return Ok(()),
+            () = &mut told_to_stop => return Ok(()),
         };
         match holdfast_engine::relational(config.kind) {
             Some(engine) => {
                 let agent = Agent::<failover::Failover>::new(options, cluster, config, |home| {
                     engine.replicated(home)
                 })?;
-                work(&agent, told_to_stop()).await
+                work(&agent, told_to_stop).await
             }
             None => {
                 let agent = Agent::<raft::Raft>::new(options, cluster, config, |home| {
                     Member::new(home).map(Arc::new)
                 })?;
-                work(&agent, told_to_stop()).await
+                work(&agent, told_to_stop).await
             }
         }
     })
@@ -124,6 +121,7 @@ async fn work<P: Protocol>(
         () = P::attend(agent) => Ok(()),
         () = chores::configure(agent) => Ok(()),
         () = certificates::run(agent) => Ok(()),
+        () = tokens::run(agent) => Ok(()),
         () = disk::run(agent) => Ok(()),
         () = metrics::follow(agent) => Ok(()),
         () = backups::run(agent) => Ok(()),

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use axum::extract::{Query, State};
-use axum::{Json, Router, routing};
+use axum::{Json, routing};
 use holdfast_api::names::port;
 use holdfast_api::record::{Ordinal, Position, Record};
 use holdfast_net::INTERNAL_NAME;
@@ -57,13 +57,36 @@ pub async fn serve<P: Protocol>(agent: &Arc<Agent<P>>) -> Result<()> {
         let (sequence, heartbeat) = agent.heartbeat.borrow().clone();
         Json((sequence, Heartbeat { applied: agent.read(P::applied), ..heartbeat }))
     };
-    let routes = Router::new().route(PATH, routing::get(answer)).with_state(agent.clone());
+    let routes = P::routes().route(PATH, routing::get(answer)).with_state(agent.clone());
     holdfast_net::serve_changing(&agent.identity, holdfast_net::listen(port::PEERS)?, routes).await
+}
+
+/// One task for each instance, at its address.
+#[derive(Default)]
+pub struct Listeners(BTreeMap<(Ordinal, IpAddr), JoinHandle<()>>);
+
+impl Listeners {
+    /// `sorted` are instances.
+    pub fn are(&self, sorted: &[(Ordinal, IpAddr)]) -> bool {
+        self.0.keys().eq(sorted)
+    }
+
+    pub fn keep<F>(&mut self, wanted: Vec<(Ordinal, IpAddr)>, listen: impl Fn(Ordinal, IpAddr) -> F)
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        self.0.extract_if(.., |peer, _| !wanted.contains(peer)).for_each(|(_, task)| task.abort());
+        for (ordinal, address) in wanted {
+            self.0
+                .entry((ordinal, address))
+                .or_insert_with(|| tokio::spawn(listen(ordinal, address)));
+        }
+    }
 }
 
 /// Keeps one task listening to each peer, at the address that it last reported.
 pub async fn listen<P: Protocol>(agent: &Arc<Agent<P>>) {
-    let mut tasks: BTreeMap<(Ordinal, IpAddr), JoinHandle<()>> = BTreeMap::new();
+    let mut tasks = Listeners::default();
     loop {
         let changed = agent.until(|world| {
             let others =
@@ -75,17 +98,12 @@ pub async fn listen<P: Protocol>(agent: &Arc<Agent<P>>) {
             let kept = |(ordinal, _): &(Ordinal, IpAddr)| {
                 world.config.peers.contains(ordinal) && world.address_of(*ordinal).is_none()
             };
-            let mut wanted: Vec<_> = tasks.keys().copied().filter(kept).chain(wanted).collect();
+            let mut wanted: Vec<_> = tasks.0.keys().copied().filter(kept).chain(wanted).collect();
             wanted.sort_unstable();
-            (!wanted.iter().eq(tasks.keys())).then_some(wanted)
+            (!tasks.are(&wanted)).then_some(wanted)
         });
         let wanted = changed.await;
-        tasks.extract_if(.., |peer, _| !wanted.contains(peer)).for_each(|(_, task)| task.abort());
-        for (ordinal, address) in wanted {
-            tasks
-                .entry((ordinal, address))
-                .or_insert_with(|| tokio::spawn(listen_to(agent.clone(), ordinal, address)));
-        }
+        tasks.keep(wanted, |ordinal, address| listen_to(agent.clone(), ordinal, address));
     }
 }
 

@@ -38,6 +38,10 @@ pub trait Protocol: Default + Send + 'static {
     async fn attempt(agent: &Arc<Agent<Self>>, step: &Self::Step) -> Result<()>;
     /// Watches the server, and does the upkeep that needs no plan.
     async fn attend(agent: &Arc<Agent<Self>>);
+    /// What it answers on the peers' port, beside heartbeats.
+    fn routes() -> axum::Router<Arc<Agent<Self>>> {
+        axum::Router::new()
+    }
 
     /// The server must be killed before anything else is done.
     fn is_deposed(_world: &World<Self>) -> bool {

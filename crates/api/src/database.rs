@@ -99,8 +99,9 @@ impl Kind {
     /// Removes from a spec what holds only for the database of that name, or only for now.
     pub fn leave_out_of_copy(self, spec: &mut serde_json::Value) {
         let certificate = (self != Kind::Etcd).then_some("tls");
-        let fields =
-            ["service", "readService", "paused", "hibernated"].into_iter().chain(certificate);
+        let fields = ["service", "readService", "pooler", "readPooler", "paused", "hibernated"]
+            .into_iter()
+            .chain(certificate);
         if let Some(spec) = spec.as_object_mut() {
             fields.for_each(|field| drop(spec.remove(field)));
         }
@@ -108,6 +109,16 @@ impl Kind {
 
     /// Says which parameter cannot be used, if any.
     pub fn check_parameters(self, parameters: &BTreeMap<String, Scalar>) -> Result<(), String> {
+        self.check_against(self.reserved_parameters(), "spec", parameters)
+    }
+
+    /// The same for the `parameters` under `field`.
+    pub(crate) fn check_against(
+        self,
+        reserved: &[Reserved],
+        field: &str,
+        parameters: &BTreeMap<String, Scalar>,
+    ) -> Result<(), String> {
         for (name, value) in parameters {
             let allowed = |letter: char| {
                 letter.is_ascii_alphanumeric() || self.parameter_punctuation().contains(letter)
@@ -116,16 +127,14 @@ impl Kind {
                 || !name.chars().all(allowed)
             {
                 return Err(format!(
-                    "spec.parameters: `{name}` is not a parameter's name: correct or remove it"
+                    "{field}.parameters: `{name}` is not a parameter's name: correct or remove it"
                 ));
             }
             if value.to_string().contains('\0') {
-                return Err(format!("spec.parameters.{name} holds a NUL character: remove it"));
+                return Err(format!("{field}.parameters.{name} holds a NUL character: remove it"));
             }
-            if let Some(reserved) =
-                self.reserved_parameters().iter().find(|one| one.covers(self, name))
-            {
-                return Err(format!("spec.parameters.{name} {}", reserved.why));
+            if let Some(reserved) = reserved.iter().find(|one| one.covers(self, name)) {
+                return Err(format!("{field}.parameters.{name} {}", reserved.why));
             }
         }
         Ok(())

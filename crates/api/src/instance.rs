@@ -10,10 +10,12 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::access::Roster;
+use crate::access::admission::Admission;
 use crate::archive::Recovery;
 use crate::backup::Stored;
 use crate::database::{Kind, Progress};
 use crate::names::key;
+use crate::postgres::Initdb;
 use crate::record::{self, Epoch, Expiry, Member, Ordinal, Record, Request};
 use crate::replication::Mode;
 use crate::repository::Location;
@@ -43,6 +45,10 @@ pub struct Config {
     pub keep_history_millis: Option<u64>,
     pub volume_bytes: u64,
     pub parameters: BTreeMap<String, String>,
+    #[serde(default)]
+    pub initdb: Initdb,
+    #[serde(default)]
+    pub admission: Admission,
     #[serde(default)]
     pub roster: Roster,
     /// Changes whenever the roster or a password does.

@@ -14,6 +14,7 @@ pub mod maintenance;
 pub mod mysql;
 pub mod names;
 pub mod pod_template;
+pub mod pooler;
 pub mod postgres;
 pub mod quantity;
 pub mod record;

@@ -4,7 +4,8 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::access::{AccessSpec, SecretKey};
+use crate::access::SecretKey;
+use crate::access::mysql::AccessSpec;
 use crate::database::{DatabaseSpec, DatabaseStatus, Reserved};
 use crate::replication::ReplicationSpec;
 

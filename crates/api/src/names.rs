@@ -15,6 +15,8 @@ pub mod label {
     pub const ROLE: &str = "holdfast.dev/role";
     /// On an etcd member's pod: the database whose volumes it runs on.
     pub const PEERS: &str = "holdfast.dev/peers";
+    /// On a pooler's pod: the name of its Deployment and its Service.
+    pub const POOLER: &str = "holdfast.dev/pooler";
     /// On a claim that an in-place restore has set aside.
     pub const KEPT: &str = "holdfast.dev/kept";
 }
@@ -40,6 +42,7 @@ pub mod annotation {
     /// On a claim that stands by while the others are replaced.
     pub const TEMPORARY: &str = "holdfast.dev/temporary";
     /// On `NAME-tls`: when its authorities or its own certificate last changed.
+    /// On a user's Secret: when its password was last rotated.
     pub const CHANGED_AT: &str = "holdfast.dev/changed-at";
 }
 
@@ -97,6 +100,8 @@ pub mod port {
     pub const PEERS: u16 = 8470;
     /// Probes and metrics, which hand out no data.
     pub const PROBES: u16 = 8471;
+    /// On loopback: where PostgreSQL asks its agent about a token.
+    pub const TOKENS: u16 = 8472;
 }
 
 pub const CONTAINER: &str = "database";
@@ -128,6 +133,11 @@ impl Names<'_> {
         format!("{}-ro", self.0)
     }
 
+    /// The pooler of the primary, and that of the replicas.
+    pub fn poolers(self) -> [String; 2] {
+        ["pooler", "pooler-ro"].map(|suffix| format!("{}-{suffix}", self.0))
+    }
+
     pub fn client_service(self) -> String {
         format!("{}-client", self.0)
     }
@@ -141,12 +151,22 @@ impl Names<'_> {
         format!("{}-app", self.0)
     }
 
-    /// The Secret of one of its users.
+    /// The Secret of one of its users. A name that no object can have is told apart by a hash.
     pub fn login_secret(self, user: &str) -> String {
-        match user {
-            crate::access::APP => self.app_secret(),
-            _ => format!("{}-user-{}", self.0, user.replace('_', "-")),
+        let dashed = user.replace('_', "-");
+        let fits = |letter: char| matches!(letter, 'a'..='z' | '0'..='9' | '-');
+        if user == crate::access::APP {
+            return self.app_secret();
         }
+        if dashed.chars().all(fits) && !dashed.is_empty() && !dashed.ends_with('-') {
+            return format!("{}-user-{dashed}", self.0);
+        }
+        let lowered = dashed.to_ascii_lowercase();
+        let words = lowered
+            .split(|letter: char| !letter.is_ascii_alphanumeric())
+            .filter(|word| !word.is_empty());
+        let stem = Vec::from_iter([self.0, "user"].into_iter().chain(words)).join("-");
+        format!("{stem}.{:.8}", crate::fingerprint(user))
     }
 
     pub fn authority_secret(self) -> String {
@@ -187,6 +207,21 @@ pub fn repository_server(repository: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn every_user_has_a_secret_of_its_own() {
+        let secrets =
+            ["shop_owner", "O'Neil $x", "ö", "a_"].map(|user| Names("db").login_secret(user));
+        assert_eq!(
+            secrets,
+            [
+                "db-user-shop-owner",
+                "db-user-o-neil-x.79020380",
+                "db-user.6dbd11fd",
+                "db-user-a.571fb0e3"
+            ]
+        );
+    }
 
     #[test]
     fn only_a_databases_own_instances_have_an_ordinal() {

@@ -81,9 +81,10 @@ impl Metadata {
 
 impl PodTemplate {
     /// Refuses what a pod must not have. Whether the rest is valid is for the API server to say.
-    pub fn check(&self) -> Result<(), String> {
-        self.metadata.check("spec.podTemplate.metadata")?;
-        self.check_spec().map_err(|why| format!("spec.podTemplate.spec.{why}"))
+    /// `within` is the field that it stands under.
+    pub fn check(&self, within: &str) -> Result<(), String> {
+        self.metadata.check(&format!("{within}.podTemplate.metadata"))?;
+        self.check_spec().map_err(|why| format!("{within}.podTemplate.spec.{why}"))
     }
 
     fn check_spec(&self) -> Result<(), String> {
@@ -184,7 +185,7 @@ mod tests {
     use super::*;
 
     fn check(template: Value) -> Result<(), String> {
-        serde_json::from_value::<PodTemplate>(template).unwrap().check()
+        serde_json::from_value::<PodTemplate>(template).unwrap().check("spec")
     }
 
     #[test]

@@ -4,7 +4,10 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::access::admission::HostRule;
+use crate::access::postgres::AccessSpec;
 use crate::database::{DatabaseSpec, DatabaseStatus, Reserved};
+use crate::pooler::Pooler;
 use crate::replication::ReplicationSpec;
 
 /// The database to run.
@@ -19,6 +22,7 @@ use crate::replication::ReplicationSpec;
     status = "DatabaseStatus",
     doc = "A PostgreSQL database: one primary and its streaming replicas.",
     validation = Rule::new(crate::database::NAME_RULE).message(crate::database::NAME_MEND),
+    validation = Rule::new(INITDB_RULE).message("spec.initdb cannot change once there is data: take the change back"),
     printcolumn = r#"{"name":"Ready","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#,
     printcolumn = r#"{"name":"Up","type":"integer","jsonPath":".status.readyInstances"}"#,
     printcolumn = r#"{"name":"Instances","type":"integer","jsonPath":".spec.instances"}"#,
@@ -31,6 +35,11 @@ use crate::replication::ReplicationSpec;
 )]
 #[schemars(extend("x-kubernetes-validations" = [
     crate::replication::strict_rule(),
+    {
+        "rule": "!has(self.readPooler) || self.instances > 1",
+        "fieldPath": ".readPooler",
+        "message": "it needs a replica: set instances to 2 or more, or remove it",
+    },
     {
         "rule": "!string(self.version).matches('^([0-9]|1[0-4])([.-]|$)')",
         "fieldPath": ".version",
@@ -47,12 +56,60 @@ use crate::replication::ReplicationSpec;
         "message": "the major version cannot change: create a new database, and copy the data with pg_dump",
     },
 ]))]
+#[serde(rename_all = "camelCase")]
 pub struct PostgresSpec {
     #[serde(flatten)]
     pub database: DatabaseSpec,
     #[serde(flatten)]
     pub replication: ReplicationSpec,
+    #[serde(flatten)]
+    pub access: AccessSpec,
+    /// Rules of pg_hba.conf. The first that matches decides, and after them, any user may sign in over TLS.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 100))]
+    pub pg_hba: Vec<HostRule>,
+    /// The encoding and the locale of a database that starts empty. They cannot change.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub initdb: Option<Initdb>,
+    /// PgBouncer in front of the primary, as the Service NAME-pooler.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pooler: Option<Pooler>,
+    /// PgBouncer in front of the replicas, as the Service NAME-pooler-ro.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub read_pooler: Option<Pooler>,
 }
+
+const INITDB_RULE: &str = "!has(oldSelf.status) || !has(oldSelf.status.primary) || \
+     (has(self.spec.initdb) ? has(oldSelf.spec.initdb) && self.spec.initdb == oldSelf.spec.initdb : !has(oldSelf.spec.initdb))";
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Initdb {
+    /// Default: UTF8.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<LocaleName>")]
+    pub encoding: Option<String>,
+    /// A locale that the image has, such as C. Default: the image's own, en_US.utf8.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<LocaleName>")]
+    pub locale: Option<String>,
+    /// Another one for sorting.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<LocaleName>")]
+    pub collate: Option<String>,
+    /// Another one for what is a letter, and its case.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<LocaleName>")]
+    pub ctype: Option<String>,
+    /// Sorts by this ICU locale, such as de-DE, in place of the C library's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<LocaleName>")]
+    pub icu_locale: Option<String>,
+}
+
+#[derive(JsonSchema)]
+#[schemars(inline, description = "", extend("maxLength" = 100, "pattern" = "^[A-Za-z][-A-Za-z0-9_.@=;]*$"))]
+pub struct LocaleName(pub String);
 
 pub(crate) const RESERVED: &[Reserved] = &[
     Reserved {

@@ -18,9 +18,11 @@ use std::time::Duration;
 use anyhow::Result;
 use async_trait::async_trait;
 use holdfast_api::access::Roster;
+use holdfast_api::access::admission::Admission;
 use holdfast_api::database::Kind;
 use holdfast_api::etcd::TlsMode;
 use holdfast_api::instance::{Pressure, Restart};
+use holdfast_api::postgres::Initdb;
 use holdfast_api::record::{Epoch, Member, Ordinal, Position, Quorum};
 use holdfast_api::restore::Goal;
 use holdfast_net::{Identity, Keyring};
@@ -31,6 +33,9 @@ use parking_lot::Mutex;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 pub use log::{Log, lay_out, plan, unpack};
+pub use postgres::hba::BIND_PREFIX;
+pub use postgres::pgbouncer::PgBouncer;
+pub use process::Pause;
 
 pub fn engine(kind: Kind) -> &'static dyn Engine {
     match kind {
@@ -162,6 +167,9 @@ pub type Passwords = BTreeMap<String, String>;
 pub struct Settings {
     pub parameters: BTreeMap<String, String>,
     pub volume_bytes: u64,
+    /// These two are PostgreSQL's.
+    pub initdb: Initdb,
+    pub admission: Admission,
 }
 
 /// One database server, its process and its files.

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
-use holdfast_agent::{drill, errands, external};
+use holdfast_agent::{drill, errands, external, pooler};
 use serde_json::from_str;
 
 /// Runs databases on Kubernetes. Linked as `kubectl-holdfast`, it is also `kubectl holdfast`.
@@ -36,6 +36,8 @@ enum Command {
 enum Agent {
     /// Supervise one instance of a database
     Run(holdfast_agent::Options),
+    /// Supervise one PgBouncer
+    Pool(pooler::Options),
     /// Copy this binary into a pod's shared volume
     Copy { target: PathBuf },
     /// Serve this pod's volume as a repository
@@ -91,6 +93,7 @@ fn run(Arguments { global, command }: Arguments) -> Result<()> {
         Command::Cli(command) => block_on(cli::run(global, command)),
         Command::Operator(options) => block_on(holdfast_operator::run(options)),
         Command::Agent(Agent::Run(options)) => holdfast_agent::run(options),
+        Command::Agent(Agent::Pool(options)) => pooler::run(options),
         Command::Agent(Agent::Copy { target }) => {
             let partial = target.with_extension("partial");
             std::fs::copy(std::env::current_exe()?, &partial)?;

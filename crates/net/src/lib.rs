@@ -6,6 +6,7 @@ mod keyring;
 mod loopback;
 pub mod metrics;
 mod mutual;
+pub mod web;
 
 pub use authority::Authority;
 pub use keyring::Keyring;

@@ -23,6 +23,7 @@ mod server_pod;
 mod settings;
 mod snapshot_controller;
 mod snapshots;
+mod teams;
 
 use std::sync::Arc;
 
@@ -59,6 +60,7 @@ struct Context {
     settings: Settings,
     controllers: Controllers,
     running: backup::Running,
+    teams: teams::Directory,
     /// Held from counting what runs until one more is recorded as running.
     admitting: tokio::sync::Mutex<()>,
 }
@@ -89,6 +91,7 @@ impl Operator {
             namespace: options.lease_namespace,
             controllers: Controllers::new(),
             running: backup::Running::default(),
+            teams: teams::Directory::default(),
             admitting: tokio::sync::Mutex::new(()),
         });
         Operator { context, leadership }

@@ -225,6 +225,11 @@ pub fn merge(base: &mut Value, more: &Value) {
     }
 }
 
+/// For an argument or a variable of a container, in which the kubelet would expand `$(NAME)`.
+pub fn verbatim(text: &str) -> String {
+    text.replace('$', "$$")
+}
+
 pub fn from_field(name: &str, field: &str) -> Value {
     json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}})
 }

@@ -1,8 +1,11 @@
 //! What `holdfast install` passes on to the operator.
 
 use holdfast_api::database::Kind;
-use holdfast_api::snapshot_controller::DEFAULT_IMAGE;
+use holdfast_api::{pooler, snapshot_controller};
 use serde_json::{Value, json};
+
+use crate::objects;
+use crate::teams::TeamSettings;
 
 #[derive(Clone, clap::Args)]
 pub struct Settings {
@@ -24,9 +27,11 @@ pub struct Settings {
     /// Pull every image with these Secrets, which each namespace must have
     #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = parse_name)]
     pub image_pull_secrets: Vec<String>,
+    #[command(flatten)]
+    pub teams: TeamSettings,
 }
 
-fn parse_name(text: &str) -> Result<String, &'static str> {
+pub(crate) fn parse_name(text: &str) -> Result<String, &'static str> {
     let allowed = |letter: char| matches!(letter, 'a'..='z' | '0'..='9' | '-' | '.');
     let name = text.trim();
     let is_name = name.starts_with(char::is_alphanumeric) && name.chars().all(allowed);
@@ -57,7 +62,11 @@ impl Settings {
         let flags = values.filter(|(_, value)| !value.is_empty());
         let manages =
             self.manage_snapshot_controller.then(|| "--manage-snapshot-controller".into());
-        flags.map(|(flag, value)| format!("--{flag}={value}")).chain(manages).collect()
+        let flags = flags.chain(self.teams.flags());
+        flags
+            .map(|(flag, value)| objects::verbatim(&format!("--{flag}={value}")))
+            .chain(manages)
+            .collect()
     }
 
     /// Fits the spec of a new pod to this cluster. Status and backups keep the images' usual names,
@@ -74,14 +83,17 @@ impl Settings {
         }
         if !self.image_pull_secrets.is_empty() {
             let secrets = self.image_pull_secrets.iter().map(|name| json!({"name": name}));
-            crate::objects::merge(spec, &json!({"imagePullSecrets": Vec::from_iter(secrets)}));
+            objects::merge(spec, &json!({"imagePullSecrets": Vec::from_iter(secrets)}));
         }
     }
 
     fn mirrored(&self, image: &str) -> Option<String> {
         let repository = |image: &str| image.split([':', '@']).next().map(str::to_owned);
         let engines = Kind::ALL.map(|kind| holdfast_engine::engine(kind).official_image(""));
-        let mut official = engines.iter().map(String::as_str).chain([DEFAULT_IMAGE]);
+        let mut official = engines
+            .iter()
+            .map(String::as_str)
+            .chain([snapshot_controller::DEFAULT_IMAGE, pooler::DEFAULT_IMAGE]);
         let (_, path) = image.split_once('/')?;
         let prefix = self.registry.as_ref()?;
         official.any(|one| repository(one) == repository(image)).then(|| format!("{prefix}/{path}"))
@@ -127,6 +139,12 @@ mod tests {
         for flags in [
             &["--registry=https://mirror"][..],
             &["--namespaces=a,,b"],
+            &["--teams-url=https://teams", "--teams-secret=token"],
+            &["--token-info-url=https://user:secret@auth"],
+            &["--token-info-url=auth/info"],
+            &["--oidc-issuer=https://auth"],
+            &["--oidc-issuer=https://auth", "--oidc-audience=db", "--token-info-url=https://auth"],
+            &["--token-info-url=https://auth", "--token-require=realm"],
             &["--namespaces=a", "--manage-snapshot-controller"],
         ] {
             assert!(parse(flags).is_err(), "{flags:?}");

@@ -5,6 +5,7 @@ pub mod failover;
 pub mod fleet;
 pub mod founding;
 pub mod maintenance;
+pub mod pooler;
 pub mod raft;
 pub mod recovery;
 pub mod retention;

@@ -23,6 +23,7 @@ macro_rules! on_each_engine {
     };
 }
 
+mod access;
 mod admission;
 mod archive;
 mod backups;

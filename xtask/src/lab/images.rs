@@ -28,6 +28,9 @@ pub const MYSQL_BUILDS: [(&str, &[&str]); 2] = [("8.4.2", &["8.4", "8.4.2"]), ("
 pub const SNAPSHOT_CONTROLLER: (&str, [&str; 2]) =
     ("registry.k8s.io/sig-storage/snapshot-controller", ["v8.6.0", "v8.6.1"]);
 
+/// The pooler's default image.
+pub const PGBOUNCER: (&str, &str) = ("ghcr.io/cloudnative-pg/pgbouncer", "1.25.2");
+
 /// Makes the user as the official image does, and keeps Debian from creating a cluster.
 const POSTGRES_BEFORE: &str = r#"chroot "$1" sh -ec '
     echo "postgres:x:999:999::/var/lib/postgresql:/bin/bash" >>/etc/passwd
@@ -62,6 +65,7 @@ pub(super) fn build_stand_ins(peers: bool) -> Result<Vec<PathBuf>> {
             archives.push(mysql_image(version, tag)?);
         }
     }
+    archives.push(pgbouncer_image()?);
     if peers {
         archives.push(postgres_image(PEERS, ",patroni,python3-kubernetes,pgbackrest")?);
     }
@@ -96,6 +100,26 @@ fn postgres_image((repository, tag): (&str, &str), more_packages: &str) -> Resul
     });
     cached(&format!("postgres-{tag}"), &format!("{recipe}{config}"), |archive| {
         Image { repository, tag, layer: &layer, config, as_if_pulled: true }.write(archive)
+    })
+}
+
+/// Debian's PgBouncer and its libraries: no shell, no user and no configuration.
+fn pgbouncer_image() -> Result<PathBuf> {
+    const RECIPE: &str = r#"chroot "$1" sh -ec '
+        tar -chf /layer.tar /usr/sbin/pgbouncer $(ldd /usr/sbin/pgbouncer | grep -o "/[^ ]*")'"#;
+    let (repository, tag) = PGBOUNCER;
+    cached(&format!("pgbouncer-{tag}"), RECIPE, |archive| {
+        eprintln!("lab: building the image of PgBouncer");
+        let layer = archive.with_extension("layer");
+        cmd!("mmdebstrap", "--variant=essential", "--include=pgbouncer")
+            .arg(format!("--essential-hook={POSTGRES_BEFORE}"))
+            .arg(format!("--customize-hook={RECIPE}"))
+            .arg(format!("--customize-hook=download /layer.tar '{}'", layer.display()))
+            .args(["trixie", "/dev/null"])
+            .run()?;
+        let config = json!({"Env": ["PATH=/usr/sbin"], "Cmd": ["pgbouncer"]});
+        Image { repository, tag, layer: &layer, config, as_if_pulled: true }.write(archive)?;
+        Ok(std::fs::remove_file(layer)?)
     })
 }
 

@@ -602,9 +602,23 @@ spec:
                       required:
                       - name
                       type: object
+                    rotateEvery:
+                      description: "Generates a new password this often, such as 30d. Open sessions go on. Default: never."
+                      maxLength: 32
+                      nullable: true
+                      type: string
+                      x-kubernetes-validations:
+                      - message: >-
+                          must be a time above zero in weeks, days, hours, minutes or seconds, such as
+                          14d, 2w or 1h30m
+                        rule: >-
+                          self.matches('^([0-9]{1,4}w)?([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$') && self.matches('[1-9]')
                   required:
                   - name
                   type: object
+                  x-kubernetes-validations:
+                  - message: "only a generated password is rotated: remove rotateEvery, and change your Secret instead"
+                    rule: "!has(self.passwordSecret) || !has(self.rotateEvery)"
                 maxItems: 100
                 type: array
                 x-kubernetes-list-map-keys:

@@ -69,6 +69,103 @@ spec:
                 required:
                 - repository
                 type: object
+              databases:
+                description: Databases inside the server, beside `app`. Removing an entry drops nothing.
+                items:
+                  properties:
+                    extensions:
+                      description: Extensions that the image has. Removing an entry drops nothing.
+                      items:
+                        properties:
+                          name:
+                            description: Its name. Those that it requires come with it.
+                            maxLength: 63
+                            minLength: 1
+                            pattern: ^[^\x00-\x1f\x7f]*$
+                            type: string
+                          schema:
+                            description: "Where its objects are. Default: public, or the schema that it insists on."
+                            maxLength: 63
+                            minLength: 1
+                            nullable: true
+                            pattern: ^[^\x00-\x1f\x7f]*$
+                            type: string
+                          version:
+                            description: "The version to install or update to, in quotes. Default: the image's when it is created."
+                            maxLength: 63
+                            minLength: 1
+                            nullable: true
+                            pattern: ^[^\x00-\x1f\x7f]*$
+                            type: string
+                        required:
+                        - name
+                        type: object
+                      maxItems: 100
+                      type: array
+                      x-kubernetes-list-map-keys:
+                      - name
+                      x-kubernetes-list-type: map
+                    name:
+                      description: Its name. Listing `app` gives that database schemas, extensions or roles.
+                      maxLength: 63
+                      minLength: 1
+                      pattern: ^[^\x00-\x1f\x7f]*$
+                      type: string
+                      x-kubernetes-validations:
+                      - message: "is the server's own: choose another name"
+                        rule: "!(self in ['postgres', 'template0', 'template1'])"
+                    owner:
+                      default: app
+                      description: The user that may do everything in it.
+                      maxLength: 63
+                      minLength: 1
+                      pattern: ^[^\x00-\x1f\x7f]*$
+                      type: string
+                    roles:
+                      default: false
+                      description: >-
+                        Makes the groups DATABASE_owner, DATABASE_writer and DATABASE_reader, for
+                        present and future tables.
+                      type: boolean
+                    schemas:
+                      description: Schemas in it. Removing an entry drops nothing.
+                      items:
+                        properties:
+                          name:
+                            description: Its name.
+                            maxLength: 63
+                            minLength: 1
+                            pattern: ^[^\x00-\x1f\x7f]*$
+                            type: string
+                          owner:
+                            description: "The user that may do everything in it. Default: the database's owner."
+                            maxLength: 63
+                            minLength: 1
+                            nullable: true
+                            pattern: ^[^\x00-\x1f\x7f]*$
+                            type: string
+                          roles:
+                            default: false
+                            description: >-
+                              Makes the groups DATABASE_SCHEMA_owner, _writer and _reader, for this schema
+                              alone.
+                            type: boolean
+                        required:
+                        - name
+                        type: object
+                      maxItems: 100
+                      type: array
+                      x-kubernetes-list-map-keys:
+                      - name
+                      x-kubernetes-list-type: map
+                  required:
+                  - name
+                  type: object
+                maxItems: 100
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
               deletionPolicy:
                 default: Retain
                 description: |-
@@ -133,6 +230,41 @@ spec:
                 minLength: 1
                 nullable: true
                 type: string
+              initdb:
+                description: The encoding and the locale of a database that starts empty. They cannot change.
+                nullable: true
+                properties:
+                  collate:
+                    description: Another one for sorting.
+                    maxLength: 100
+                    nullable: true
+                    pattern: ^[A-Za-z][-A-Za-z0-9_.@=;]*$
+                    type: string
+                  ctype:
+                    description: Another one for what is a letter, and its case.
+                    maxLength: 100
+                    nullable: true
+                    pattern: ^[A-Za-z][-A-Za-z0-9_.@=;]*$
+                    type: string
+                  encoding:
+                    description: "Default: UTF8."
+                    maxLength: 100
+                    nullable: true
+                    pattern: ^[A-Za-z][-A-Za-z0-9_.@=;]*$
+                    type: string
+                  icuLocale:
+                    description: Sorts by this ICU locale, such as de-DE, in place of the C library's.
+                    maxLength: 100
+                    nullable: true
+                    pattern: ^[A-Za-z][-A-Za-z0-9_.@=;]*$
+                    type: string
+                  locale:
+                    description: "A locale that the image has, such as C. Default: the image's own, en_US.utf8."
+                    maxLength: 100
+                    nullable: true
+                    pattern: ^[A-Za-z][-A-Za-z0-9_.@=;]*$
+                    type: string
+                type: object
               instances:
                 default: 3
                 description: "How many servers to run, each on a volume of its own: 1 to 9, or for etcd 1, 3, 5 or 7."
@@ -189,6 +321,71 @@ spec:
                   The operator changes nothing but the status. The database runs, fails over and
                   archives.
                 type: boolean
+              pgHba:
+                description: >-
+                  Rules of pg_hba.conf. The first that matches decides, and after them, any user
+                  may sign in over TLS.
+                items:
+                  properties:
+                    address:
+                      description: "The clients' network, such as 10.0.0.0/8. Default: all."
+                      maxLength: 50
+                      nullable: true
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be a network with its prefix length, such as 10.0.0.0/8 or 192.0.2.7/32
+                        rule: isCIDR(self)
+                    databases:
+                      description: "The databases that it is about. Default: all."
+                      items:
+                        maxLength: 63
+                        pattern: ^[^/\x00-\x1f\x7f][^\x00-\x1f\x7f]*$
+                        type: string
+                      maxItems: 100
+                      minItems: 1
+                      type: array
+                    memberOf:
+                      description: It is also about the members of these roles.
+                      items:
+                        maxLength: 63
+                        pattern: ^[^/\x00-\x1f\x7f][^\x00-\x1f\x7f]*$
+                        type: string
+                      maxItems: 100
+                      minItems: 1
+                      type: array
+                    method:
+                      default: Scram
+                      description: >-
+                        Scram asks for the password. Md5 also takes one that is stored as MD5. Reject
+                        refuses, with or without TLS.
+                      enum:
+                      - Scram
+                      - Md5
+                      - Reject
+                      type: string
+                    plaintext:
+                      default: false
+                      description: Lets clients in without TLS too.
+                      type: boolean
+                    replication:
+                      default: false
+                      description: It is about physical replication, such as pg_basebackup's, in place of sessions.
+                      type: boolean
+                    users:
+                      description: "The users that it is about. Default, unless there is memberOf: all."
+                      items:
+                        maxLength: 63
+                        pattern: ^[^/\x00-\x1f\x7f][^\x00-\x1f\x7f]*$
+                        type: string
+                      maxItems: 100
+                      minItems: 1
+                      type: array
+                  type: object
+                  x-kubernetes-validations:
+                  - message: "physical replication is of the whole server: remove databases"
+                    rule: "!self.replication || !has(self.databases)"
+                maxItems: 100
+                type: array
               podTemplate:
                 description: "Merged into the pods: scheduling, sidecars, volumes, environment and labels. A change replaces them."
                 nullable: true
@@ -213,6 +410,226 @@ spec:
                       securityContext. Lists are added to Holdfast's, and the container named database is the server's.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
+                type: object
+              pooler:
+                description: PgBouncer in front of the primary, as the Service NAME-pooler.
+                nullable: true
+                properties:
+                  image:
+                    description: "Any image with PgBouncer 1.21 or later on its PATH. Default: CloudNativePG's."
+                    maxLength: 512
+                    minLength: 1
+                    nullable: true
+                    type: string
+                  instances:
+                    default: 2
+                    description: How many pods to run.
+                    format: uint8
+                    maximum: 32.0
+                    minimum: 1.0
+                    type: integer
+                  mode:
+                    default: Transaction
+                    description: >-
+                      For how long a client has a server's connection. A switchover ends a Session,
+                      and holds a Transaction.
+                    enum:
+                    - Transaction
+                    - Session
+                    type: string
+                  parameters:
+                    additionalProperties:
+                      x-kubernetes-preserve-unknown-fields: true
+                    description: Settings of PgBouncer, such as default_pool_size.
+                    type: object
+                  podTemplate:
+                    description: Merged into the pods, as the database's own is.
+                    nullable: true
+                    properties:
+                      metadata:
+                        description: Added to each pod's.
+                        properties:
+                          annotations:
+                            additionalProperties:
+                              type: string
+                            description: Annotations, other than those under holdfast.dev/.
+                            type: object
+                          labels:
+                            additionalProperties:
+                              type: string
+                            description: Labels, other than those under holdfast.dev/.
+                            type: object
+                        type: object
+                      spec:
+                        description: |-
+                          Part of a pod's spec: scheduling, containers, initContainers, volumes, imagePullSecrets and
+                          securityContext. Lists are added to Holdfast's, and the container named database is the server's.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                    type: object
+                  resources:
+                    description: Requests and limits of each pod.
+                    nullable: true
+                    properties:
+                      limits:
+                        additionalProperties:
+                          x-kubernetes-preserve-unknown-fields: true
+                        description: The most that an instance may use.
+                        type: object
+                      requests:
+                        additionalProperties:
+                          x-kubernetes-preserve-unknown-fields: true
+                        description: "What the scheduler reserves, such as {cpu: 1, memory: 2Gi}."
+                        type: object
+                    type: object
+                  service:
+                    description: Its Service.
+                    nullable: true
+                    properties:
+                      annotations:
+                        additionalProperties:
+                          type: string
+                        description: Annotations, other than those under holdfast.dev/.
+                        type: object
+                      labels:
+                        additionalProperties:
+                          type: string
+                        description: Labels, other than those under holdfast.dev/.
+                        type: object
+                      loadBalancerSourceRanges:
+                        description: "The networks that the load balancer lets in, such as 10.0.0.0/8. Default: all."
+                        items:
+                          maxLength: 50
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be a network with its prefix length, such as 10.0.0.0/8 or 192.0.2.7/32
+                            rule: isCIDR(self)
+                        maxItems: 100
+                        type: array
+                      type:
+                        default: ClusterIP
+                        description: The Service's type.
+                        enum:
+                        - ClusterIP
+                        - NodePort
+                        - LoadBalancer
+                        type: string
+                    type: object
+                    x-kubernetes-validations:
+                    - message: "only a load balancer filters by source: set type to LoadBalancer, or remove loadBalancerSourceRanges"
+                      rule: >-
+                        self.type == 'LoadBalancer' || !has(self.loadBalancerSourceRanges) ||
+                        self.loadBalancerSourceRanges.size() == 0
+                type: object
+              readPooler:
+                description: PgBouncer in front of the replicas, as the Service NAME-pooler-ro.
+                nullable: true
+                properties:
+                  image:
+                    description: "Any image with PgBouncer 1.21 or later on its PATH. Default: CloudNativePG's."
+                    maxLength: 512
+                    minLength: 1
+                    nullable: true
+                    type: string
+                  instances:
+                    default: 2
+                    description: How many pods to run.
+                    format: uint8
+                    maximum: 32.0
+                    minimum: 1.0
+                    type: integer
+                  mode:
+                    default: Transaction
+                    description: >-
+                      For how long a client has a server's connection. A switchover ends a Session,
+                      and holds a Transaction.
+                    enum:
+                    - Transaction
+                    - Session
+                    type: string
+                  parameters:
+                    additionalProperties:
+                      x-kubernetes-preserve-unknown-fields: true
+                    description: Settings of PgBouncer, such as default_pool_size.
+                    type: object
+                  podTemplate:
+                    description: Merged into the pods, as the database's own is.
+                    nullable: true
+                    properties:
+                      metadata:
+                        description: Added to each pod's.
+                        properties:
+                          annotations:
+                            additionalProperties:
+                              type: string
+                            description: Annotations, other than those under holdfast.dev/.
+                            type: object
+                          labels:
+                            additionalProperties:
+                              type: string
+                            description: Labels, other than those under holdfast.dev/.
+                            type: object
+                        type: object
+                      spec:
+                        description: |-
+                          Part of a pod's spec: scheduling, containers, initContainers, volumes, imagePullSecrets and
+                          securityContext. Lists are added to Holdfast's, and the container named database is the server's.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                    type: object
+                  resources:
+                    description: Requests and limits of each pod.
+                    nullable: true
+                    properties:
+                      limits:
+                        additionalProperties:
+                          x-kubernetes-preserve-unknown-fields: true
+                        description: The most that an instance may use.
+                        type: object
+                      requests:
+                        additionalProperties:
+                          x-kubernetes-preserve-unknown-fields: true
+                        description: "What the scheduler reserves, such as {cpu: 1, memory: 2Gi}."
+                        type: object
+                    type: object
+                  service:
+                    description: Its Service.
+                    nullable: true
+                    properties:
+                      annotations:
+                        additionalProperties:
+                          type: string
+                        description: Annotations, other than those under holdfast.dev/.
+                        type: object
+                      labels:
+                        additionalProperties:
+                          type: string
+                        description: Labels, other than those under holdfast.dev/.
+                        type: object
+                      loadBalancerSourceRanges:
+                        description: "The networks that the load balancer lets in, such as 10.0.0.0/8. Default: all."
+                        items:
+                          maxLength: 50
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be a network with its prefix length, such as 10.0.0.0/8 or 192.0.2.7/32
+                            rule: isCIDR(self)
+                        maxItems: 100
+                        type: array
+                      type:
+                        default: ClusterIP
+                        description: The Service's type.
+                        enum:
+                        - ClusterIP
+                        - NodePort
+                        - LoadBalancer
+                        type: string
+                    type: object
+                    x-kubernetes-validations:
+                    - message: "only a load balancer filters by source: set type to LoadBalancer, or remove loadBalancerSourceRanges"
+                      rule: >-
+                        self.type == 'LoadBalancer' || !has(self.loadBalancerSourceRanges) ||
+                        self.loadBalancerSourceRanges.size() == 0
                 type: object
               readService:
                 description: The Service NAME-ro.
@@ -431,6 +848,49 @@ spec:
                 - fieldPath: .growTo
                   message: "must be at least the size: raise or remove it"
                   rule: "!has(self.growTo) || !isQuantity(string(self.growTo)) || !isQuantity(string(self.size)) || !quantity(string(self.growTo)).isLessThan(quantity(string(self.size)))"
+              teams:
+                description: >-
+                  People, who sign in under their own names with an OAuth2 access token as the
+                  password.
+                items:
+                  properties:
+                    access:
+                      default: ReadOnly
+                      description: >-
+                        ReadOnly and ReadWrite hold for every table in every database. Admin makes
+                        superusers.
+                      enum:
+                      - ReadOnly
+                      - ReadWrite
+                      - Admin
+                      type: string
+                    members:
+                      description: "The members' names. Default: those that the Teams API gives."
+                      items:
+                        maxLength: 63
+                        minLength: 1
+                        pattern: ^[^\x00-\x1f\x7f]*$
+                        type: string
+                      maxItems: 500
+                      nullable: true
+                      type: array
+                    name:
+                      description: Its name in the Teams API, or with `members`, any name.
+                      maxLength: 63
+                      minLength: 1
+                      pattern: ^[^\x00-\x1f\x7f]*$
+                      type: string
+                      x-kubernetes-validations:
+                      - message: "cannot be part of a URL: correct it"
+                        rule: self != '.' && self != '..'
+                  required:
+                  - name
+                  type: object
+                maxItems: 16
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
               tls:
                 description: The certificates.
                 nullable: true
@@ -459,6 +919,100 @@ spec:
                     - message: "must be the name of an object in this namespace: lower-case letters, digits, dashes and dots"
                       rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
                 type: object
+              users:
+                description: >-
+                  Roles. Each that signs in gets the Secret NAME-user-USER. One that is removed
+                  is locked, and its data stays.
+                items:
+                  properties:
+                    attributes:
+                      description: It has these, and loses any other.
+                      items:
+                        enum:
+                        - SUPERUSER
+                        - CREATEDB
+                        - CREATEROLE
+                        - REPLICATION
+                        - BYPASSRLS
+                        - NOINHERIT
+                        type: string
+                      maxItems: 6
+                      type: array
+                    connectionLimit:
+                      description: "How many sessions it may have on an instance. Default: any number."
+                      format: uint16
+                      maximum: 65535.0
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
+                    login:
+                      default: true
+                      description: With false it is a group, which has no Secret.
+                      type: boolean
+                    memberOf:
+                      description: The roles whose rights it has, such as pg_monitor. It is removed from any other.
+                      items:
+                        maxLength: 63
+                        minLength: 1
+                        pattern: ^[^\x00-\x1f\x7f]*$
+                        type: string
+                      maxItems: 100
+                      type: array
+                    name:
+                      description: Its name. Listing `app` gives that login a password of your own, or more rights.
+                      maxLength: 63
+                      minLength: 1
+                      pattern: ^[^\x00-\x1f\x7f]*$
+                      type: string
+                    passwordSecret:
+                      description: "Where its password is. Default: one is generated."
+                      nullable: true
+                      properties:
+                        key:
+                          default: password
+                          description: The key in it.
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                        name:
+                          description: The name of a Secret in this namespace.
+                          maxLength: 253
+                          type: string
+                          x-kubernetes-validations:
+                          - message: "must be the name of an object in this namespace: lower-case letters, digits, dashes and dots"
+                            rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                      required:
+                      - name
+                      type: object
+                    rotateEvery:
+                      description: "Generates a new password this often, such as 30d. Open sessions go on. Default: never."
+                      maxLength: 32
+                      nullable: true
+                      type: string
+                      x-kubernetes-validations:
+                      - message: >-
+                          must be a time above zero in weeks, days, hours, minutes or seconds, such as
+                          14d, 2w or 1h30m
+                        rule: >-
+                          self.matches('^([0-9]{1,4}w)?([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$') && self.matches('[1-9]')
+                  required:
+                  - name
+                  type: object
+                  x-kubernetes-validations:
+                  - message: "only a generated password is rotated: remove rotateEvery, and change your Secret instead"
+                    rule: "!has(self.passwordSecret) || !has(self.rotateEvery)"
+                  - message: "app, and a user with a password or a connectionLimit, signs in: remove login"
+                    rule: >-
+                      self.login || self.name != 'app' && !has(self.passwordSecret) &&
+                      !has(self.rotateEvery) && !has(self.connectionLimit)
+                  - fieldPath: .name
+                    message: "postgres, public, none and the names that start with holdfast or pg_ are taken: choose another"
+                    rule: "!(self.name in ['postgres', 'public', 'none']) && !self.name.startsWith('holdfast') && !self.name.startsWith('pg_')"
+                maxItems: 100
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
               version:
                 description: |-
                   A tag of the official image, such as "17" or "17.6", for MySQL "8.4", or for etcd "3.5.16".
@@ -478,6 +1032,9 @@ spec:
             - fieldPath: .durability
               message: "Strict keeps every commit on two volumes: set instances to 2 or more, or durability to Auto"
               rule: self.durability != 'Strict' || self.instances > 1
+            - fieldPath: .readPooler
+              message: "it needs a replica: set instances to 2 or more, or remove it"
+              rule: "!has(self.readPooler) || self.instances > 1"
             - fieldPath: .version
               message: "Holdfast runs PostgreSQL 15 and later: choose a newer version"
               rule: "!string(self.version).matches('^([0-9]|1[0-4])([.-]|$)')"
@@ -732,6 +1289,8 @@ spec:
             metadata.name must start with a letter and have at most 50 lower-case letters,
             digits and dashes
           rule: self.metadata.name.matches('^[a-z]([-a-z0-9]{0,48}[a-z0-9])?$')
+        - message: "spec.initdb cannot change once there is data: take the change back"
+          rule: "!has(oldSelf.status) || !has(oldSelf.status.primary) || (has(self.spec.initdb) ? has(oldSelf.spec.initdb) && self.spec.initdb == oldSelf.spec.initdb : !has(oldSelf.spec.initdb))"
     served: true
     storage: true
     subresources:

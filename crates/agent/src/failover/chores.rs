@@ -12,14 +12,15 @@ use crate::repository;
 
 /// How soon the part of the roster that the server refused is tried again.
 const REFUSAL_PAUSE: Duration = Duration::from_secs(5);
+const REFUSALS_TOLD: usize = 10;
 /// A segment of PostgreSQL's log.
 const SHIPPED_STRIDE: u64 = 16 << 20;
 
 pub async fn run(agent: &Agent) {
-    let (mut unarchived, mut applied_at, mut shared) =
-        (Unarchived::default(), Instant::now(), None);
+    let (mut unarchived, mut accounts, mut shared) =
+        (Unarchived::default(), Accounts::default(), None);
     tokio::join!(
-        repeat(agent, async || apply_roster(agent, &mut applied_at).await),
+        repeat(agent, async || accounts.apply(agent).await),
         repeat(agent, async || share_password(agent, &mut shared).await),
         repeat(agent, async || look_after_replicas(agent).await),
         repeat(agent, async || look_after_server(agent).await),
@@ -31,23 +32,43 @@ async fn password(agent: &Agent, login: &Login) -> Result<String> {
     Ok(repository::secret(agent, &login.secret).await?.text("password")?.into())
 }
 
-async fn apply_roster(agent: &Agent, applied_at: &mut Instant) -> Result<()> {
-    let due = agent.read(|world| {
-        let again = world.own.refused_accounts.is_some() && applied_at.elapsed() > REFUSAL_PAUSE;
-        (world.is_open() && (again || world.own.accounts != world.config.accounts))
-            .then(|| (world.config.accounts.clone(), world.config.roster.clone()))
-    });
-    let Some((revision, roster)) = due else { return Ok(()) };
-    let mut passwords = Passwords::new();
-    for login in &roster.logins {
-        passwords.insert(login.user.clone(), password(agent, login).await?);
+#[derive(Default)]
+struct Accounts {
+    applied_at: Option<Instant>,
+    /// Each is read once, however often a refusal is tried again.
+    passwords: Vec<(Login, String)>,
+}
+
+impl Accounts {
+    async fn apply(&mut self, agent: &Agent) -> Result<()> {
+        let due = agent.read(|world| {
+            let again = world.own.refused_accounts.is_some()
+                && self.applied_at.is_none_or(|at| at.elapsed() > REFUSAL_PAUSE);
+            (world.is_open() && (again || world.own.accounts != world.config.accounts))
+                .then(|| (world.config.accounts.clone(), world.config.roster.clone()))
+        });
+        let Some((revision, roster)) = due else { return Ok(()) };
+        self.passwords.retain(|(login, _)| roster.logins.contains(login));
+        for login in &roster.logins {
+            if !self.passwords.iter().any(|(known, _)| known == login) {
+                self.passwords.push((login.clone(), password(agent, login).await?));
+            }
+        }
+        let passwords =
+            self.passwords.iter().map(|(login, text)| (login.user.clone(), text.clone()));
+        let refusals = agent.server.apply_roster(&roster, &Passwords::from_iter(passwords)).await?;
+        self.applied_at = Some(Instant::now());
+        agent.update(|world| {
+            (world.own.accounts, world.own.refused_accounts) = (revision, summary(&refusals))
+        });
+        Ok(())
     }
-    let refusals = agent.server.apply_roster(&roster, &passwords).await?;
-    *applied_at = Instant::now();
-    agent.update(|world| {
-        (world.own.accounts, world.own.refused_accounts) = (revision, refusals.into_iter().next())
-    });
-    Ok(())
+}
+
+fn summary(refusals: &[String]) -> Option<String> {
+    let told = refusals.iter().take(REFUSALS_TOLD).map(|one| format!("{one:.300}"));
+    let more = refusals.len().checked_sub(REFUSALS_TOLD).filter(|more| *more > 0);
+    told.chain(more.map(|more| format!("and {more} more"))).reduce(|all, one| all + "; " + &one)
 }
 
 async fn share_password(agent: &Agent, shared: &mut Option<Login>) -> Result<()> {

@@ -2,6 +2,7 @@
 
 mod chores;
 mod copy;
+mod poolers;
 mod probe;
 mod progress;
 mod route;
@@ -77,6 +78,10 @@ impl Protocol for Failover {
 
     async fn attend(agent: &Arc<Agent>) {
         tokio::join!(probe::watch_server(agent), route::observe(agent), chores::run(agent));
+    }
+
+    fn routes() -> axum::Router<Arc<Agent>> {
+        poolers::routes()
     }
 
     fn is_deposed(world: &World) -> bool {

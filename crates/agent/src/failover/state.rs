@@ -1,5 +1,6 @@
 //! An instance's role, and the planner's view of the world.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use holdfast_api::instance::Restart;
@@ -34,6 +35,10 @@ pub struct Failover {
     /// The revision of the passwords that this primary has applied.
     pub accounts: String,
     pub refused_accounts: Option<String>,
+    /// The poolers that may have a transaction here, and when each was last answered.
+    pub poolers: BTreeMap<String, Duration>,
+    /// They have been told to let go.
+    pub draining: bool,
     /// How long writes were away when it took over in this epoch.
     pub outage: Option<(Epoch, Duration)>,
 }
@@ -70,7 +75,7 @@ impl World {
         }
         self.own.role = role;
         self.own.role_since = self.now;
-        self.own.promoted = false;
+        (self.own.promoted, self.own.draining) = (false, false);
         self.own.watch.forget_server();
     }
 

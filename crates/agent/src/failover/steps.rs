@@ -11,7 +11,7 @@ use holdfast_engine::{LogLost, Upstream};
 use holdfast_plan::failover::{Lead, Role, Step};
 use holdfast_plan::founding::Volume;
 
-use super::{Agent, World};
+use super::{Agent, World, poolers};
 use crate::{archive, cluster, seed};
 
 /// Less than the pod's grace period.
@@ -137,6 +137,7 @@ async fn perform(agent: &Arc<Agent>, step: &Step) -> Result<()> {
         Step::Route => route(agent, &record()?).await?,
         Step::Retire => retire(agent, record()?.epoch).await?,
         Step::Exit => {
+            poolers::drain(agent).await;
             archive::flushed(agent).await;
             server.stop(SHUTDOWN_PATIENCE).await;
         }
@@ -235,6 +236,7 @@ async fn retire(agent: &Agent, epoch: Epoch) -> Result<()> {
         Ok(Err(error)) => tracing::warn!("{error:#}"),
         Err(_) => tracing::warn!("the checkpoint before the handover takes too long"),
     }
+    poolers::drain(agent).await;
     let in_place = agent.update(|world| {
         world.take_role(Role::Retired(epoch));
         !world.leaving

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use holdfast_api::access::{Grant, Login, Roster};
+use holdfast_api::access::mysql::Grant;
+use holdfast_api::access::{Login, Roster};
 use holdfast_api::mysql::{DATABASE_PRIVILEGES, ROOT, TABLE_PRIVILEGES};
 
 use super::instance::Instance;

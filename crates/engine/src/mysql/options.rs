@@ -205,6 +205,7 @@ mod tests {
         let settings = Settings {
             parameters: parameters.map(|(name, value)| (name.into(), value.into())).into(),
             volume_bytes: 0,
+            ..Settings::default()
         };
         let options = tunable(&settings, Some(8 << 30));
         assert_eq!(

@@ -75,13 +75,8 @@ impl Config {
     }
 
     pub fn access_file(&self) -> String {
-        let mut text = format!(
-            "local all all trust\nhostssl replication {INTERNAL_NAME} all cert\nhostssl postgres {INTERNAL_NAME} all cert\n"
-        );
-        if !matches!(self.duty, Duty::Primary { open: false, .. }) {
-            text += "hostssl all all all scram-sha-256\n";
-        }
-        text
+        let is_open = !matches!(self.duty, Duty::Primary { open: false, .. });
+        super::hba::file(is_open.then_some(&self.settings.admission))
     }
 
     /// The value that the spec asks for, of one of [`CAPACITIES`].
@@ -258,7 +253,10 @@ mod tests {
     fn config(parameters: &[(&str, &str)]) -> Config {
         let parameters =
             parameters.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
-        Config { settings: Settings { parameters, volume_bytes: 8 << 30 }, ..Config::default() }
+        Config {
+            settings: Settings { parameters, volume_bytes: 8 << 30, ..Settings::default() },
+            ..Config::default()
+        }
     }
 
     fn assert_lines(config: &Config, memory: Option<u64>, expected: &[&str]) {

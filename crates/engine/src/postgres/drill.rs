@@ -45,7 +45,7 @@ pub async fn check_content(instance: &Instance) -> Result<()> {
     } else {
         "session_replication_role=replica"
     };
-    let options = format!("{} -c role=none -c {triggers}", sql::options(instance.major));
+    let options = format!("{} -c {triggers}", sql::options(instance.major));
     check.env("PGHOST", &instance.home.run).env("PGOPTIONS", options);
     let checked = process::run(&mut check, "").await;
     instance.kill().await;

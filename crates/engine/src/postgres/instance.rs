@@ -67,7 +67,7 @@ impl Instance {
     }
 
     pub async fn connect(&self) -> Result<Client, tokio_postgres::Error> {
-        sql::connect(&self.home.run, self.major).await
+        sql::connect(&self.home.run, self.major, sql::HOME).await
     }
 
     /// A session that is opened again when it breaks. Only short queries may share it.

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use async_trait::async_trait;
 use holdfast_api::access::Roster;
 use holdfast_api::instance::{Pressure, Restart};
+use holdfast_api::postgres::Initdb;
 use holdfast_api::record::{Epoch, Ordinal, Position, Quorum};
 use holdfast_net::{INTERNAL_NAME, Keyring};
 use holdfast_plan::recovery::History;
@@ -48,14 +49,8 @@ impl Server for Instance {
 
     async fn initialize(&self) -> Result<Epoch> {
         let mut initdb = Command::new("initdb");
-        initdb.args([
-            "--data-checksums",
-            "--encoding=UTF8",
-            "--no-sync",
-            "--auth=reject",
-            "--username",
-            SUPERUSER,
-        ]);
+        initdb.args(["--data-checksums", "--no-sync", "--auth=reject", "--username", SUPERUSER]);
+        initdb.args(locale_options(&self.config.lock().settings.initdb));
         process::run(initdb.arg(&self.data), "").await?;
         let role = format!("CREATE ROLE {INTERNAL_NAME} SUPERUSER REPLICATION LOGIN\n");
         self.run_alone(&["--fsync=off", "--shared_preload_libraries="], &role).await?;
@@ -226,6 +221,20 @@ impl Server for Instance {
     }
 }
 
+fn locale_options(Initdb { encoding, locale, collate, ctype, icu_locale }: &Initdb) -> Vec<String> {
+    let options = [
+        ("encoding", encoding.as_deref().or(Some("UTF8"))),
+        ("locale", locale.as_deref()),
+        // The agent reads the server's messages.
+        ("lc-messages", locale.as_ref().map(|_| "C")),
+        ("lc-collate", collate.as_deref()),
+        ("lc-ctype", ctype.as_deref()),
+        ("locale-provider", icu_locale.as_ref().map(|_| "icu")),
+        ("icu-locale", icu_locale.as_deref()),
+    ];
+    options.iter().filter_map(|(name, value)| Some(format!("--{name}={}", (*value)?))).collect()
+}
+
 /// The first message in a stretch of the server's log, without its time and level.
 fn complaint(log: &str) -> String {
     let message = ["LOG:  ", "FATAL:  ", "PANIC:  "].iter().find_map(|level| log.split_once(level));
@@ -310,7 +319,7 @@ impl Replicated for Instance {
     }
 
     async fn apply_roster(&self, roster: &Roster, passwords: &Passwords) -> Result<Vec<String>> {
-        accounts::apply(self, roster, passwords).await.map(|()| Vec::new())
+        accounts::apply(self, roster, passwords).await
     }
 
     async fn retain_unarchived(&self, from: Option<u64>) -> Result<()> {
@@ -322,7 +331,8 @@ impl Replicated for Instance {
     }
 
     async fn upkeep(&self) -> Result<()> {
-        primary::leave_shared_segment(self).await
+        primary::leave_shared_segment(self).await?;
+        accounts::end_sessions_of_leavers(self).await
     }
 
     async fn oldest_offset(&self) -> Result<u64> {

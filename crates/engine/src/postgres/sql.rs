@@ -7,19 +7,25 @@ use tokio_postgres::error::SqlState;
 use tokio_postgres::types::FromSqlOwned;
 use tokio_postgres::{Client, NoTls};
 
+/// The database that they are in.
+pub const HOME: &str = "postgres";
 /// Undoes whatever a spec or a role's settings could do to these sessions.
 const OPTIONS: &str = "-c search_path=pg_catalog -c synchronous_commit=local -c statement_timeout=0 -c lock_timeout=0 \
                        -c idle_session_timeout=0 -c default_transaction_read_only=off -c log_statement=none \
                        -c default_transaction_isolation=read\\ committed -c log_min_duration_statement=-1 \
-                       -c log_min_error_statement=panic -c jit=off";
+                       -c log_min_error_statement=panic -c jit=off -c role=none";
 
 pub fn options(major: u32) -> String {
     if major >= 17 { format!("{OPTIONS} -c transaction_timeout=0") } else { OPTIONS.into() }
 }
 
-pub async fn connect(run: &Path, major: u32) -> Result<Client, tokio_postgres::Error> {
+pub async fn connect(
+    run: &Path,
+    major: u32,
+    database: &str,
+) -> Result<Client, tokio_postgres::Error> {
     let mut config = tokio_postgres::Config::new();
-    config.host_path(run).port(super::PORT).user(super::SUPERUSER).dbname("postgres");
+    config.host_path(run).port(super::PORT).user(super::SUPERUSER).dbname(database);
     let (client, connection) =
         config.application_name("holdfast").options(options(major)).connect(NoTls).await?;
     tokio::spawn(connection);

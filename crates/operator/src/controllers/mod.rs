@@ -23,7 +23,7 @@ use tokio::sync::Notify;
 
 use crate::cluster::resource;
 use crate::{
-    Context, backup, database, objects, repository, restore, schedule, snapshot_controller,
+    Context, backup, database, objects, repository, restore, schedule, snapshot_controller, teams,
 };
 use interests::Interests;
 pub use interests::{ANY, Topic};
@@ -116,6 +116,11 @@ impl Controllers {
         self.queues[&subject].0.lock().overdue(Instant::now())
     }
 
+    /// For a change outside of Kubernetes.
+    pub fn remind(&self, subject: Subject, key: Key) {
+        self.wake(subject, key, Lane::Routine);
+    }
+
     fn wake(&self, subject: Subject, key: Key, lane: Lane) {
         let (queue, added) = &self.queues[&subject];
         queue.lock().add(key, lane, Instant::now() + DEBOUNCE);
@@ -133,6 +138,7 @@ impl Controllers {
 pub async fn run(context: &Context) {
     tokio::join!(
         watches::run(context),
+        teams::run(context),
         join_all(Subject::ALL.map(|subject| work(context, subject)))
     );
 }

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, anyhow};
 use holdfast_api::condition::Verdict;
+use holdfast_api::database::Kind;
 use holdfast_api::fingerprint;
 use holdfast_api::names::annotation;
 use holdfast_net::{Authority, Identity, Keyring, certificate};
@@ -183,9 +184,12 @@ async fn provided(
 /// The names that the servers are reached by.
 fn hosts(namespace: Namespace, database: &Database) -> Vec<String> {
     let names = database.names();
-    let stems = match database.etcd {
-        None => [names.write_service(), names.read_service()],
-        Some(_) => [names.client_service(), format!("*.{}", database.claim_names().peer_service())],
+    let stems = match database.kind {
+        Kind::Postgres => [[names.write_service(), names.read_service()], names.poolers()].concat(),
+        Kind::MySQL => vec![names.write_service(), names.read_service()],
+        Kind::Etcd => {
+            vec![names.client_service(), format!("*.{}", database.claim_names().peer_service())]
+        }
     };
     let suffixes = ["", ".{}", ".{}.svc", ".{}.svc.cluster.local"]
         .map(|suffix| suffix.replace("{}", namespace.name));

@@ -1,11 +1,14 @@
 //! The Secret of each of a database's users, and the roster that follows from them.
 
 use anyhow::Result;
-use holdfast_api::access::{Login, Roster, SecretKey, User};
+use holdfast_api::access::{Holder, Login, Roster, SecretKey};
 use holdfast_api::condition::Verdict;
 use holdfast_api::fingerprint;
+use holdfast_api::names::annotation;
 use holdfast_engine::{Account, Relational};
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
+use kube::ResourceExt;
 use kube::api::DynamicObject;
 use rand::distr::{Alphanumeric, SampleString};
 use serde_json::json;
@@ -25,12 +28,11 @@ pub async fn ensure(
 ) -> Result<Accounts> {
     let (names, access) = (database.names(), &database.access);
     let host = format!("{}.{}.svc", names.write_service(), namespace.name);
-    let (mut roster, mut trouble) =
-        (Roster { logins: Vec::new(), databases: access.databases.clone() }, None);
-    for user in &access.users {
+    let (mut roster, mut trouble, mut rotations) = (access.roster.clone(), None, Vec::new());
+    for user in &access.holders {
         let secret = names.login_secret(&user.name);
         let live = observed.get::<Secret>(&secret);
-        let supplied = match &user.password_secret {
+        let supplied = match &user.password.password_secret {
             Some(source) => supplied(namespace, source)
                 .await?
                 .map_err(|why| {
@@ -39,12 +41,21 @@ pub async fn ensure(
                 .ok(),
             None => None,
         };
+        let now = Timestamp::now();
+        // A Restore's own database must keep the passwords of its target.
+        let rotation =
+            live.filter(|_| database.prepares.is_none()).and_then(|live| next_rotation(user, live));
+        let is_due = rotation.is_some_and(|time| time <= now);
         // Until its own password can be read, a user keeps the last one, or has one that is generated.
         let password = match supplied {
             Some(password) => password,
+            None if is_due => generate(),
             None => own_password(namespace, database, user, live).await?,
         };
-        let account = Account { user: user.name.clone(), password, database: access.home_of(user) };
+        // The write to a Secret that is new or due brings another round, which finds its next time.
+        rotations.extend(rotation.filter(|_| !is_due));
+        let note = is_due.then(|| json!({annotation::CHANGED_AT: now}));
+        let account = Account { user: user.name.clone(), password, database: user.home.clone() };
         let entries = [
             ("type", engine.scheme().to_owned()),
             ("uri", engine.uri(&host, &account)),
@@ -57,7 +68,7 @@ pub async fn ensure(
         ];
         let entries = entries.map(|(key, value)| (key.to_owned(), value)).into();
         let revision =
-            secrets::write(namespace, database, &secret, live, entries, &[], None).await?;
+            secrets::write(namespace, database, &secret, live, entries, &[], note).await?;
         roster.logins.push(Login {
             user: user.name.clone(),
             secret,
@@ -66,13 +77,27 @@ pub async fn ensure(
         });
     }
     remove_leavers(namespace, database, observed, &roster).await?;
-    Ok(Accounts { revision: fingerprint(json!(roster).to_string()), roster, trouble })
+    let (revision, deadline) =
+        (fingerprint(json!(roster).to_string()), rotations.into_iter().min());
+    Ok(Accounts { revision, roster, trouble, deadline })
 }
 
-/// A password that was put there from a file ends in a newline, which nobody would type.
+fn next_rotation(user: &Holder, secret: &DynamicObject) -> Option<Timestamp> {
+    let rotated =
+        secret.annotations().get(annotation::CHANGED_AT).and_then(|time| time.parse().ok());
+    let since = rotated.or(secret.creation_timestamp().map(|time| time.0))?;
+    since.checked_add(user.password.rotate_every.as_ref()?.duration().ok()?).ok()
+}
+
+fn generate() -> String {
+    Alphanumeric.sample_string(&mut rand::rng(), 32)
+}
+
+/// A password that was put there from a file may start with a byte order mark and end in a
+/// newline, which nobody would type.
 fn password_in(secret: &DynamicObject, key: &str) -> Result<Option<String>> {
     let password = secret_entries(secret)?.remove(key).unwrap_or_default();
-    Ok(Some(password.trim_end_matches(['\r', '\n']).to_owned())
+    Ok(Some(password.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned())
         .filter(|password| !password.is_empty()))
 }
 
@@ -90,7 +115,7 @@ async fn supplied(
 async fn own_password(
     namespace: Namespace<'_>,
     database: &Database,
-    user: &User,
+    user: &Holder,
     live: Option<&DynamicObject>,
 ) -> Result<String> {
     // Volumes that another database will switch to must already take its passwords.
@@ -104,7 +129,7 @@ async fn own_password(
     };
     let stored =
         live.or(inherited.as_ref()).map(|secret| password_in(secret, "password")).transpose()?;
-    Ok(stored.flatten().unwrap_or_else(|| Alphanumeric.sample_string(&mut rand::rng(), 32)))
+    Ok(stored.flatten().unwrap_or_else(generate))
 }
 
 /// Deletes the Secrets of the users that the agents were last told of, and that the spec has dropped.

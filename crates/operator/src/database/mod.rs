@@ -6,6 +6,7 @@ mod instances;
 mod logins;
 pub mod observe;
 mod pod;
+mod poolers;
 mod quota;
 mod record;
 mod secrets;
@@ -14,6 +15,7 @@ mod spec;
 mod status;
 mod storage;
 mod supporting;
+mod teams;
 mod work;
 
 use std::time::Duration;
@@ -56,10 +58,16 @@ pub async fn reconcile(
 ) -> Result<Recheck> {
     let depend =
         |topics| context.controllers.depend(Subject::Database(kind), namespace, name, topics);
+    let enrol = |teams| {
+        if kind == Kind::Postgres {
+            context.teams.enrol(namespace, name, teams);
+        }
+    };
     let namespace = context.cluster.namespace(namespace);
     let object = namespace.get(&kind.resource(), name).await?;
     let Some(object) = object.filter(|object| object.metadata.deletion_timestamp.is_none()) else {
         depend(Vec::new());
+        enrol(None);
         context.metrics.forget(namespace.name, kind.into(), name);
         return Ok(None);
     };
@@ -73,6 +81,7 @@ pub async fn reconcile(
         }
     };
     depend(database.dependencies());
+    enrol(teams::asked_for(&database));
     let mut observed = observe::observe(namespace, &database).await?;
     let account = match database.prepares {
         None => observed.get::<ServiceAccount>(name).map(Account::of),
@@ -89,7 +98,7 @@ pub async fn reconcile(
         instances::retain_data(namespace, kind, &object).await?;
         return look_on(context, namespace, &database, &observed, &status).await.map(|()| None);
     }
-    match converge(context, namespace, &database, &mut observed, &status, refusal).await {
+    match converge(context, namespace, &mut database, &mut observed, &status, refusal).await {
         Err(error) => {
             status.blocked(Verdict::no("ApplyFailed", format!("{error:#}"))).await?;
             Err(error)
@@ -158,11 +167,14 @@ async fn look_on(
 async fn converge(
     context: &Context,
     namespace: Namespace<'_>,
-    database: &Database,
+    database: &mut Database,
     observed: &mut Observed,
     status: &status::Writer<'_>,
     refusal: Option<Verdict>,
 ) -> Result<Recheck> {
+    let last = observed.last_config(database);
+    let teams = teams::complete(context, database, last.as_ref());
+    let database = &*database;
     // First, since nothing else that fails may keep a full disk from its cure.
     let growth = storage::grow(namespace, status.object, database, observed).await;
     supporting::ensure_account(namespace, database, observed).await?;
@@ -198,6 +210,9 @@ async fn converge(
     // One step that fails must neither hold up the others nor hide the database's state.
     let exposed = supporting::ensure_services(namespace, database, observed).await;
     let mut trouble = exposed.err().map(|error| Verdict::no("ApplyFailed", format!("{error:#}")));
+    if database.kind == Kind::Postgres && observed.has_data() {
+        poolers::remove_unwanted(namespace, database, last.as_ref()).await?;
+    }
     supporting::ensure(namespace, database, observed, &config).await?;
 
     let mut instances = instances::describe(context, database, observed).await?;
@@ -218,6 +233,7 @@ async fn converge(
         instances::maintain(namespace, database, observed, fleet.serving().is_some()).await;
     let growth = growth.and_then(|growth| maintained.map(|()| growth));
     let growth = growth.unwrap_or_else(|error| Some(storage::refused(format!("{error:#}"))));
+    let pooling = poolers::ensure(context, namespace, database).await;
     let pressure = storage::pressure(database, observed, &fleet, growth.as_ref());
 
     let mut health = fleet::health(&fleet);
@@ -227,22 +243,29 @@ async fn converge(
     }
     // These wait for their turn while a change is under way. One that is held back hides only a wait.
     let is_up_to_date = plan.progressing.reason == fleet::UP_TO_DATE;
-    let is_growing = growth.is_some();
-    let lesser =
-        [growth, accounts.trouble, certificates.verdict].into_iter().flatten().find(|one| {
-            let is_wait = one.holds || one.reason == certificates::WAITING_FOR_CLIENTS;
-            is_up_to_date || !plan.progressing.holds && !is_wait
-        });
+    let is_unwatched = growth.is_some()
+        || pooling.as_ref().is_some_and(|one| one.reason != fleet::WAITING_FOR_WINDOW);
+    let lesser = [growth, accounts.trouble, certificates.verdict, pooling, teams];
+    let lesser = lesser.into_iter().flatten().find(|one| {
+        let waits =
+            [certificates::WAITING_FOR_CLIENTS, fleet::WAITING_FOR_WINDOW, teams::UNAVAILABLE];
+        let is_wait = one.holds || waits.contains(&one.reason);
+        is_up_to_date || !plan.progressing.holds && !is_wait
+    });
     let is_well = health.healthy.holds || fleet.hibernated;
-    let settled =
-        is_well && !plan.progressing.holds && trouble.is_none() && refusal.is_none() && !is_growing;
+    let settled = is_well
+        && !plan.progressing.holds
+        && trouble.is_none()
+        && refusal.is_none()
+        && !is_unwatched;
     let progressing = trouble.or(refusal).or(lesser).unwrap_or(plan.progressing);
     let archive = archive.map(|known| known.location);
     status
         .report(database, observed, &fleet, health, [progressing, pressure], archive.as_ref())
         .await?;
 
-    let deadlines = [database.closed_until, certificates.deadline].into_iter().flatten();
+    let deadlines =
+        [database.closed_until, certificates.deadline, accounts.deadline].into_iter().flatten();
     let deadlines =
         deadlines.map(|time| time.duration_since(Timestamp::now()).try_into().unwrap_or_default());
     let rebuilds =

@@ -55,7 +55,7 @@ pub async fn observe(namespace: Namespace<'_>, database: &Database) -> Result<Ob
         (resource::<PodDisruptionBudget>(), database.name.clone()),
     ];
     wanted.extend(database.service_names().into_iter().map(|name| (resource::<Service>(), name)));
-    let logins = database.access.users.iter().skip(1).map(|user| names.login_secret(&user.name));
+    let logins = database.access.holders.iter().skip(1).map(|user| names.login_secret(&user.name));
     wanted.extend(logins.map(|name| (resource::<Secret>(), name)));
     let (found, pods, claims) = futures::try_join!(
         try_join_all(wanted.iter().map(|(resource, name)| namespace.get(resource, name))),

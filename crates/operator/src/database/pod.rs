@@ -13,6 +13,8 @@ use crate::cluster::resource;
 use crate::objects::{self, from_field};
 use crate::{Context, server_pod};
 
+pub const DEFAULT_CONTAINER: &str = "kubectl.kubernetes.io/default-container";
+
 pub struct Instance<'a> {
     pub ordinal: Ordinal,
     pub claim_uid: &'a str,
@@ -32,13 +34,9 @@ pub fn build(context: &Context, database: &Database, instance: &Instance) -> Dyn
     // The same resources keep the pod in the quality-of-service class that the user chose.
     install["resources"] = resources.clone();
 
-    let siblings = json!({"matchLabels": database.owner.labels});
-    let spread = ["topology.kubernetes.io/zone", "kubernetes.io/hostname"];
     let claim = json!({"persistentVolumeClaim": {"claimName": database.claim_names().instance(instance.ordinal)}});
     let mut volumes = server_pod::volumes(claim);
-    volumes.push(
-        json!({"name": "tls", "secret": {"secretName": names.tls_secret(), "defaultMode": 0o440}}),
-    );
+    volumes.push(tls_volume(database));
     volumes.extend(server_secret(database).map(
         |name| json!({"name": "server-tls", "secret": {"secretName": name, "defaultMode": 0o440}}),
     ));
@@ -46,7 +44,7 @@ pub fn build(context: &Context, database: &Database, instance: &Instance) -> Dyn
         "enableServiceLinks": false,
         "terminationGracePeriodSeconds": 120,
         "securityContext": objects::pod_security(database.engine.user_id()),
-        "affinity": objects::apart(&siblings, &spread),
+        "affinity": spread(&json!(database.owner.labels)),
         "initContainers": [install],
         "containers": [container(database, instance, resources)],
         "volumes": volumes,
@@ -68,14 +66,26 @@ pub fn build(context: &Context, database: &Database, instance: &Instance) -> Dyn
     pod.annotations_mut().extend([
         (annotation::REVISION.into(), database.pod_revision(instance.requested)),
         (annotation::IMAGE.into(), instance.requested.into()),
-        ("kubectl.kubernetes.io/default-container".into(), CONTAINER.into()),
+        (DEFAULT_CONTAINER.into(), CONTAINER.into()),
     ]);
     pod.annotations_mut()
         .extend(database.restart.clone().map(|id| (annotation::RESTART.into(), id)));
     pod
 }
 
-fn apply(PodTemplate { metadata, spec }: &PodTemplate, pod: &mut DynamicObject) {
+/// The affinity of the pods with these `labels`.
+pub fn spread(labels: &Value) -> Value {
+    objects::apart(
+        &json!({"matchLabels": labels}),
+        &["topology.kubernetes.io/zone", "kubernetes.io/hostname"],
+    )
+}
+
+pub fn tls_volume(database: &Database) -> Value {
+    json!({"name": "tls", "secret": {"secretName": database.names().tls_secret(), "defaultMode": 0o440}})
+}
+
+pub fn apply(PodTemplate { metadata, spec }: &PodTemplate, pod: &mut DynamicObject) {
     pod.labels_mut().extend(metadata.labels.clone());
     pod.annotations_mut().extend(metadata.annotations.clone());
     let (mut rest, own) = (spec.clone(), &mut pod.data["spec"]);
@@ -134,21 +144,29 @@ fn container(database: &Database, instance: &Instance, resources: Value) -> Valu
         server_secret(database)
             .map(|_| json!({"name": "server-tls", "mountPath": path::SERVER_TLS})),
     );
-    let probe = |path: &str, period: u32, failures: u32| json!({"httpGet": {"path": path, "port": port::PROBES}, "periodSeconds": period, "failureThreshold": failures, "timeoutSeconds": 5});
-    json!({
-        "name": CONTAINER,
+    let mut container = json!({
         "image": instance.image,
-        "imagePullPolicy": "IfNotPresent",
         "command": [server_pod::agent_program(), "agent", "run"],
         "args": arguments,
         "env": environment,
         "resources": resources,
+        "volumeMounts": mounts,
+    });
+    objects::merge(&mut container, &under_agent(database));
+    container
+}
+
+/// What every container has in which an agent looks after a server for clients.
+pub fn under_agent(database: &Database) -> Value {
+    let probe = |path: &str, period: u32, failures: u32| json!({"httpGet": {"path": path, "port": port::PROBES}, "periodSeconds": period, "failureThreshold": failures, "timeoutSeconds": 5});
+    json!({
+        "name": CONTAINER,
+        "imagePullPolicy": "IfNotPresent",
         "ports": [{"name": database.engine.scheme(), "containerPort": database.engine.port()}, {"name": "holdfast", "containerPort": port::PROBES}],
         "readinessProbe": probe("/readyz", 1, 2),
         "livenessProbe": probe("/livez", 10, 6),
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": objects::container_security(),
-        "volumeMounts": mounts,
     })
 }
 

@@ -34,6 +34,8 @@ pub struct Accounts {
     pub revision: String,
     /// Why a Secret of the user's cannot be used.
     pub trouble: Option<Verdict>,
+    /// When the next password is to be rotated.
+    pub deadline: Option<Timestamp>,
 }
 
 pub async fn ensure(

@@ -2,14 +2,17 @@
 
 use std::time::Duration;
 
-use holdfast_api::access::{AccessSpec, User};
+use holdfast_api::access::admission::{Admission, HostRule};
+use holdfast_api::access::mysql::User;
+use holdfast_api::access::{Access, Password};
 use holdfast_api::condition::Verdict;
 use holdfast_api::database::{DatabaseSpec, DeletionPolicy, Kind};
 use holdfast_api::etcd::{EtcdSpec, Release, Tls};
 use holdfast_api::instance::Board;
 use holdfast_api::mysql::{MySQLSpec, ROOT};
 use holdfast_api::names::{Names, annotation, label};
-use holdfast_api::postgres::PostgresSpec;
+use holdfast_api::pooler::Pooler;
+use holdfast_api::postgres::{Initdb, PostgresSpec};
 use holdfast_api::record::Ordinal;
 use holdfast_api::replication::{Failover, Mode, ReplicationSpec};
 use holdfast_api::scalar::Size;
@@ -48,8 +51,11 @@ pub struct Database {
     pub rebuild_after: Duration,
     /// The part of the version that decides the format of the data.
     pub series: String,
-    /// Its users and their databases, `app` first.
-    pub access: AccessSpec,
+    pub access: Access,
+    pub admission: Admission,
+    pub initdb: Initdb,
+    /// In the order of their names.
+    pub poolers: [Option<Pooler>; 2],
     pub etcd: Option<Etcd>,
     pub grow_to: Option<u64>,
     pub read_service: Option<Exposure>,
@@ -77,17 +83,21 @@ fn decode<T: DeserializeOwned>(object: &DynamicObject) -> Result<T, String> {
 impl Database {
     /// The API server refuses most of this already, unless its policies were not installed.
     pub fn validate(kind: Kind, object: &DynamicObject) -> Result<Self, String> {
+        let (mut admission, mut initdb, mut poolers) = (Admission::default(), None, [None, None]);
         let (spec, replication, access, etcd) = match kind {
             Kind::Postgres => {
-                let PostgresSpec { database, replication } = decode(object)?;
-                (database, replication, AccessSpec::default().completed()?, None)
+                let spec: PostgresSpec = decode(object)?;
+                (admission.rules, initdb, poolers) =
+                    (spec.pg_hba, spec.initdb, [spec.pooler, spec.read_pooler]);
+                let access = spec.access.completed(poolers.iter().any(Option::is_some))?;
+                (spec.database, spec.replication, access, None)
             }
             Kind::MySQL => {
                 let MySQLSpec { database, replication, mut access, root_password_secret } =
                     decode(object)?;
                 let root = |secret| User {
                     name: ROOT.into(),
-                    password_secret: Some(secret),
+                    password: Password { password_secret: Some(secret), rotate_every: None },
                     grants: Vec::new(),
                 };
                 access.users.extend(root_password_secret.map(root));
@@ -102,13 +112,17 @@ impl Database {
                 (
                     database,
                     ReplicationSpec { failover, ..ReplicationSpec::default() },
-                    AccessSpec::default(),
+                    Access::default(),
                     Some(etcd),
                 )
             }
         };
         kind.check_parameters(&spec.parameters)?;
-        spec.pod_template.iter().try_for_each(|template| template.check())?;
+        spec.pod_template.iter().try_for_each(|template| template.check("spec"))?;
+        admission.rules.iter().try_for_each(HostRule::check)?;
+        for (field, pooler) in ["spec.pooler", "spec.readPooler"].into_iter().zip(&poolers) {
+            pooler.iter().try_for_each(|pooler| pooler.check(field))?;
+        }
         for (field, exposure) in
             [("spec.service", &spec.service), ("spec.readService", &replication.read_service)]
         {
@@ -160,6 +174,9 @@ impl Database {
             rebuild_after: replication.failover.rebuild_after.duration()?,
             series: kind.series(&spec.version.0.to_string()),
             access,
+            admission,
+            initdb: initdb.unwrap_or_default(),
+            poolers,
             etcd,
             spec,
         })
@@ -178,7 +195,7 @@ impl Database {
 
     /// The objects that it reads, and that are not its own.
     pub fn dependencies(&self) -> Vec<Topic> {
-        let passwords = self.access.users.iter().flat_map(|user| &user.password_secret);
+        let passwords = self.access.holders.iter().flat_map(|user| &user.password.password_secret);
         let of_etcd =
             self.etcd.iter().flat_map(|etcd| [&etcd.tls.server_secret, &etcd.tls.client_secret]);
         let certificates = of_etcd.chain([&self.server_secret]).flatten();

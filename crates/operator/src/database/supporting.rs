@@ -65,7 +65,7 @@ pub async fn ensure_account(
 
 fn services(database: &Database) -> Vec<DynamicObject> {
     let owner = &database.owner;
-    let ports = json!([{"name": database.engine.scheme(), "port": database.engine.port()}]);
+    let ports = ports(database);
     let with = |name: &str, value: &str| {
         let mut labels = owner.labels.clone();
         labels.insert(name.into(), value.into());
@@ -88,19 +88,30 @@ fn services(database: &Database) -> Vec<DynamicObject> {
         ],
     };
     let exposures = [&database.spec.service, &database.read_service];
-    let service = |((name, spec), exposure): ((String, Value), &Option<Exposure>)| {
-        let mut service = owner.object(&resource::<Service>(), &name, json!({"spec": spec}));
-        let Exposure { kind, metadata, load_balancer_source_ranges } =
-            exposure.clone().unwrap_or_default();
-        service.data["spec"]["type"] = json!(kind);
-        if !load_balancer_source_ranges.is_empty() {
-            service.data["spec"]["loadBalancerSourceRanges"] = json!(load_balancer_source_ranges);
-        }
-        service.labels_mut().extend(metadata.labels);
-        service.annotations_mut().extend(metadata.annotations);
-        service
-    };
-    database.service_names().into_iter().zip(specs).zip(exposures).map(service).collect()
+    let named = database.service_names().into_iter().zip(specs).zip(exposures);
+    named.map(|((name, spec), exposure)| service(database, &name, spec, exposure)).collect()
+}
+
+pub fn ports(database: &Database) -> Value {
+    json!([{"name": database.engine.scheme(), "port": database.engine.port()}])
+}
+
+pub fn service(
+    database: &Database,
+    name: &str,
+    spec: Value,
+    exposure: &Option<Exposure>,
+) -> DynamicObject {
+    let mut service = database.owner.object(&resource::<Service>(), name, json!({"spec": spec}));
+    let Exposure { kind, metadata, load_balancer_source_ranges } =
+        exposure.clone().unwrap_or_default();
+    service.data["spec"]["type"] = json!(kind);
+    if !load_balancer_source_ranges.is_empty() {
+        service.data["spec"]["loadBalancerSourceRanges"] = json!(load_balancer_source_ranges);
+    }
+    service.labels_mut().extend(metadata.labels);
+    service.annotations_mut().extend(metadata.annotations);
+    service
 }
 
 /// The database's superuser can read the agent's token, so every right names its object.

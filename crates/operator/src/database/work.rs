@@ -41,6 +41,8 @@ pub async fn config(
             .map(|etcd| etcd.keep_history.as_millis() as u64),
         volume_bytes: storage::usable_bytes(database, observed),
         parameters: parameters.map(|(name, value)| (name.clone(), value.to_string())).collect(),
+        initdb: database.initdb.clone(),
+        admission: database.admission.clone(),
         roster: accounts.roster.clone(),
         accounts: accounts.revision.clone(),
         proven_parameters: Default::default(),

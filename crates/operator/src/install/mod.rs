@@ -69,6 +69,7 @@ pub fn operator(install: &Install) -> Result<Vec<DynamicObject>> {
         everywhere.extend(rights::snapshot_controller());
         at_home.push(workload::lease_rule());
     }
+    at_home.extend(settings.teams.teams_secret.as_deref().map(rights::secret));
     let mut objects = vec![
         object("v1", "Namespace", namespace, None, json!({})),
         object("v1", "ServiceAccount", NAME, Some(namespace), json!({})),

@@ -2,7 +2,7 @@
 
 use holdfast_api::database::Kind;
 use holdfast_api::names::{annotation, key, label};
-use holdfast_api::{GROUP, pod_template};
+use holdfast_api::{GROUP, pod_template, pooler};
 use serde_json::{Value, json};
 
 use super::object;
@@ -33,37 +33,50 @@ fn database_spec(kind: Kind) -> Value {
             "messageExpression": format!("'{field}.' + {offenders}[0] + {}", json!(format!(" {why}"))),
         })
     };
-    let parameters = |test: &str| format!("variables.parameters.filter(name, {test})");
-    let mut validations = vec![
-        refuse(
-            parameters(&format!(
-                "!name.matches('^[A-Za-z][A-Za-z0-9{}]*$')",
-                kind.parameter_punctuation()
-            )),
-            "spec.parameters",
+    let variable = |name: &str, path: &str| json!({"name": name, "expression": format!("dyn(object).spec{path}.orValue({{}})")});
+    let mut validations = Vec::new();
+    let mut variables = Vec::new();
+    let poolers = ["pooler", "readPooler"].into_iter().filter(|_| kind == Kind::Postgres);
+    let poolers = poolers.map(|field| (field, format!(".{field}"), pooler::RESERVED));
+    for (prefix, within, reserved) in
+        [("own", String::new(), kind.reserved_parameters())].into_iter().chain(poolers)
+    {
+        let (field, path) = (format!("spec{within}.parameters"), within.replace('.', ".?"));
+        variables.extend([
+            variable(&format!("{prefix}Parameters"), &format!("{path}.?parameters")),
+            variable(&format!("{prefix}Pod"), &format!("{path}.?podTemplate.?spec")),
+        ]);
+        let parameters = format!("variables.{prefix}Parameters");
+        let mut refuse_parameter = |test: String, why: &str| {
+            validations.push(refuse(format!("{parameters}.filter(name, {test})"), &field, why));
+        };
+        refuse_parameter(
+            format!("!name.matches('^[A-Za-z][A-Za-z0-9{}]*$')", kind.parameter_punctuation()),
             "is not a parameter's name: correct or remove it",
-        ),
-        refuse(
-            parameters(
-                "!(type(variables.parameters[name]) in [dyn(string), dyn(int), dyn(double), dyn(bool)])",
+        );
+        refuse_parameter(
+            format!(
+                "!(type({parameters}[name]) in [dyn(string), dyn(int), dyn(double), dyn(bool)])"
             ),
-            "spec.parameters",
             "must be a string, a number or a boolean: write a list as one string",
-        ),
-    ];
-    validations.push(refuse(
-        format!("variables.pod.filter(name, !(name in {}))", json!(pod_template::POD_FIELDS)),
-        "spec.podTemplate.spec",
-        &pod_template::refused_field(),
-    ));
-    for reserved in kind.reserved_parameters() {
+        );
+        for reserved in reserved {
+            refuse_parameter(
+                format!("name.matches({})", json!(reserved.pattern(kind))),
+                reserved.why,
+            );
+        }
         validations.push(refuse(
-            parameters(&format!("name.matches({})", json!(reserved.pattern(kind)))),
-            "spec.parameters",
-            reserved.why,
+            format!(
+                "variables.{prefix}Pod.filter(name, !(name in {}))",
+                json!(pod_template::POD_FIELDS)
+            ),
+            &format!("spec{within}.podTemplate.spec"),
+            &pod_template::refused_field(),
         ));
     }
     for amounts in ["requests", "limits"] {
+        variables.push(variable(amounts, &format!(".?resources.?{amounts}")));
         let amount = format!("variables.{amounts}[name]");
         let malformed = format!(
             "!(type({amount}) in [dyn(string), dyn(int), dyn(double)]) || !isQuantity(string({amount}))"
@@ -83,17 +96,11 @@ fn database_spec(kind: Kind) -> Value {
         "is above its limit: lower it",
     ));
 
-    let variable = |name: &str, path: &str| json!({"name": name, "expression": format!("dyn(object).spec{path}.orValue({{}})")});
     json!({
         "matchConstraints": {"resourceRules": [
             {"apiGroups": [GROUP], "apiVersions": ["v1"], "resources": [kind.resource().plural], "operations": ["CREATE", "UPDATE"]},
         ]},
-        "variables": [
-            variable("parameters", ".?parameters"),
-            variable("pod", ".?podTemplate.?spec"),
-            variable("requests", ".?resources.?requests"),
-            variable("limits", ".?resources.?limits"),
-        ],
+        "variables": variables,
         "validations": validations,
     })
 }

@@ -79,6 +79,11 @@ pub fn lease() -> Value {
     rule("coordination.k8s.io", &["leases"], &["get", "create", "update"])
 }
 
+/// There too.
+pub fn secret(name: &str) -> Value {
+    json!({"apiGroups": [""], "resources": ["secrets"], "resourceNames": [name], "verbs": ["get"]})
+}
+
 /// The operator can grant only what it holds itself.
 pub fn snapshot_controller() -> Vec<Value> {
     let named = |group: &str, resources: &[&str], verbs: &[&str], names: Value| {

@@ -16,7 +16,7 @@ use jiff::Timestamp;
 pub use disks::disk_pressure;
 pub use health::{HIBERNATED, Health, QUORUM_LOST, QUOTA_FULL, VOLUMES_LOST, health};
 pub use recoverable::recoverable;
-pub use rollout::{Action, Plan, UP_TO_DATE, plan};
+pub use rollout::{Action, Plan, UP_TO_DATE, WAITING_FOR_WINDOW, plan};
 
 /// A database, as observed.
 #[derive(Clone, Debug)]

@@ -8,6 +8,7 @@ use super::{Fleet, HIBERNATED, Instance, Pod};
 
 /// The reason of Progressing when there is nothing to change.
 pub const UP_TO_DATE: &str = "UpToDate";
+pub const WAITING_FOR_WINDOW: &str = "WaitingForWindow";
 const LAST_COPY: &str = "LastCopy";
 
 #[derive(Clone, Debug, PartialEq)]
@@ -262,7 +263,7 @@ fn roll(fleet: &Fleet, record: &Record, actions: &mut Vec<Action>) -> Option<Ver
     else {
         let opening = due.next().and(fleet.closed_until)?;
         let message = format!("a change waits for the maintenance window that opens at {opening}");
-        return Some(Verdict::no("WaitingForWindow", message));
+        return Some(Verdict::no(WAITING_FOR_WINDOW, message));
     };
     let name = fleet.names.instance(next.ordinal);
     let rolling = |message: String| Some(Verdict::yes("RollingOut", message));
@@ -348,14 +349,14 @@ fn settling(fleet: &Fleet) -> Verdict {
     match fleet.instances.iter().find(|instance| !arrived(instance)) {
         Some(instance) => Verdict::yes("Starting", fleet.describe(instance)),
         None if fleet.serving().is_some_and(|report| report.accounts != fleet.accounts) => {
-            Verdict::yes("ApplyingPasswords", "the primary has yet to apply a changed Secret")
+            Verdict::yes("ApplyingPasswords", "the primary has yet to apply a change of access")
         }
         None if let Some(why) =
             fleet.serving().and_then(|report| report.refused_accounts.as_ref()) =>
         {
             Verdict::no(
                 "AccessRefused",
-                format!("the server refuses part of spec.users or spec.databases: {why}"),
+                format!("of the users, databases and teams, all is applied but this: {why}"),
             )
         }
         None => Verdict::no(UP_TO_DATE, "every instance runs the current spec"),

@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
+use holdfast_net::web::client;
 use jiff::Timestamp;
 use object_store::CredentialProvider;
 use object_store::aws::{AwsCredential, AwsCredentialProvider};
 use object_store::gcp::{GcpCredential, GcpCredentialProvider};
-use reqwest::{Certificate, RequestBuilder, Response, StatusCode};
+use reqwest::{RequestBuilder, Response, StatusCode};
 use serde_json::Value;
 
 use super::Keys;
@@ -92,18 +93,6 @@ fn field(answer: &Value, name: &str) -> Result<String> {
         answer[name].as_str().with_context(|| format!("its answer has no {name}"))?,
     )?
     .into())
-}
-
-fn client(authority: Option<&str>) -> Result<reqwest::Client> {
-    let mut roots = Certificate::from_pem_bundle(authority.unwrap_or_default().as_bytes())?;
-    for root in webpki_root_certs::TLS_SERVER_ROOT_CERTS {
-        roots.push(Certificate::from_der(root)?);
-    }
-    Ok(reqwest::Client::builder()
-        .no_proxy()
-        .tls_certs_only(roots)
-        .timeout(Duration::from_secs(10))
-        .build()?)
 }
 
 /// A credential that is asked for again once half of its lifetime has passed.

@@ -15,7 +15,7 @@ use crate::patroni::Patroni;
 const QUIET: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug)]
-enum Fault {
+pub enum Fault {
     PowerLoss,
     CutOff,
     ServerKilled,
@@ -24,7 +24,7 @@ enum Fault {
 }
 
 /// Each fault, and the share of Patroni's outage that Holdfast's should stay within.
-const TARGETS: [(Fault, u32); 5] = [
+pub const TARGETS: [(Fault, u32); 5] = [
     (Fault::ServerKilled, 4),
     (Fault::Switchover, 4),
     (Fault::PodDeleted, 2),
@@ -99,7 +99,7 @@ pub async fn run(runs: usize, only: Option<Peer>) {
 }
 
 /// The median outage for each of [`TARGETS`].
-async fn measure(
+pub async fn measure(
     name: &str,
     sandbox: &Sandbox,
     subject: &impl Subject,

@@ -6,6 +6,7 @@ mod failover;
 mod load;
 mod mysqldump;
 mod patroni;
+mod pooler;
 mod recovery;
 mod scale;
 mod soak;
@@ -32,6 +33,11 @@ enum Bench {
         /// Compare with only one of them
         #[arg(long)]
         beside: Option<failover::Peer>,
+    },
+    /// The same gaps through the pooler, beside the write Service's
+    Pooler {
+        #[arg(long, default_value_t = 3)]
+        runs: usize,
     },
     /// pgbench under Strict and under Async, and the agent's memory
     Throughput {
@@ -95,6 +101,7 @@ async fn main() {
     match Bench::parse() {
         Bench::Start { runs } => start(runs).await,
         Bench::Failover { runs, beside } => failover::run(runs, beside).await,
+        Bench::Pooler { runs } => pooler::run(runs).await,
         Bench::Throughput { seconds, runs } => load::throughput(seconds, runs).await,
         Bench::Recovery { commits, restores } => recovery::run(commits, restores).await,
         Bench::Backup { engine, runs, copies } => {

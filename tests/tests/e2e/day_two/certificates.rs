@@ -54,7 +54,7 @@ async fn replicas_reconnect(db: &Database<'_>, writer: &Writer) {
 async fn keep_connecting(db: &Database<'_>) {
     loop {
         let error = connect(db, &app_secret(db).await).await.err();
-        let error = format!("{error:?}").to_lowercase();
+        let error = error.map(|error| format!("{error:#}")).unwrap_or_default().to_lowercase();
         assert!(!error.contains("certificate") && !error.contains("alert"), "{error}");
         tokio::time::sleep(std::time::Duration::from_millis(500)).await;
     }

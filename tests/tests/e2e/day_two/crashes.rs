@@ -94,6 +94,7 @@ mod long_tail {
             namespaces: vec![sandbox.namespace.clone()],
             registry: None,
             image_pull_secrets: Vec::new(),
+            teams: Default::default(),
         };
         let options = Options {
             image: operator_image().unwrap(),

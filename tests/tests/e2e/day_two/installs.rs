@@ -58,6 +58,25 @@ fn the_chart_and_the_command_install_the_same() {
             &["--set=namespaces={a,b},registry=mirror.test/hub/,imagePullSecrets={pull}"],
             &["--namespaces=a,b", "--registry=mirror.test/hub/", "--image-pull-secrets=pull"],
         ),
+        (
+            &[
+                "--set-json",
+                r#"teams={"url": "https://t.test", "secret": "t", "interval": 9, "tokenInfoUrl": "https://i.test/?t=", "tokenRequire": {"realm": "/a $(B)"}}"#,
+            ],
+            &[
+                "--teams-url=https://t.test",
+                "--teams-secret=t",
+                "--teams-interval=9",
+                "--token-info-url=https://i.test/?t=",
+                "--token-require=realm=/a $(B)",
+            ],
+        ),
+        (
+            &[
+                "--set=teams.oidcIssuer=https://i.test,teams.oidcAudience=db,teams.tokenUserField=email",
+            ],
+            &["--oidc-issuer=https://i.test", "--oidc-audience=db", "--token-user-field=email"],
+        ),
     ] {
         let chart = objects(
             &helm("template", values)

@@ -2,15 +2,9 @@
 
 use holdfast_api::database::Kind;
 use holdfast_tests::Sandbox;
-use jiff::{Timestamp, ToSpan};
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::{Writer, uids};
-
-fn window_in(minutes: i64) -> Value {
-    let schedule = (Timestamp::now() + minutes.minutes()).strftime("%-M %-H * * *").to_string();
-    json!([{"schedule": schedule, "duration": "1h"}])
-}
+use super::{Writer, uids, window_in};
 
 async fn a_change_waits_for_its_window_or_the_end_of_a_pause_and_hibernation_loses_nothing(
     kind: Kind,

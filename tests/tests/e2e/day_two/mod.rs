@@ -25,7 +25,8 @@ mod pods;
 
 use holdfast_api::database::Kind;
 use holdfast_tests::{Database, Judge, Sandbox, etcd};
-use serde_json::Value;
+use jiff::{Timestamp, ToSpan};
+use serde_json::{Value, json};
 
 /// The judge of any engine.
 enum Writer {
@@ -55,4 +56,9 @@ async fn uids(sandbox: &Sandbox, kind: &str) -> std::collections::BTreeMap<Strin
         (object["metadata"]["name"].as_str().unwrap().into(), object["metadata"]["uid"].take())
     };
     sandbox.list(kind).await.unwrap().into_iter().map(named).collect()
+}
+
+pub fn window_in(minutes: i64) -> Value {
+    let schedule = (Timestamp::now() + minutes.minutes()).strftime("%-M %-H * * *").to_string();
+    json!([{"schedule": schedule, "duration": "1h"}])
 }

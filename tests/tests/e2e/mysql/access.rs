@@ -4,7 +4,9 @@ use anyhow::ensure;
 use holdfast_tests::{Login, eventually};
 use serde_json::json;
 
-use super::{assert_fails, sandbox};
+use holdfast_tests::assert_fails;
+
+use super::sandbox;
 
 #[tokio::test]
 async fn grants_are_given_and_revoked_and_a_leaver_is_locked_out() {

@@ -5,7 +5,9 @@ use serde_json::json;
 use xtask::cmd;
 use xtask::shell::Run;
 
-use super::{assert_fails, sandbox};
+use holdfast_tests::assert_fails;
+
+use super::sandbox;
 
 #[tokio::test]
 async fn a_table_that_a_clone_leaves_empty_a_full_volume_and_a_rotten_page_are_named() {

@@ -4,7 +4,9 @@ use anyhow::ensure;
 use holdfast_tests::{Sandbox, eventually};
 use serde_json::{Value, json};
 
-use super::{assert_fails, sandbox};
+use holdfast_tests::assert_fails;
+
+use super::sandbox;
 use crate::admission::assert_refused;
 use crate::rollout::{everywhere, roll};
 

@@ -1,15 +1,9 @@
-//! Who may sign in to a database: the fields that declare it, and the roster that its agent applies.
-
-use std::collections::BTreeSet;
+//! MySQL's `users` and `databases`.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::database::ObjectName;
-use crate::names::Names;
-
-/// The login that every database has, and the database inside the server that it owns.
-pub const APP: &str = "app";
+use super::{APP, Access, Holder, Password, Roster, default_owner, put_app_first};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct AccessSpec {
@@ -24,7 +18,7 @@ pub struct AccessSpec {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = [super::password_rule()]))]
 pub struct User {
     /// Its name. Listing `app` gives that login a password of your own, or more grants.
     #[schemars(length(max = 32), extend("x-kubernetes-validations" = [
@@ -38,28 +32,12 @@ pub struct User {
         },
     ]))]
     pub name: String,
-    /// Where its password is. Default: one is generated.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub password_secret: Option<SecretKey>,
+    #[serde(flatten)]
+    pub password: Password,
     /// Its privileges on the server, on databases that it does not own and on tables. Any other there is revoked.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 100))]
     pub grants: Vec<Grant>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct SecretKey {
-    /// The name of a Secret in this namespace.
-    #[schemars(with = "ObjectName")]
-    pub name: String,
-    /// The key in it.
-    #[serde(default = "default_key")]
-    #[schemars(length(min = 1, max = 253))]
-    pub key: String,
-}
-
-fn default_key() -> String {
-    "password".into()
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -94,28 +72,14 @@ pub struct Owned {
     pub owner: String,
 }
 
-fn default_owner() -> String {
-    APP.into()
-}
-
 impl AccessSpec {
-    /// Adds `app`, first in each list. Fails with what cannot be applied.
-    pub fn completed(mut self) -> Result<Self, String> {
-        let listed = self.users.extract_if(.., |user| user.name == APP).next();
-        self.users.insert(0, listed.unwrap_or(User { name: APP.into(), ..User::default() }));
-        let listed = self.databases.extract_if(.., |database| database.name == APP).next();
-        self.databases.insert(0, listed.unwrap_or(Owned { name: APP.into(), owner: APP.into() }));
+    /// Adds `app`. Fails with what cannot be applied.
+    pub fn completed(mut self) -> Result<Access, String> {
+        let own = User { name: APP.into(), ..User::default() };
+        put_app_first(&mut self.users, |user| user.name == APP, own);
+        let own = Owned { name: APP.into(), owner: APP.into() };
+        put_app_first(&mut self.databases, |database| database.name == APP, own);
 
-        let mut secrets = BTreeSet::new();
-        if let Some(user) =
-            self.users.iter().find(|user| !secrets.insert(Names("NAME").login_secret(&user.name)))
-        {
-            let secret = Names("NAME").login_secret(&user.name);
-            return Err(format!(
-                "spec.users: two users would share the Secret {secret}: rename {}",
-                user.name
-            ));
-        }
         let is_user = |name: &String| self.users.iter().any(|user| user.name == *name);
         if let Some(Owned { name, owner }) = self.databases.iter().find(|one| !is_user(&one.owner))
         {
@@ -123,31 +87,23 @@ impl AccessSpec {
                 "spec.databases: {owner}, the owner of {name}, is not in spec.users: add it there"
             ));
         }
-        Ok(self)
+        let holder = |user: &User| Holder {
+            name: user.name.clone(),
+            password: user.password.clone(),
+            home: self.home_of(user),
+            grants: user.grants.clone(),
+        };
+        let holders = self.users.iter().map(holder).collect();
+        Access { holders, roster: Roster { databases: self.databases, ..Roster::default() } }
+            .checked()
     }
 
     /// The database that a user's Secret names: the first that it owns, or else that it may use.
-    pub fn home_of(&self, user: &User) -> String {
+    fn home_of(&self, user: &User) -> String {
         let owned = self.databases.iter().filter(|one| one.owner == user.name).map(|one| &one.name);
         let granted = user.grants.iter().map(|grant| &grant.database).filter(|name| *name != "*");
         owned.chain(granted).next().cloned().unwrap_or_default()
     }
-}
-
-/// What the primary's agent makes true in the server.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Roster {
-    pub logins: Vec<Login>,
-    pub databases: Vec<Owned>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Login {
-    pub user: String,
-    /// The Secret with its password, and a text that changes whenever that does.
-    pub secret: String,
-    pub revision: String,
-    pub grants: Vec<Grant>,
 }
 
 #[cfg(test)]
@@ -156,7 +112,7 @@ mod tests {
 
     use super::*;
 
-    fn completed(spec: Value) -> Result<AccessSpec, String> {
+    fn completed(spec: Value) -> Result<Access, String> {
         serde_json::from_value::<AccessSpec>(spec).unwrap().completed()
     }
 
@@ -168,7 +124,7 @@ mod tests {
             completed(json!({"users": users, "databases": [{"name": "shop", "owner": "owner"}]}))
                 .unwrap();
         let homes: Vec<_> =
-            spec.users.iter().map(|user| format!("{}:{}", user.name, spec.home_of(user))).collect();
+            spec.holders.iter().map(|one| format!("{}:{}", one.name, one.home)).collect();
         assert_eq!(homes, ["app:app", "reader:shop", "owner:shop", "idle:"]);
     }
 

@@ -1,0 +1,242 @@
+//! The Deployments of PgBouncer in front of a Postgres, each with its Service and its budget.
+
+use anyhow::Result;
+use futures::future::try_join_all;
+use holdfast_api::access::postgres::POOLER;
+use holdfast_api::condition::Verdict;
+use holdfast_api::fingerprint;
+use holdfast_api::instance::Config;
+use holdfast_api::names::{CONTAINER, annotation, label, path};
+use holdfast_api::pooler::{DEFAULT_IMAGE, Pooler};
+use holdfast_plan::fleet::WAITING_FOR_WINDOW;
+use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::core::v1::{Pod, Service};
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
+use kube::ResourceExt;
+use kube::api::{DynamicObject, ListParams};
+use serde_json::{Value, json};
+
+use super::spec::Database;
+use super::{pod, supporting};
+use crate::cluster::{Namespace, resource};
+use crate::objects::{self, from_field};
+use crate::{Context, server_pod};
+
+/// Where `kubectl rollout restart` leaves its mark.
+const RESTARTED_AT: &str = "kubectl.kubernetes.io/restartedAt";
+
+struct Wanted<'a> {
+    database: &'a Database,
+    name: String,
+    spec: &'a Pooler,
+    is_for_reads: bool,
+}
+
+/// In the order in which they are removed.
+async fn objects_named(namespace: Namespace<'_>, name: &str) -> Result<Vec<Option<DynamicObject>>> {
+    let resources =
+        [resource::<Service>(), resource::<Deployment>(), resource::<PodDisruptionBudget>()];
+    try_join_all(resources.iter().map(|resource| namespace.get(resource, name))).await
+}
+
+/// It comes before a new config is written, since only the `last` one tells that there may be any.
+pub async fn remove_unwanted(
+    namespace: Namespace<'_>,
+    database: &Database,
+    last: Option<&Config>,
+) -> Result<()> {
+    if last.is_some_and(|last| !last.roster.logins.iter().any(|login| login.user == POOLER)) {
+        return Ok(());
+    }
+    let named = database.names().poolers().into_iter().zip(&database.poolers);
+    for (name, _) in named.filter(|(_, spec)| spec.is_none()) {
+        for live in objects_named(namespace, &name).await?.iter().flatten() {
+            if database.owner.conflict(live).is_none() {
+                namespace.delete(live, false).await?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Returns what one of them waits for.
+pub async fn ensure(
+    context: &Context,
+    namespace: Namespace<'_>,
+    database: &Database,
+) -> Option<Verdict> {
+    let mut verdict = None;
+    let named = database.names().poolers().into_iter().zip(&database.poolers);
+    for ((name, spec), is_for_reads) in named.zip([false, true]) {
+        let Some(spec) = spec else { continue };
+        let outcome =
+            Wanted { database, name, spec, is_for_reads }.ensure(context, namespace).await;
+        verdict = verdict
+            .or(outcome
+                .unwrap_or_else(|error| Some(Verdict::no("ApplyFailed", format!("{error:#}")))));
+    }
+    verdict
+}
+
+impl Wanted<'_> {
+    async fn ensure(&self, context: &Context, namespace: Namespace<'_>) -> Result<Option<Verdict>> {
+        let (Wanted { database, name, .. }, selector) = (self, self.selector());
+        let live = objects_named(namespace, name).await?;
+        if let Some(conflict) = live.iter().flatten().find_map(|live| database.owner.conflict(live))
+        {
+            return Ok(Some(Verdict::no("NameTaken", conflict)));
+        }
+        let service = json!({"ports": supporting::ports(database), "selector": selector});
+        let service = supporting::service(database, name, service, &self.spec.service);
+        objects::ensure(namespace, live[0].as_ref(), service).await?;
+        let budget = json!({"spec": {
+            "maxUnavailable": 1,
+            "selector": {"matchLabels": selector},
+            "unhealthyPodEvictionPolicy": "AlwaysAllow",
+        }});
+        let budget = database.owner.object(&resource::<PodDisruptionBudget>(), name, budget);
+        objects::ensure(namespace, live[2].as_ref(), budget).await?;
+
+        // A new pod ends its clients' connections, so a new operator leaves the template as it is.
+        let wanted = self.deployment(context, live[1].as_ref());
+        let differs = |live: &DynamicObject, key: &str| {
+            live.annotations().get(key) != wanted.annotations().get(key)
+        };
+        let is_due = |live: &DynamicObject| {
+            let may_restart =
+                database.closed_until.is_none() || !is_complete(live) || self.replicas() == 0;
+            differs(live, annotation::RESTART) || may_restart && differs(live, annotation::REVISION)
+        };
+        let deployment = match live[1].clone().filter(|live| !is_due(live)) {
+            None => namespace.apply(&wanted).await?,
+            Some(live) if live.data["spec"]["replicas"] == self.replicas() => live,
+            Some(live) => {
+                namespace.merge(&live, json!({"spec": {"replicas": self.replicas()}})).await?
+            }
+        };
+        if !is_complete(&deployment) {
+            return self.why_incomplete(namespace, &deployment).await.map(Some);
+        }
+        let opening = database.closed_until.filter(|_| differs(&deployment, annotation::REVISION));
+        Ok(opening.map(|opening| {
+            let why = format!(
+                "a change to {name} waits for the maintenance window that opens at {opening}"
+            );
+            Verdict::no(WAITING_FOR_WINDOW, why)
+        }))
+    }
+
+    async fn why_incomplete(
+        &self,
+        namespace: Namespace<'_>,
+        deployment: &DynamicObject,
+    ) -> Result<Verdict> {
+        let name = &self.name;
+        let selection = ListParams::default().labels(&format!("{}={name}", label::POOLER));
+        let pods = namespace.list(&resource::<Pod>(), &selection).await?;
+        let refusal =
+            objects::condition(deployment, "ReplicaFailure")["message"].as_str().map(str::to_owned);
+        let staying = pods.iter().filter(|pod| pod.metadata.deletion_timestamp.is_none());
+        Ok(match refusal.or_else(|| staying.filter_map(objects::pod_problem).next()) {
+            Some(why) => {
+                Verdict::no("PoolerFailing", format!("a pod of {name} does not run: {why}"))
+            }
+            None => Verdict::yes("StartingPooler", format!("waiting for the pods of {name}")),
+        })
+    }
+
+    /// Without the database's label, which would make its pods count as instances.
+    fn selector(&self) -> Value {
+        json!({label::KIND: self.database.kind.to_string(), label::POOLER: self.name})
+    }
+
+    fn replicas(&self) -> u8 {
+        if self.database.spec.hibernated { 0 } else { self.spec.instances }
+    }
+
+    fn deployment(&self, context: &Context, live: Option<&DynamicObject>) -> DynamicObject {
+        let Pooler { pooling, image, resources, pod_template, .. } = self.spec;
+        let pod = self.pod(context);
+        let spec = json!({
+            "replicas": self.replicas(),
+            "revisionHistoryLimit": 1,
+            "selector": {"matchLabels": self.selector()},
+            "template": {"metadata": {"labels": pod.labels(), "annotations": pod.annotations()}, "spec": pod.data["spec"]},
+        });
+        let mut deployment = self.database.owner.object(
+            &resource::<Deployment>(),
+            &self.name,
+            json!({"spec": spec}),
+        );
+        let revision = fingerprint(json!([pooling, image, resources, pod_template]).to_string());
+        let restart = live.and_then(|live| {
+            live.data["spec"]["template"]["metadata"]["annotations"][RESTARTED_AT].as_str()
+        });
+        deployment.annotations_mut().insert(annotation::REVISION.into(), revision);
+        deployment
+            .annotations_mut()
+            .extend(restart.map(|time| (annotation::RESTART.into(), time.into())));
+        deployment
+    }
+
+    fn pod(&self, context: &Context) -> DynamicObject {
+        let (database, resources) =
+            (self.database, json!(self.spec.resources.clone().unwrap_or_default()));
+        let mut install = server_pod::agent_installer(&context.image);
+        install["resources"] = resources.clone();
+        let spec = json!({
+            "serviceAccountName": database.account.name,
+            "enableServiceLinks": false,
+            "securityContext": objects::pod_security(database.engine.user_id()),
+            "affinity": pod::spread(&self.selector()),
+            "initContainers": [install],
+            "containers": [self.container(resources)],
+            "volumes": [
+                {"name": "programs", "emptyDir": {}},
+                {"name": "run", "emptyDir": {"medium": "Memory"}},
+                pod::tls_volume(database),
+            ],
+        });
+        let mut pod =
+            DynamicObject::new(&self.name, &resource::<Pod>()).data(json!({"spec": spec}));
+        if let Some(template) = &self.spec.pod_template {
+            pod::apply(template, &mut pod);
+        }
+        context.settings.localise(&mut pod.data["spec"]);
+        pod.labels_mut().extend([
+            (label::KIND.into(), database.kind.to_string()),
+            (label::POOLER.into(), self.name.clone()),
+        ]);
+        pod.annotations_mut().insert(pod::DEFAULT_CONTAINER.into(), CONTAINER.into());
+        pod
+    }
+
+    fn container(&self, resources: Value) -> Value {
+        let mut arguments = vec![format!("--database={}", self.database.name)];
+        arguments.extend(self.is_for_reads.then(|| "--reads".into()));
+        let pooling = objects::verbatim(&json!(self.spec.pooling).to_string());
+        let mut container = json!({
+            "image": self.spec.image.as_deref().unwrap_or(DEFAULT_IMAGE),
+            "command": [server_pod::agent_program(), "agent", "pool"],
+            "args": arguments,
+            "env": [from_field("HOLDFAST_NAMESPACE", "metadata.namespace"), {"name": "HOLDFAST_POOLING", "value": pooling}],
+            "resources": resources,
+            "volumeMounts": [
+                {"name": "programs", "mountPath": path::PROGRAMS, "readOnly": true},
+                {"name": "run", "mountPath": path::RUN},
+                {"name": "tls", "mountPath": path::TLS},
+            ],
+        });
+        objects::merge(&mut container, &pod::under_agent(self.database));
+        container
+    }
+}
+
+/// It has the pods that its spec asks for, all ready, and no others.
+fn is_complete(deployment: &DynamicObject) -> bool {
+    let (status, wanted) =
+        (&deployment.data["status"], deployment.data["spec"]["replicas"].as_u64());
+    let counts = ["replicas", "updatedReplicas", "readyReplicas"]
+        .map(|count| status[count].as_u64().or(Some(0)));
+    status["observedGeneration"].as_i64() == deployment.metadata.generation && counts == [wanted; 3]
+}
