@@ -7,6 +7,8 @@ tests:
       - {series: 'holdfast_database_hibernated{namespace="shop",kind="Postgres",database="down"}', values: 0+0x10}
       - {series: 'holdfast_database_condition{namespace="shop",kind="Postgres",database="asleep",condition="Ready"}', values: 0+0x10}
       - {series: 'holdfast_database_hibernated{namespace="shop",kind="Postgres",database="asleep"}', values: 1+0x10}
+      - {series: 'holdfast_database_condition{namespace="shop",kind="Postgres",database="far",condition="Ready"}', values: 0+0x20}
+      - {series: 'holdfast_database_condition{namespace="shop",kind="Postgres",database="far",condition="Following"}', values: 0+0x20}
       - {series: 'holdfast_failovers_total{namespace="shop",pod="down-2",planned="false"}', values: 0 0 1+0x8}
       - {series: 'holdfast_failovers_total{namespace="shop",pod="down-3",planned="true"}', values: 0 0 1+0x8}
       - {series: 'holdfast_operator_leader{pod="standby"}', values: 0+0x12}
@@ -27,6 +29,11 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations: {summary: "No Holdfast operator leads, so nothing is repaired, backed up on schedule or reported"}
+      - eval_time: 16m
+        alertname: HoldfastStandbyNotFollowing
+        exp_alerts:
+          - exp_labels: {namespace: shop, kind: Postgres, database: far, condition: Following, severity: critical}
+            exp_annotations: {summary: The standby shop/far does not follow its source}
   # The clock starts at 0. `sick` is just past each of the other limits, and `well` just within.
   - interval: 1m
     input_series:

@@ -79,6 +79,8 @@ if because("Progressing", "Paused", "Hibernated") then
   return health("Suspended", "Progressing")
 elseif stuck or because("Healthy", "CreationFailed") then
   return health("Degraded", "Healthy")
+elseif conditions.Following ~= nil and because("Healthy", "Standby") then
+  return health(is("Following", "True") and "Healthy" or "Degraded", "Following")
 elseif is("Progressing", "True") or because("Progressing", "WaitingForBackup", "WaitingForRepository", "Surveying") then
   return health("Progressing", "Progressing")
 elseif not is("Healthy", "True") then

@@ -87,6 +87,22 @@ impl<'a> Database<'a> {
         .await;
     }
 
+    /// Waits until every instance of a standby follows.
+    pub async fn following(&self) {
+        self.wait_for("Following", "Following", "").await;
+    }
+
+    /// Waits until an upgrade to `major` is done.
+    pub async fn upgraded_to(&self, major: u32) {
+        eventually(&format!("{} to be of version {major}", self.name), async || {
+            let status = self.status().await;
+            ensure!(status["majorVersion"] == major, "{status}");
+            Ok(())
+        })
+        .await;
+        self.settled().await;
+    }
+
     pub async fn epoch(&self) -> u64 {
         self.board().await.unwrap().record.unwrap().epoch
     }

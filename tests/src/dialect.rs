@@ -22,7 +22,7 @@ impl Database<'_> {
 
     pub(crate) async fn connected_replicas(&self) -> Result<usize> {
         let query = self.by_engine(
-            "SELECT count(*) FROM pg_stat_replication",
+            "SELECT count(*) FROM pg_stat_replication WHERE application_name LIKE 'replica%'",
             "SHOW GLOBAL STATUS LIKE 'Rpl_semi_sync_source_clients'",
         );
         Ok(self.login().await.query(query).await?.concat().parse()?)

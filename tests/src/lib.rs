@@ -11,6 +11,7 @@ pub mod faults;
 pub mod gateway;
 pub mod identity;
 mod judge;
+pub mod legacy;
 mod sandbox;
 mod server;
 

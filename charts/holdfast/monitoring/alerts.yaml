@@ -11,6 +11,7 @@ groups:
         expr: >-
           holdfast_database_condition{condition="Ready"} == 0
           unless on (namespace, kind, database) holdfast_database_hibernated == 1
+          unless on (namespace, kind, database) holdfast_database_condition{condition="Following"}
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -25,10 +26,25 @@ groups:
         expr: >-
           holdfast_database_condition{condition="Healthy"} == 0
           unless on (namespace, kind, database) holdfast_database_hibernated == 1
+          unless on (namespace, kind, database) holdfast_database_condition{condition="Following"}
         for: 15m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.database }} has an instance that is not ready"
+      - alert: HoldfastStandbyNotFollowing
+        expr: >-
+          holdfast_database_condition{condition="Following"} == 0
+          unless on (namespace, kind, database) holdfast_database_hibernated == 1
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: "The standby {{ $labels.namespace }}/{{ $labels.database }} does not follow its source"
+      - alert: HoldfastSlotsNotSynced
+        expr: holdfast_database_condition{condition="SlotsSynced"} == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Logical replication from {{ $labels.namespace }}/{{ $labels.database }} is paused, or would not survive a failover"
       - alert: HoldfastChangeStuck
         expr: holdfast_database_condition{condition="Progressing"} == 1
         for: 2h
@@ -75,6 +91,7 @@ groups:
           holdfast_database_condition{condition="Recoverable"} == 0
           and on (namespace, kind, database) holdfast_database_archived == 1
           unless on (namespace, kind, database) holdfast_database_hibernated == 1
+          unless on (namespace, kind, database) holdfast_database_condition{condition="Following"}
         for: 30m
         labels: {severity: critical}
         annotations:
@@ -83,6 +100,7 @@ groups:
         expr: >-
           time() - holdfast_last_backup_timestamp_seconds > 8 * 86400
           unless on (namespace, kind, database) holdfast_database_hibernated == 1
+          unless on (namespace, kind, database) holdfast_database_condition{condition="Following"}
         for: 1h
         labels: {severity: warning}
         annotations:
@@ -91,6 +109,7 @@ groups:
         expr: >-
           time() - holdfast_last_passed_drill_timestamp_seconds > 15 * 86400
           unless on (namespace, kind, database) holdfast_database_hibernated == 1
+          unless on (namespace, kind, database) holdfast_database_condition{condition="Following"}
         for: 1h
         labels: {severity: warning}
         annotations:

@@ -71,7 +71,7 @@ impl<P: Protocol> Agent<P> {
             &options.claim_uid,
             options.snapshot.as_deref(),
         )?;
-        let world = World::new(options.ordinal, config, volume, cluster.last_known_board());
+        let world = World::new(&options, config, volume, cluster.last_known_board());
         Ok(Arc::new(Agent {
             options,
             id: crate::random_id(),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use holdfast_api::backup::Stored;
 use holdfast_api::instance::{BackupOutcome, BackupTask, Build};
 use holdfast_api::record::Position;
@@ -91,7 +91,10 @@ pub async fn take<P: Protocol>(
         if may_be_replica {
             P::catch_up(agent).await?;
         }
-        let taken = agent.server.back_up(writer, task.verify).await?;
+        let taken = match task.logical {
+            true => dump(agent, writer).await?,
+            false => agent.server.back_up(writer, task.verify).await?,
+        };
         if may_be_replica {
             P::vouch_for(agent, Position { epoch: taken.epoch, offset: taken.log_end }).await?;
         }
@@ -104,6 +107,17 @@ pub async fn take<P: Protocol>(
         })
     };
     store(repository, folder, &task.id, task.max_incrementals, meter, describe).await
+}
+
+/// Its locks could hold up the replay of a primary that has become a replica, so it ends with the role.
+async fn dump<P: Protocol>(agent: &Agent<P>, writer: &mut BackupWriter) -> Result<Description> {
+    let tenure = agent.read(P::tenure);
+    tokio::select! {
+        dumped = agent.server.dump(writer) => dumped,
+        () = agent.until(|world| (P::tenure(world) != tenure).then_some(())) => {
+            bail!("the server stopped or changed its role during the backup")
+        }
+    }
 }
 
 /// Stores the backup that `fill` adds the files to and describes, or else nothing.

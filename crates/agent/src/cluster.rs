@@ -251,8 +251,19 @@ pub async fn republish<P: Protocol>(agent: &Agent<P>, next: &Record) -> Result<(
 }
 
 /// Writes `record` if the stored generation is still `replacing`.
-async fn swap_record<P: Protocol>(
+pub async fn swap_record<P: Protocol>(
     agent: &Agent<P>,
+    replacing: &str,
+    record: &Record,
+    drop_request: bool,
+) -> Result<()> {
+    swap_record_if(agent, None, replacing, record, drop_request).await
+}
+
+/// The same, if the key of an `entry` also still has that value.
+pub async fn swap_record_if<P: Protocol>(
+    agent: &Agent<P>,
+    entry: Option<(&str, String)>,
     replacing: &str,
     record: &Record,
     drop_request: bool,
@@ -263,6 +274,8 @@ async fn swap_record<P: Protocol>(
         json!({"op": "add", "path": at(key::GENERATION), "value": record.generation.to_string()}),
         json!({"op": "add", "path": at(key::RECORD), "value": serde_json::to_string(record)?}),
     ];
+    patch
+        .extend(entry.map(|(name, value)| json!({"op": "test", "path": at(name), "value": value})));
     // Removing a key that is not there is an error, so each is added first.
     for name in [key::FOUNDER].into_iter().chain(drop_request.then_some(key::REQUEST)) {
         patch.extend([

@@ -52,13 +52,19 @@ async fn drill(location: Option<&Location>, namespace: &str, task: DrillTask) ->
     let volume_bytes = files::room(Path::new(path::VOLUME))?.capacity;
     server.configure(&Settings { volume_bytes, ..Settings::default() }).await?;
 
-    holdfast_engine::lay_out(&*server, &mut recovery).await?;
+    let is_logical = recovery.manifest.is_logical();
+    if !is_logical {
+        holdfast_engine::lay_out(&*server, &mut recovery).await?;
+    }
     server
         .prepare_drill(
             parameters.into_iter().map(|(name, value)| (name, value.to_string())).collect(),
         )
         .await?;
-    let end = server.recover(&recovery).await.context("cannot replay the log")?;
+    let end = match is_logical {
+        true => seed::load(&*server, &recovery).await.context("cannot load it")?,
+        false => server.recover(&recovery).await.context("cannot replay the log")?,
+    };
     let restored = started.elapsed();
 
     const DAMAGED: &str = "it restores, but its data fails a check";

@@ -83,11 +83,13 @@ pub async fn survey(location: &Location, namespace: &str, query: Query) -> Resul
 fn found(query: Query, recovery: Recovery) -> Found {
     let (log_bytes, Recovery { manifest, plan, .. }) = (recovery.log_bytes(), recovery);
     let (engine, backup) = (holdfast_engine::engine(query.database.kind), manifest.description);
+    let data_bytes = backup.loaded_bytes.unwrap_or(manifest.data_bytes);
     Found {
         query: Query { lineage: Some(plan.lineage), backup_id: Some(plan.base.id), ..query },
+        logical: backup.loaded_bytes.is_some(),
         version: backup.version,
         image: Build { requested: backup.requested_image, resolved: backup.image },
-        volume_bytes: engine.volume_bytes(manifest.data_bytes, log_bytes, backup.volume_bytes),
+        volume_bytes: engine.volume_bytes(data_bytes, log_bytes, backup.volume_bytes),
     }
 }
 

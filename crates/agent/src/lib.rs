@@ -23,6 +23,7 @@ pub mod pooler;
 mod probe;
 mod protocol;
 mod raft;
+pub mod rehearsal;
 mod report;
 mod repository;
 mod seed;

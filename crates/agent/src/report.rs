@@ -63,7 +63,8 @@ fn report<P: Protocol>(agent: &Agent<P>, world: &World<P>) -> Report {
             .chars()
             .take(LONGEST_MESSAGE)
             .collect(),
-        has_data: world.content() == Volume::Whole,
+        has_data: world.volume.content == Volume::Whole
+            && (world.content() == Volume::Whole || world.is_between_versions()),
         disk_failed: world.disk_failed || world.volume.damage.is_some(),
         disk: progress.disk.clone(),
         certificates: progress.certificates.clone(),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, bail};
 use holdfast_api::database::{Origin, Progress};
 use holdfast_api::instance::Seed;
-use holdfast_api::record::Epoch;
+use holdfast_api::record::{Epoch, Position, Record};
 use holdfast_api::repository::Location;
 use holdfast_api::restore::Query;
 use holdfast_engine::{Server, files};
@@ -43,8 +43,13 @@ pub async fn run<P: Protocol>(agent: &Arc<Agent<P>>) -> Result<()> {
             work.await.with_context(|| format!("cannot restore {}", query.database))?
         }
     };
-    let mut record =
-        first_record(agent.read(World::me), epoch, config.mode, crate::random_id(), origin);
+    found(agent, epoch, origin).await
+}
+
+/// Mirrors the first record, for the data that is now on the volume.
+pub async fn found<P: Protocol>(agent: &Arc<Agent<P>>, epoch: Epoch, origin: Origin) -> Result<()> {
+    let (me, mode, major) = agent.read(|world| (world.me(), world.config.mode, world.major));
+    let mut record = Record { major, ..first_record(me, epoch, mode, crate::random_id(), origin) };
     let founded = agent.save(|volume| {
         P::found(&mut record, volume);
         (volume.content, volume.record) = (Volume::Whole, Some(record.clone()));
@@ -98,12 +103,22 @@ pub async fn restore<P: Protocol>(
         world.progress.measured = percent.map(|percent| Progress { step: step.clone(), percent });
     };
     let work = async {
-        holdfast_engine::lay_out(&*agent.server, &mut recovery).await?;
-        let end = agent.server.recover(&recovery).await?;
+        let end = match recovery.manifest.is_logical() {
+            true => load(&*agent.server, &recovery).await?,
+            false => {
+                holdfast_engine::lay_out(&*agent.server, &mut recovery).await?;
+                agent.server.recover(&recovery).await?
+            }
+        };
         if check {
             agent.server.check_data().await.context("the restored data is damaged")?;
         }
         Ok((end.epoch, recovery.origin(engine.format_offset(end.offset))))
     };
     agent.metered(&meter, note, work).await
+}
+
+/// Returns the epoch of the new log, and where the source's was.
+pub async fn load(server: &(impl Server + ?Sized), recovery: &Recovery) -> Result<Position> {
+    Ok(Position { epoch: server.load(recovery).await?, offset: recovery.plan.end })
 }

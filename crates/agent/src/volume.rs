@@ -9,6 +9,7 @@ use holdfast_api::record::{Epoch, Record};
 use holdfast_engine::files;
 use holdfast_plan::founding::Volume;
 use holdfast_plan::raft::Seat;
+use holdfast_plan::upgrade::Phase;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -29,6 +30,9 @@ pub struct VolumeState {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub seat: Option<Seat>,
     pub record: Option<Record>,
+    /// How far a major upgrade of the data is, until it is finished or undone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub upgrade: Option<Phase>,
     /// On an empty one: the backup whose snapshot lies untouched in the data folder.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub snapshot: Option<String>,
@@ -59,6 +63,7 @@ impl VolumeState {
             led: 0,
             seat: None,
             record: None,
+            upgrade: None,
             snapshot: None,
             made_from: None,
             proven_parameters: None,

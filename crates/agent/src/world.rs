@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
+use holdfast_api::database::Kind;
 use holdfast_api::instance::{
     ArchiveReport, BackupOutcome, Board, Config, Disk, PROTOCOL, Restart,
 };
@@ -12,12 +13,15 @@ use holdfast_api::{database, snapshot};
 use holdfast_plan::founding::{Stored, Volume};
 use holdfast_plan::timers::{AwakeClock, Spell};
 
+use crate::Options;
 use crate::peers::Heartbeat;
 use crate::protocol::Protocol;
 use crate::volume::VolumeState;
 
 pub struct World<P: Protocol> {
     pub ordinal: Ordinal,
+    /// Of a PostgreSQL image.
+    pub major: Option<u32>,
     pub config: Config,
     /// The ConfigMap `NAME-record`, as last seen.
     pub board: Board,
@@ -79,9 +83,10 @@ pub struct Progress {
 }
 
 impl<P: Protocol> World<P> {
-    pub fn new(ordinal: Ordinal, config: Config, volume: VolumeState, board: Board) -> Self {
+    pub fn new(options: &Options, config: Config, volume: VolumeState, board: Board) -> Self {
         World {
-            ordinal,
+            ordinal: options.ordinal,
+            major: options.series.parse().ok().filter(|_| config.kind == Kind::Postgres),
             config,
             board,
             stored: Stored::Unreachable,
@@ -156,14 +161,24 @@ impl<P: Protocol> World<P> {
     }
 
     pub fn content(&self) -> Volume {
-        match (self.record(), &self.board.record) {
-            (Some(own), Some(stored))
-                if own.lineage != stored.lineage && self.volume.content != Volume::Empty =>
-            {
-                Volume::Foreign
-            }
-            _ => self.volume.content,
+        if self.is_stranger() || self.is_between_versions() {
+            Volume::Foreign
+        } else {
+            self.volume.content
         }
+    }
+
+    fn is_stranger(&self) -> bool {
+        let lineages = self.record().zip(self.board.record.as_ref());
+        self.volume.content != Volume::Empty
+            && lineages.is_some_and(|(own, stored)| own.lineage != stored.lineage)
+    }
+
+    /// The image, the volume and the record are not all of one major version.
+    pub fn is_between_versions(&self) -> bool {
+        let mut majors = self.record().into_iter().chain(&self.newest).filter_map(|one| one.major);
+        !self.is_stranger()
+            && (self.volume.upgrade.is_some() || majors.any(|major| Some(major) != self.major))
     }
 
     pub fn address_of(&self, ordinal: Ordinal) -> Option<IpAddr> {

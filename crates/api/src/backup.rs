@@ -54,6 +54,7 @@ use crate::snapshot::SnapshotStatus;
     class_rule(),
     snapshot_rule(),
     claim_rule(),
+    logical_rule(),
 ]))]
 #[serde(rename_all = "camelCase")]
 pub struct BackupSpec {
@@ -80,6 +81,7 @@ pub struct Manner {
     /// Full: a copy of the running server's files, with the log that makes them consistent.
     /// Incremental: only the blocks that differ from the last backup, if it can build on that.
     /// Snapshot: a VolumeSnapshot, which the storage system takes and keeps.
+    /// Logical: the data as SQL, which a later major version can restore too.
     #[serde(default)]
     pub method: Method,
     /// How many incremental backups may follow a full one, before the next is full. Default: 6.
@@ -97,9 +99,13 @@ impl Manner {
         self.method == Method::Snapshot
     }
 
+    pub fn is_logical(&self) -> bool {
+        self.method == Method::Logical
+    }
+
     pub fn incrementals_allowed(&self) -> u8 {
         match self.method {
-            Method::Full | Method::Snapshot => 0,
+            Method::Full | Method::Snapshot | Method::Logical => 0,
             Method::Incremental => self.max_incrementals.unwrap_or(6),
         }
     }
@@ -139,6 +145,13 @@ pub(crate) fn claim_rule() -> serde_json::Value {
     serde_json::json!({
         "rule": "self.target.kind != 'PersistentVolumeClaim' || self.method == 'Snapshot' && !has(self.repository)",
         "message": "a plain claim is backed up only by snapshots: set method to Snapshot, and name no repository",
+    })
+}
+
+pub(crate) fn logical_rule() -> serde_json::Value {
+    serde_json::json!({
+        "rule": "self.method != 'Logical' || self.target.kind != 'Etcd'",
+        "message": "etcd has no logical backups: set method to Full, which the next minor version restores too",
     })
 }
 
@@ -239,6 +252,7 @@ pub enum Method {
     Full,
     Incremental,
     Snapshot,
+    Logical,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

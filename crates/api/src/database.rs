@@ -16,6 +16,7 @@ use crate::replication::Mode;
 use crate::restore::FirstData;
 use crate::scalar::{Scalar, Size, Version};
 use crate::service::Exposure;
+use crate::standby::StandbyStatus;
 use crate::{Etcd, MySQL, Postgres};
 
 pub(crate) const NAME_RULE: &str =
@@ -68,6 +69,22 @@ impl Kind {
             .ok_or_else(|| format!("the backup is of {self} {backup}: restore it into {mend}"))
     }
 
+    /// The same for a logical backup, which a later version can read too.
+    pub fn check_load(self, backup: &str, into: &str) -> Result<(), String> {
+        let numbers = |version| -> Vec<u32> {
+            self.series(version).split('.').map_while(|number| number.parse().ok()).collect()
+        };
+        let (backup_numbers, into) = (numbers(backup), numbers(into));
+        // A version such as MySQL's "9" stands for the latest of its kind.
+        (into >= backup_numbers || backup_numbers.starts_with(&into)).then_some(()).ok_or_else(
+            || {
+                format!(
+                    "the backup is of {self} {backup}: restore it into that version, or a later one"
+                )
+            },
+        )
+    }
+
     /// Parameters that Holdfast sets itself, and why a spec may not.
     pub fn reserved_parameters(self) -> &'static [Reserved] {
         match self {
@@ -101,6 +118,7 @@ impl Kind {
         let certificate = (self != Kind::Etcd).then_some("tls");
         let fields = ["service", "readService", "pooler", "readPooler", "paused", "hibernated"]
             .into_iter()
+            .chain(["standby", "clone"])
             .chain(certificate);
         if let Some(spec) = spec.as_object_mut() {
             fields.for_each(|field| drop(spec.remove(field)));
@@ -311,6 +329,8 @@ pub struct DatabaseStatus {
     /// Ready: a client can write through the Service now. Healthy: Ready, and so is every
     /// instance. Durable: commits survive the loss of any node. Recoverable: it can be restored to
     /// the present. Progressing: a change is under way. DiskPressure: a volume is nearly full.
+    /// Following, on a standby: it keeps up with its source. SlotsSynced, while there are logical
+    /// replication slots: they flow, and would survive a failover.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
     /// The pod that takes writes, or etcd's leader.
@@ -319,6 +339,12 @@ pub struct DatabaseStatus {
     /// A number that every change of primary raises.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub epoch: Option<u64>,
+    /// The major version of PostgreSQL's data. It trails spec.version until an upgrade is done.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub major_version: Option<u32>,
+    /// How far a standby of PostgreSQL is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub standby: Option<StandbyStatus>,
     /// The durability mode in force.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub durability: Option<Mode>,
@@ -359,9 +385,10 @@ pub struct Progress {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Origin {
     /// Initialized: created empty. Restored: from a backup. Adopted: found on existing volumes.
+    /// Cloned: copied from a running server. Promoted: it was a standby.
     #[serde(rename = "type")]
     pub kind: OriginKind,
-    /// The database that it was restored from, as NAMESPACE/NAME.
+    /// The database that it was restored from, as NAMESPACE/NAME, or a server's address.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source: Option<String>,
     /// That database's lineage.
@@ -379,6 +406,12 @@ pub struct Origin {
     /// The time up to which it has every commit.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub time: Option<String>,
+    /// After a promotion: how much of the source's log is known to be missing here.
+    #[serde(rename = "leftBehindBytes", default, skip_serializing_if = "Option::is_none")]
+    pub left_behind_bytes: Option<u64>,
+    /// After a promotion: what is known of the data that stayed with the source.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
 }
 
 impl fmt::Display for Origin {
@@ -391,7 +424,8 @@ impl fmt::Display for Origin {
             ("by way of the backup", &self.backup_id),
         ];
         let mut known = parts.iter().filter_map(|(words, value)| Some((words, value.as_ref()?)));
-        known.try_for_each(|(words, value)| write!(out, " {words} {value}"))
+        known.try_for_each(|(words, value)| write!(out, " {words} {value}"))?;
+        self.message.iter().try_for_each(|message| write!(out, ": {message}"))
     }
 }
 
@@ -401,6 +435,8 @@ pub enum OriginKind {
     Initialized,
     Restored,
     Adopted,
+    Cloned,
+    Promoted,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

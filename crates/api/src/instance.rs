@@ -20,8 +20,9 @@ use crate::record::{self, Epoch, Expiry, Member, Ordinal, Record, Request};
 use crate::replication::Mode;
 use crate::repository::Location;
 use crate::restore::Query;
-use crate::snapshot;
+use crate::upgrade::Upgrade;
 use crate::volumes::{Kept, VolumeSet};
+use crate::{snapshot, standby};
 
 /// The version of [`Config`], [`Report`] and the agents' heartbeats. Pods keep their agent when the
 /// operator is upgraded, so a field may only be added, with a default, and none may change its meaning.
@@ -51,6 +52,9 @@ pub struct Config {
     pub admission: Admission,
     #[serde(default)]
     pub roster: Roster,
+    /// The major version that the primary is to convert its data to. It keeps its place meanwhile.
+    #[serde(default)]
+    pub upgrade: Option<u32>,
     /// Changes whenever the roster or a password does.
     pub accounts: String,
     /// The last parameters that the primary ran with, for a volume that has none of its own.
@@ -64,6 +68,9 @@ pub struct Config {
     /// Where it came from, if the replicas' volumes are made from the same snapshot.
     #[serde(default)]
     pub shared_seed: Option<Seed>,
+    /// In place of a seed.
+    #[serde(default)]
+    pub standby: Option<standby::Task>,
     pub backups: Vec<BackupTask>,
     #[serde(default)]
     pub snapshot: Option<snapshot::Task>,
@@ -129,6 +136,8 @@ pub struct BackupTask {
     pub image: Build,
     /// How many incremental backups may follow a full one. With 0, this one is full.
     pub max_incrementals: u8,
+    #[serde(default)]
+    pub logical: bool,
     /// The BackupSchedule whose retention it falls under.
     pub schedule: Option<String>,
     /// A drill will follow, so the server is asked for what that compares with.
@@ -192,6 +201,20 @@ pub struct Report {
     pub archive: Option<ArchiveReport>,
     /// Of a restore, or of the archive's base backup.
     pub progress: Option<Progress>,
+    pub standby: Option<standby::Report>,
+    /// From the primary: why it could not convert its data.
+    pub upgrade_failure: Option<String>,
+    pub slots: Vec<Slot>,
+}
+
+/// A logical replication slot on one server.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Slot {
+    pub name: String,
+    /// The replicas are to have copies of it.
+    pub failover: bool,
+    /// A consumer could go on from it.
+    pub usable: bool,
 }
 
 /// How full a volume is, roughly.
@@ -233,6 +256,8 @@ pub enum Activity {
     SeedFailed,
     /// An etcd member has data, and too few others run for there to be a leader.
     NoQuorum,
+    /// Its image and the data are of different major versions, so it runs no server.
+    OtherVersion,
     #[default]
     #[serde(other)]
     Other,
@@ -274,6 +299,8 @@ pub struct Board {
     pub created_for: Option<String>,
     pub build: Option<Build>,
     pub decision: Option<Decision>,
+    pub standby: Option<standby::Task>,
+    pub upgrade: Option<Upgrade>,
     pub volumes: Option<VolumeSet>,
     pub switched_by: Option<String>,
     pub pruned: Option<String>,
@@ -303,6 +330,8 @@ impl Board {
             created_for: text(key::CREATED_FOR),
             build: decode(map, key::IMAGE),
             decision: decode(map, key::DECISION),
+            standby: decode(map, key::STANDBY),
+            upgrade: decode(map, key::UPGRADE),
             volumes: decode(map, key::VOLUMES),
             switched_by: text(key::SWITCHED_BY),
             pruned: text(key::PRUNED),

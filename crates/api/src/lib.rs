@@ -27,7 +27,9 @@ pub mod schedule;
 pub mod service;
 pub mod snapshot;
 pub mod snapshot_controller;
+pub mod standby;
 pub mod tls;
+pub mod upgrade;
 pub mod volumes;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;

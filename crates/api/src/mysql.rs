@@ -46,7 +46,7 @@ pub const ROOT: &str = "root";
                  (string(self.version).find('^[0-9]+[.][0-9]+') == string(oldSelf.version).find('^[0-9]+[.][0-9]+') \
                  || !string(self.version).matches('^[0-9]+[.]') || !string(oldSelf.version).matches('^[0-9]+[.]'))",
         "fieldPath": ".version",
-        "message": "only the third number of the version can change: create a new database, and copy the data with mysqldump --set-gtid-purged=OFF",
+        "message": "only the third number of the version can change: take a Backup with method Logical, and restore it into a new database",
     },
     {
         "rule": "!isQuantity(string(self.storage.size)) || !quantity(string(self.storage.size)).isLessThan(quantity('1G'))",

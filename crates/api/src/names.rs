@@ -61,6 +61,8 @@ pub mod key {
     pub const IMAGE: &str = "image";
     /// Where the first data comes from, once a repository has been consulted.
     pub const DECISION: &str = "decision";
+    pub const STANDBY: &str = "standby";
+    pub const UPGRADE: &str = "upgrade";
     pub const VOLUMES: &str = "volumes";
     /// The UID of the Restore that last switched the volumes.
     pub const SWITCHED_BY: &str = "switchedBy";
@@ -84,6 +86,8 @@ pub mod key {
 pub mod path {
     pub const VOLUME: &str = "/data";
     pub const PROGRAMS: &str = "/holdfast-bin";
+    /// The last major version's server, for an upgrade.
+    pub const OLD_SERVER: &str = "/holdfast-bin/old";
     pub const TLS: &str = "/holdfast-tls";
     /// The certificate that the user provides for the server.
     pub const SERVER_TLS: &str = "/holdfast-server-tls";
@@ -184,6 +188,11 @@ impl Names<'_> {
     /// The pods that look at its source, and at its own archive, before it is created.
     pub fn surveys(self) -> [String; 2] {
         ["source", "archive"].map(|what| format!("{}-{what}-survey", self.0))
+    }
+
+    /// The pod that checks an upgrade.
+    pub fn rehearsal(self) -> String {
+        format!("{}-upgrade-check", self.0)
     }
 
     /// The Repository that a schedule makes where none is named. Its name has 40 characters at most.

@@ -9,6 +9,7 @@ use crate::access::postgres::AccessSpec;
 use crate::database::{DatabaseSpec, DatabaseStatus, Reserved};
 use crate::pooler::Pooler;
 use crate::replication::ReplicationSpec;
+use crate::standby::{Remote, StandbySpec};
 
 /// The database to run.
 #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -23,6 +24,9 @@ use crate::replication::ReplicationSpec;
     doc = "A PostgreSQL database: one primary and its streaming replicas.",
     validation = Rule::new(crate::database::NAME_RULE).message(crate::database::NAME_MEND),
     validation = Rule::new(INITDB_RULE).message("spec.initdb cannot change once there is data: take the change back"),
+    validation = Rule::new(DOWNGRADE_RULE).message("the data cannot go back to an earlier major version: restore a backup of that version into a new database"),
+    validation = Rule::new(STANDBY_RULE).message("a database that has taken writes cannot become a standby: create another with spec.standby"),
+    validation = Rule::new(PROMOTION_RULE).message("the standby has not found its source, so there is nothing to promote: see its status, or delete it"),
     printcolumn = r#"{"name":"Ready","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#,
     printcolumn = r#"{"name":"Up","type":"integer","jsonPath":".status.readyInstances"}"#,
     printcolumn = r#"{"name":"Instances","type":"integer","jsonPath":".spec.instances"}"#,
@@ -51,9 +55,8 @@ use crate::replication::ReplicationSpec;
         "message": "the Alpine images have another user than Holdfast runs as: choose a Debian tag, such as \"17\"",
     },
     {
-        "rule": "string(self.version).find('^[0-9]+') == string(oldSelf.version).find('^[0-9]+')",
-        "fieldPath": ".version",
-        "message": "the major version cannot change: create a new database, and copy the data with pg_dump",
+        "rule": "[has(self.restore), has(self.clone), has(self.standby)].filter(set, set).size() <= 1",
+        "message": "the first data has one source: set only one of restore, clone and standby",
     },
 ]))]
 #[serde(rename_all = "camelCase")]
@@ -77,7 +80,21 @@ pub struct PostgresSpec {
     /// PgBouncer in front of the replicas, as the Service NAME-pooler-ro.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub read_pooler: Option<Pooler>,
+    /// Follows another server or an archive, and takes no writes. Removing this promotes it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub standby: Option<StandbySpec>,
+    /// Starts as a copy of this running server. It is read only while there is no data.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub clone: Option<Remote>,
 }
+
+const DOWNGRADE_RULE: &str = "!has(oldSelf.status) || !has(oldSelf.status.majorVersion) || \
+     string(self.spec.version) == string(oldSelf.spec.version) || \
+     int(string(self.spec.version).find('^[0-9]+')) >= oldSelf.status.majorVersion";
+const PROMOTION_RULE: &str = "!has(oldSelf.spec.standby) || has(self.spec.standby) || has(self.spec.restore) || \
+     has(self.spec.clone) || has(oldSelf.status) && (has(oldSelf.status.standby) || has(oldSelf.status.primary))";
+const STANDBY_RULE: &str = "!has(self.spec.standby) || has(oldSelf.spec.standby) || \
+     !has(oldSelf.status) || !has(oldSelf.status.primary)";
 
 const INITDB_RULE: &str = "!has(oldSelf.status) || !has(oldSelf.status.primary) || \
      (has(self.spec.initdb) ? has(oldSelf.spec.initdb) && self.spec.initdb == oldSelf.spec.initdb : !has(oldSelf.spec.initdb))";
@@ -163,6 +180,8 @@ pub(crate) const RESERVED: &[Reserved] = &[
             "ssl_ca_file",
             "ssl_cert_file",
             "ssl_key_file",
+            "sync_replication_slots",
+            "synchronized_standby_slots",
             "unix_socket_directories",
             "unix_socket_group",
             "unix_socket_permissions",

@@ -56,10 +56,16 @@ pub struct Record {
     pub generation: u64,
     /// Names this database's history. Volumes of another lineage are never used or wiped.
     pub lineage: String,
-    /// Since a Restore switched the database to these volumes.
+    /// Since a Restore switched the database to these volumes, or an upgrade converted them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub switch: Option<Switch>,
     pub origin: Origin,
+    /// The major version of PostgreSQL's data. A volume's mirror tells that of the volume.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub major: Option<u32>,
+    /// The planner's statistics have yet to be gathered after an upgrade.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unanalyzed: bool,
     pub epoch: Epoch,
     pub primary: Member,
     /// The last epoch whose primary had its marker acknowledged.

@@ -27,10 +27,7 @@ pub struct Choice {
     pub repository: Option<String>,
     /// The database in the repository: NAME or NAMESPACE/NAME. Default: the one being restored.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(length(max = 127), extend("x-kubernetes-validations" = [{
-        "rule": "self.matches('^([a-z0-9][-a-z0-9]*/)?[a-z][-a-z0-9]*$')",
-        "message": "must be a database's NAME, or NAMESPACE/NAME",
-    }]))]
+    #[schemars(with = "Option<SourceName>")]
     pub source: Option<String>,
     /// One of that database's histories, with its ancestors. Default: the latest, if that is clear.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -52,6 +49,13 @@ pub struct Choice {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub to: Option<End>,
 }
+
+#[derive(JsonSchema)]
+#[schemars(inline, description = "", extend("maxLength" = 127, "x-kubernetes-validations" = [{
+    "rule": "self.matches('^([a-z0-9][-a-z0-9]*/)?[a-z][-a-z0-9]*$')",
+    "message": "must be a database's NAME, or NAMESPACE/NAME",
+}]))]
+pub struct SourceName(pub String);
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub enum End {
@@ -270,4 +274,6 @@ pub struct Found {
     pub image: crate::instance::Build,
     /// The size of a volume that the data fits.
     pub volume_bytes: u64,
+    #[serde(default)]
+    pub logical: bool,
 }

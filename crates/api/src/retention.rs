@@ -66,6 +66,9 @@ pub struct Rules {
     pub now: Timestamp,
     /// By the name of each schedule that backs this database up to this repository.
     pub policies: BTreeMap<String, Policy>,
+    /// The same for those that take logical backups, which have no bearing on the log.
+    #[serde(default)]
+    pub dump_policies: BTreeMap<String, Policy>,
     /// The IDs of backups to keep whatever their age.
     pub pinned: BTreeSet<String>,
     /// Those whose drill is still to come or has failed, and those that go with their Backup.

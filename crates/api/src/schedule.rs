@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::backup::{
-    Manner, Target, chain_rule, claim_rule, class_rule, external_rule, snapshot_rule,
+    Manner, Target, chain_rule, claim_rule, class_rule, external_rule, logical_rule, snapshot_rule,
 };
 use crate::condition::Condition;
 use crate::database::ObjectName;
@@ -40,6 +40,7 @@ use crate::scalar::Age;
     class_rule(),
     snapshot_rule(),
     claim_rule(),
+    logical_rule(),
     {
         "rule": "self.verify || !has(self.verifyEvery)",
         "message": "verifyEvery is for drills, which are off: remove it, or set verify to true",

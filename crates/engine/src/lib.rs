@@ -2,6 +2,7 @@
 //! operator and the command line, [`Server`] and [`Replicated`] for the agent. etcd replicates by
 //! itself, and its agent uses [`etcd::Member`].
 
+mod dump;
 pub mod etcd;
 pub mod files;
 mod log;
@@ -15,13 +16,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use async_trait::async_trait;
 use holdfast_api::access::Roster;
 use holdfast_api::access::admission::Admission;
 use holdfast_api::database::Kind;
 use holdfast_api::etcd::TlsMode;
-use holdfast_api::instance::{Pressure, Restart};
+use holdfast_api::instance::{Pressure, Restart, Slot};
 use holdfast_api::postgres::Initdb;
 use holdfast_api::record::{Epoch, Member, Ordinal, Position, Quorum};
 use holdfast_api::restore::Goal;
@@ -32,9 +33,12 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
+pub use dump::extract_dump;
 pub use log::{Log, lay_out, plan, unpack};
 pub use postgres::hba::BIND_PREFIX;
 pub use postgres::pgbouncer::PgBouncer;
+pub use postgres::standby::{Link, Standby, Standing};
+pub use postgres::upgrade::{Upgrade, copy_server, rehearse};
 pub use process::Pause;
 
 pub fn engine(kind: Kind) -> &'static dyn Engine {
@@ -119,6 +123,20 @@ impl Home {
         self.keys.lock().own.clone()
     }
 
+    /// The home of a second server, which nothing reaches, with a folder of its own in `run`.
+    fn beside(&self, name: &str, version: u32) -> Result<Home> {
+        let run = self.run.join(name);
+        std::fs::create_dir_all(&run)?;
+        Ok(Home {
+            volume: self.volume.clone(),
+            run,
+            keys: Mutex::new(self.keys.lock().clone()),
+            memory: self.memory,
+            version: version.to_string(),
+            site: None,
+        })
+    }
+
     /// Puts the certificates into `run`, where only the server's user can read them.
     fn copy_keys(&self) -> Result<()> {
         let mut files = self.keys.lock().files().into_iter();
@@ -196,6 +214,14 @@ pub trait Server: Send + Sync {
     async fn check_content(&self) -> Result<Option<String>>;
     /// `for_drill` adds what a drill can compare its copy with, where that costs extra.
     async fn back_up(&self, writer: &mut BackupWriter, for_drill: bool) -> Result<Description>;
+    /// Takes a logical backup.
+    async fn dump(&self, _writer: &mut BackupWriter) -> Result<Description> {
+        bail!(NO_DUMPS)
+    }
+    /// Creates a database from one, and returns the epoch of its log.
+    async fn load(&self, _recovery: &Recovery) -> Result<Epoch> {
+        bail!(NO_DUMPS)
+    }
     /// Returns an offset that any later snapshot of the volume reaches, and the data's version.
     async fn prepare_snapshot(&self) -> Result<(u64, String)>;
     /// An offset that no earlier snapshot goes beyond.
@@ -236,6 +262,8 @@ pub trait Server: Send + Sync {
     async fn stop(&self, patience: Duration);
     async fn kill(&self);
 }
+
+const NO_DUMPS: &str = "this kind of database has no logical backups";
 
 /// The primary, as one of its replicas reaches it.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -308,6 +336,17 @@ pub trait Replicated: Server {
     }
     /// Asks the server how it is. A hung server does not answer; `afresh` also tries a new connection.
     async fn vitals(&self, afresh: bool) -> Result<Vitals>;
+
+    /// Its logical replication slots.
+    async fn slots(&self) -> Result<Vec<Slot>> {
+        Ok(Vec::new())
+    }
+    fn standby(&self) -> Option<Standby<'_>> {
+        None
+    }
+    fn upgrade(&self) -> Option<Upgrade<'_>> {
+        None
+    }
 }
 
 /// How many earlier epochs the peers are told of. A member from before those is rewound.

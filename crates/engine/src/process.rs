@@ -7,15 +7,17 @@ use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use parking_lot::Mutex;
-use tokio::io::AsyncWriteExt;
-use tokio::process::Command;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::process::{Child, Command};
 use tokio::sync::watch;
+use tokio::task::JoinHandle;
 
 const LINES_KEPT: usize = 8;
+const COMPLAINT_BYTES: usize = 16 << 10;
 const LONGEST_LINE: u64 = 4096;
 
 pub struct Process {
@@ -143,40 +145,75 @@ fn kill_all(name: &str, folder: &Path) -> usize {
     pids.filter(|pid| kill(Pid::from_raw(*pid), Signal::SIGKILL).is_ok()).count()
 }
 
-/// Runs a helper to its end and returns its output. Dropping the call kills it and its children.
-pub async fn run(command: &mut Command, input: &str) -> Result<String> {
-    struct Group(Option<Pid>);
-    impl Drop for Group {
-        fn drop(&mut self) {
-            let _ = self.0.map(|leader| nix::sys::signal::killpg(leader, Signal::SIGKILL));
-        }
+/// A helper program that runs. Dropping this kills it and its children.
+pub struct Helper {
+    program: String,
+    pub child: Child,
+    group: Option<Pid>,
+    complaint: JoinHandle<Vec<u8>>,
+}
+
+impl Drop for Helper {
+    fn drop(&mut self) {
+        let _ = self.group.map(|leader| nix::sys::signal::killpg(leader, Signal::SIGKILL));
+    }
+}
+
+impl Helper {
+    pub fn start(command: &mut Command, input: Stdio, output: Stdio) -> Result<Self> {
+        let program = Path::new(command.as_std().get_program()).file_name().unwrap_or_default();
+        let program = program.to_string_lossy().into_owned();
+        let child =
+            command.stdin(input).stdout(output).stderr(Stdio::piped()).process_group(0).spawn();
+        let mut child =
+            child.with_context(|| format!("cannot start {program}: is it on the image's PATH?"))?;
+        let mut errors = child.stderr.take().context("the helper has no standard error")?;
+        let complaint = tokio::spawn(async move {
+            let mut tail = Vec::new();
+            while errors.read_buf(&mut tail).await.is_ok_and(|size| size > 0) {
+                tail.drain(..tail.len().saturating_sub(COMPLAINT_BYTES));
+            }
+            tail
+        });
+        let group = child.id().and_then(|id| id.try_into().ok()).map(Pid::from_raw);
+        Ok(Helper { program, child, group, complaint })
     }
 
-    let program = command.as_std().get_program().to_string_lossy().into_owned();
-    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
-    let mut child = command
-        .spawn()
-        .with_context(|| format!("cannot start {program}: is it on the image's PATH?"))?;
-    let mut group = Group(child.id().and_then(|id| id.try_into().ok()).map(Pid::from_raw));
-    if let Some(mut stdin) = child.stdin.take() {
+    /// Ends its input, and returns all that it prints from now on.
+    pub async fn output(&mut self) -> Result<String> {
+        let mut output = Vec::new();
+        drop(self.child.stdin.take());
+        if let Some(mut stdout) = self.child.stdout.take() {
+            stdout.read_to_end(&mut output).await?;
+        }
+        Ok(String::from_utf8_lossy(&output).into_owned())
+    }
+
+    /// Returns the rest of its output, or fails with its last words.
+    pub async fn finish(mut self) -> Result<String> {
+        let output = self.output().await?;
+        let status = self.child.wait().await?;
+        self.group = None;
+        if status.success() {
+            return Ok(output);
+        }
+        let errors = (&mut self.complaint).await?;
+        // A checker prints its findings as output.
+        let complaint =
+            if errors.is_empty() { output.into() } else { String::from_utf8_lossy(&errors) };
+        let lines: Vec<_> = complaint.lines().map(str::trim).collect();
+        bail!("{} failed: {}", self.program, lines[lines.len().saturating_sub(4)..].join(" "))
+    }
+}
+
+/// Runs a helper to its end and returns its output. Dropping the call kills it and its children.
+pub async fn run(command: &mut Command, input: &str) -> Result<String> {
+    let mut helper = Helper::start(command, Stdio::piped(), Stdio::piped())?;
+    if let Some(stdin) = &mut helper.child.stdin {
         // A helper that exits without reading is judged by its status.
         let _ = stdin.write_all(input.as_bytes()).await;
     }
-    let output = child.wait_with_output().await?;
-    group.0 = None;
-    // A checker prints its findings as output.
-    let complaint = String::from_utf8_lossy(if output.stderr.is_empty() {
-        &output.stdout
-    } else {
-        &output.stderr
-    });
-    let lines: Vec<_> = complaint.lines().map(str::trim).collect();
-    ensure!(
-        output.status.success(),
-        "{program} failed: {}",
-        lines[lines.len().saturating_sub(4)..].join(" ")
-    );
-    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+    helper.finish().await
 }
 
 /// Polls quickly at first, since most waits are over in milliseconds and a failover is made of them.

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
-use holdfast_agent::{drill, errands, external, pooler};
+use holdfast_agent::{drill, errands, external, pooler, rehearsal};
 use serde_json::from_str;
 
 /// Runs databases on Kubernetes. Linked as `kubectl-holdfast`, it is also `kubectl holdfast`.
@@ -54,6 +54,10 @@ enum Agent {
     Drill { location: String, task: Vec<String> },
     /// Read every file on this pod's volume
     ReadVolume { no_location: String },
+    /// Copy this image's PostgreSQL into a pod's shared volume
+    CopyServer,
+    /// Try a major upgrade on a database's schema
+    Rehearse { no_location: String, task: Vec<String> },
 }
 
 fn main() -> ExitCode {
@@ -119,6 +123,8 @@ fn run(Arguments { global, command }: Arguments) -> Result<()> {
             &from_str(&pruning.concat())?,
         )),
         Command::Agent(Agent::ReadVolume { .. }) => drill::read_volume(),
+        Command::Agent(Agent::CopyServer) => block_on(holdfast_engine::copy_server()),
+        Command::Agent(Agent::Rehearse { task, .. }) => rehearsal::run(from_str(&task.concat())?),
         Command::Agent(Agent::Drill { location, task }) => {
             drill::run(from_str(&location)?, namespace?, from_str(&task.concat())?)
         }

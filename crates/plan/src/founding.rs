@@ -14,6 +14,8 @@ pub enum Volume {
     Torn,
     /// Copied from the primary of this epoch, and not consistent until it has followed it a while.
     Copied(Epoch),
+    /// A standby's copy of its source. It joins the database that the promotion founds.
+    Standby,
     /// The only state that may vote.
     Whole,
     /// It holds data of another lineage, which nothing may touch.
@@ -46,6 +48,8 @@ pub fn first_record(
         lineage,
         switch: None,
         origin,
+        major: None,
+        unanalyzed: false,
         epoch,
         primary: founder,
         established: 0,
@@ -68,9 +72,9 @@ pub(crate) fn may_found(
     let Stored::Lost { founder } = stored else { return Err(Wait::ApiServer) };
     // With no founder named, volumes may have data: each must first say that it has none.
     let all_empty = existing.iter().all(|ordinal| heard.iter().any(|one| one.0 == *ordinal))
-        && heard
-            .iter()
-            .all(|(_, generation, volume)| *generation == 0 && *volume != Volume::Foreign);
+        && heard.iter().all(|(_, generation, volume)| {
+            *generation == 0 && !matches!(volume, Volume::Foreign | Volume::Standby)
+        });
     match founder.or(existing.first().copied().filter(|_| all_empty)) {
         founder if founder != Some(me) => Err(Wait::Founder),
         _ if !can_seed => Err(Wait::Seed),

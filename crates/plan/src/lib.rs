@@ -12,6 +12,8 @@ pub mod retention;
 pub mod schedule;
 pub mod snapshot;
 pub mod snapshot_controller;
+pub mod standby;
 pub mod storage;
 pub mod timers;
+pub mod upgrade;
 pub mod wait;

@@ -8,6 +8,7 @@ pub enum Wait {
     ApiServer,
     Founder,
     Seed,
+    Source,
     ForeignVolume,
     DamagedVolume,
     /// The record is lost, and these instances may have mirrored a newer one.
@@ -47,6 +48,9 @@ impl Wait {
             Wait::ApiServer => "waiting for the API server".into(),
             Wait::Founder => "waiting for the first instance to create the database".into(),
             Wait::Seed => "waiting to be told where the first data comes from".into(),
+            Wait::Source => {
+                "the volume holds a standby's copy: set spec.standby to its source".into()
+            }
             Wait::ForeignVolume => {
                 "the volume holds another database's data, and is left untouched: \
                                     delete its claim to rebuild the instance"

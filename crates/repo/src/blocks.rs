@@ -58,6 +58,9 @@ impl Parent {
         for id in repository.folders(&manifest::sibling(path, "")).await?.into_iter().rev() {
             let path = manifest::sibling(path, &id);
             let Some(found) = repository.manifest(&path).await? else { continue };
+            if found.as_ref().is_ok_and(Manifest::is_logical) {
+                continue;
+            }
             let fits = |found: &Manifest| {
                 found.parents.len() < max_incrementals.into()
                     && found.recipient.as_ref() == repository.key().and_then(crate::Key::name)

@@ -73,8 +73,8 @@ impl Repository {
         if self.note(folder).await?.is_some() {
             return Ok(());
         }
-        // Only a restore says that the earlier histories of this name are over.
-        let supersedes = origin.kind == OriginKind::Restored || !replaced.is_empty();
+        // Only data from somewhere says that the earlier histories of this name are over.
+        let supersedes = origin.kind != OriginKind::Initialized || !replaced.is_empty();
         let mut follows = self.folders(&folder.database.folder()).await?;
         follows.retain(|other| supersedes && *other != folder.lineage);
 
@@ -166,7 +166,12 @@ impl Repository {
         for (manifest, id) in found {
             match manifest {
                 Some(Ok(manifest)) => {
-                    lineage.backups.push(manifest.base(&id));
+                    let kind = if manifest.is_logical() {
+                        &mut lineage.dumps
+                    } else {
+                        &mut lineage.backups
+                    };
+                    kind.push(manifest.base(&id));
                     manifests.insert(id, manifest);
                 }
                 Some(Err(why)) => {

@@ -13,6 +13,7 @@ mod prune;
 mod recovery;
 mod restore;
 pub mod store;
+mod tail;
 mod verify;
 mod writer;
 
@@ -28,6 +29,7 @@ pub use manifest::{Description, Manifest};
 pub use meter::Meter;
 pub use recovery::Recovery;
 use store::Store;
+pub use tail::Follower;
 pub use writer::BackupWriter;
 
 #[derive(Clone)]

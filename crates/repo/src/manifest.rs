@@ -5,6 +5,7 @@ use std::path::{Component, Path};
 use anyhow::{Context, Result, ensure};
 use holdfast_api::record::Position;
 use holdfast_api::snapshot::Extent;
+use holdfast_api::upgrade::Needs;
 use holdfast_plan::recovery::Base;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -57,6 +58,11 @@ pub struct Description {
     /// A digest of the content as the running server gave it, for a drill to compare with.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub digest: Option<String>,
+    /// Only a logical backup has this: the size of the data that it stands for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub loaded_bytes: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub needs: Option<Needs>,
 }
 
 /// Written first, so that retention spares what a running backup builds on.
@@ -157,6 +163,10 @@ impl Manifest {
             stored_bytes: 0,
             index: Object { size: 0, sha256: String::new() },
         }
+    }
+
+    pub fn is_logical(&self) -> bool {
+        self.description.loaded_bytes.is_some()
     }
 
     pub fn base(&self, id: &str) -> Base {

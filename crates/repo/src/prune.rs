@@ -53,12 +53,10 @@ impl Repository {
             pruned.backups += removal.backups.len();
             pruned.leftovers += removal.leftovers.len();
             pruned.chunks += removal.chunks.len();
-            let is_stored = |id: &String| {
-                lineage.backups.iter().any(|base| base.id == *id)
-                    || lineage.damaged_backups.contains_key(id)
-            };
             let known = known(&lineage.id).into_iter();
-            pruned.gone.extend(known.filter(|id| removal.backups.contains(id) || !is_stored(id)));
+            pruned
+                .gone
+                .extend(known.filter(|id| removal.backups.contains(id) || !lineage.holds(id)));
         }
         Ok(pruned)
     }

@@ -89,6 +89,12 @@ impl Recovery {
         self.repository.restore(&path, &self.manifest, target, &self.meter).await
     }
 
+    /// The content of all of the backup's files, one after the other.
+    pub async fn concatenated(&self) -> Result<BoxStream<'_, Result<Vec<u8>>>> {
+        let path = self.folder.backup(&self.plan.base.id);
+        self.repository.concatenated(path, &self.manifest, &self.meter).await
+    }
+
     /// The plan's log from `offset` on. Each piece comes with the whole content of its chunk.
     pub fn log_from(&self, offset: u64) -> BoxStream<'_, Result<(Piece, Vec<u8>)>> {
         let pieces = self.plan.log.iter().copied().filter(move |piece| piece.end > offset);
@@ -122,6 +128,7 @@ impl Recovery {
             position: Some(position),
             epoch: self.from_snapshot.then_some(self.plan.history.epoch),
             time: self.plan.time.map(|time| time.to_string()),
+            ..Origin::default()
         }
     }
 }

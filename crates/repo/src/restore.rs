@@ -7,6 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use tokio::task::spawn_blocking;
 
@@ -76,6 +77,33 @@ impl Repository {
         }
         self.read_parts(path, manifest, index, &target, &meters.next().unwrap_or_default()).await?;
         spawn_blocking(move || nix::unistd::syncfs(folder).context("cannot sync the files")).await?
+    }
+
+    /// Streams the files of a backup that builds on no other, without what lies between them.
+    pub(crate) async fn concatenated<'a>(
+        &'a self,
+        path: String,
+        manifest: &Manifest,
+        meter: &'a Meter,
+    ) -> Result<BoxStream<'a, Result<Vec<u8>>>> {
+        ensure!(manifest.parents.is_empty(), "the manifest is damaged: it names parents");
+        let Index { parts, files, .. } = self.index(&path, manifest).await?;
+        let (files, encrypted, mut offset) = (Arc::new(files), manifest.recipient.is_some(), 0);
+        let contents = parts.into_iter().enumerate().map(move |(number, part)| {
+            let (start, end, files) = (offset, offset + part.object.size, files.clone());
+            offset = end;
+            let name = format!("{path}/{}", manifest::part_name(number, false, encrypted));
+            async move {
+                let whole = self.fetch_whole(name.clone(), part.object, encrypted).await?;
+                ensure!(whole.len() as u64 == end - start, "{name} is damaged: it is too short");
+                let within = |at: u64| (at.clamp(start, end) - start) as usize;
+                let ranges =
+                    files.iter().map(|file| within(file.offset)..within(file.offset + file.size));
+                meter.advance(end - start);
+                Ok(ranges.map(|range| &whole[range]).collect::<Vec<_>>().concat())
+            }
+        });
+        Ok(futures::stream::iter(contents).buffered(2).boxed())
     }
 
     pub(crate) async fn index(&self, path: &str, manifest: &Manifest) -> Result<Index> {

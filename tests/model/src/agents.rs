@@ -105,6 +105,8 @@ fn plan(
         existing: &existing,
         mode: model.mode,
         can_seed: false,
+        stands_by: false,
+        upgrading: false,
         patient: false,
         streaming: &streaming,
         absent: &absent,

@@ -120,11 +120,8 @@ async fn a_wrong_spec_is_refused_with_the_field_and_the_mend() {
 }
 
 #[tokio::test]
-async fn what_cannot_change_is_refused() {
+async fn a_change_of_a_backup_is_refused() {
     let sandbox = Sandbox::shared().await;
-    let database = |version: &str| {
-        Sandbox::postgres_manifest("db", json!({"version": version, "restore": {"backup": "b"}}))
-    };
     let backup = |repository: &str| {
         Sandbox::manifest(
             "Backup",
@@ -132,9 +129,6 @@ async fn what_cannot_change_is_refused() {
             json!({"target": {"kind": "Postgres", "name": "db"}, "repository": repository}),
         )
     };
-    sandbox.apply(database("17")).await;
-    sandbox.apply(database("17.6")).await;
-    assert_refused(&sandbox, database("18"), &["spec.version", "pg_dump"]).await;
     sandbox.apply(backup("one")).await;
     assert_refused(&sandbox, backup("other"), &["create another"]).await;
 }

@@ -34,6 +34,7 @@ mod etcd;
 mod failover;
 mod in_place;
 mod lifecycle;
+mod moves;
 mod mysql;
 mod operator;
 mod rejoin;

@@ -18,6 +18,11 @@ pub const PEERS: (&str, &str) = ("localhost/peers", "peers");
 /// A second build of PostgreSQL 17, as the target of a minor upgrade.
 pub const OTHER_POSTGRES_BUILD: &str = "17-trixie";
 
+/// conda-forge's builds of the major versions around Debian's. Only the first is sure to be older
+/// than the others, which `pg_upgrade` may insist on.
+const OTHER_POSTGRES_MAJORS: [(&str, &str); 2] = [("16", "16.14"), ("18", "18.6")];
+const OFFICIAL_POSTGRES: &str = "docker.io/library/postgres";
+
 /// Debian's etcd, and the same programs under another tag as the target of an upgrade.
 pub const ETCD_BUILDS: [&str; 2] = ["3.5.16", "3.5.17"];
 
@@ -55,7 +60,10 @@ pub(super) fn build_stand_ins(peers: bool) -> Result<Vec<PathBuf>> {
     })?;
     let mut archives = vec![toolbox];
     for tag in ["17", OTHER_POSTGRES_BUILD] {
-        archives.push(postgres_image(("docker.io/library/postgres", tag), "")?);
+        archives.push(postgres_image((OFFICIAL_POSTGRES, tag), "")?);
+    }
+    for (major, version) in OTHER_POSTGRES_MAJORS {
+        archives.push(other_postgres_image(major, version)?);
     }
     for version in ETCD_BUILDS {
         archives.push(etcd_image(&format!("v{version}"))?);
@@ -73,10 +81,10 @@ pub(super) fn build_stand_ins(peers: bool) -> Result<Vec<PathBuf>> {
 }
 
 /// Debian with PostgreSQL 17 and `more_packages`, laid out as the official image is.
-fn postgres_image((repository, tag): (&str, &str), more_packages: &str) -> Result<PathBuf> {
+fn postgres_layer(more_packages: &str) -> Result<PathBuf> {
     let recipe = format!("{POSTGRES_BEFORE}{POSTGRES_AFTER}{more_packages}");
-    let layer = cached("postgres-layer", &recipe, |layer| {
-        eprintln!("lab: building the image {repository}");
+    cached("postgres-layer", &recipe, |layer| {
+        eprintln!("lab: building an image of PostgreSQL 17");
         let partial = layer.with_extension("partial.tar");
         cmd!("mmdebstrap", "--variant=essential")
             .arg(format!("--include=postgresql-17,locales,tzdata{more_packages}"))
@@ -86,20 +94,53 @@ fn postgres_image((repository, tag): (&str, &str), more_packages: &str) -> Resul
             .arg(&partial)
             .run()?;
         Ok(std::fs::rename(partial, layer)?)
+    })
+}
+
+fn postgres_image(name: (&str, &str), more_packages: &str) -> Result<PathBuf> {
+    pack_postgres(name, &postgres_layer(more_packages)?, "17")
+}
+
+/// The same Debian, with conda-forge's server in place of its own.
+fn other_postgres_image(major: &str, version: &str) -> Result<PathBuf> {
+    const DEBIANS: [&str; 2] = ["./usr/lib/postgresql/17", "./usr/share/postgresql/17"];
+    const UNUSED: [&str; 5] = ["*.a", "share/doc", "share/man", "share/terminfo", "share/locale"];
+    let (base, home) = (postgres_layer("")?, format!("usr/lib/postgresql/{major}"));
+    // The server takes Debian's time zones, and finds all else by its own path. It can do that only
+    // with a prefix as long as the one that it was compiled with.
+    let prefix = format!("{:/<255}", "/usr");
+    let recipe = format!("{base:?}{home}{prefix}{DEBIANS:?}{UNUSED:?}");
+    let layer = cached(&format!("postgres-{version}-layer"), &recipe, |layer| {
+        eprintln!("lab: building the image of PostgreSQL {version}");
+        let (tree, partial) = (layer.with_extension("tree"), layer.with_extension("partial"));
+        let arguments = [format!("--relocate-prefix={prefix}"), format!("postgresql={version}")];
+        packages::from_conda(&tree.join(&home), &arguments)?;
+        std::fs::copy(&base, &partial)?;
+        cmd!("tar", "--delete", "-f", partial).args(DEBIANS).run()?;
+        cmd!("tar", "--append", "--mode=a+rX", "-f", partial, "-C", tree)
+            .args(UNUSED.map(|pattern| format!("--exclude={pattern}")))
+            .args(["bin", "lib", "share"].map(|folder| format!("./{home}/{folder}")))
+            .run()?;
+        cmd!("rm", "-rf", tree).run()?;
+        Ok(std::fs::rename(partial, layer)?)
     })?;
+    pack_postgres((OFFICIAL_POSTGRES, major), &layer, major)
+}
+
+fn pack_postgres((repository, tag): (&str, &str), layer: &Path, major: &str) -> Result<PathBuf> {
     let config = json!({
         "Env": [
-            "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/usr/lib/postgresql/17/bin",
+            // Debian's wrappers in /usr/bin know nothing of conda-forge's builds.
+            format!("PATH=/usr/lib/postgresql/{major}/bin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"),
             "LANG=en_US.utf8",
-            "PG_MAJOR=17",
             "PGDATA=/var/lib/postgresql/data",
         ],
         "Cmd": ["postgres"],
         "StopSignal": "SIGINT",
         "Labels": {"tag": tag},
     });
-    cached(&format!("postgres-{tag}"), &format!("{recipe}{config}"), |archive| {
-        Image { repository, tag, layer: &layer, config, as_if_pulled: true }.write(archive)
+    cached(&format!("postgres-{tag}"), &format!("{layer:?}{config}"), |archive| {
+        Image { repository, tag, layer, config, as_if_pulled: true }.write(archive)
     })
 }
 

@@ -127,14 +127,14 @@ fn install_tools() -> Result<()> {
     Ok(std::fs::write(stamp, wanted)?)
 }
 
-/// Replaces `folder` with these packages of conda-forge.
-pub(super) fn from_conda(folder: &Path, packages: &[String]) -> Result<()> {
+/// Replaces `folder` with the packages of conda-forge that the `arguments` name.
+pub(super) fn from_conda(folder: &Path, arguments: &[String]) -> Result<()> {
     let micromamba = which("micromamba").context(
         "The lab gets Kubernetes from conda-forge: install micromamba and put it on the PATH.",
     )?;
     cmd!("rm", "-rf", folder).run()?;
     cmd!(micromamba, "create", "-yq", "--override-channels", "-c", "conda-forge", "-p", folder)
-        .args(packages)
+        .args(arguments)
         .env("MAMBA_ROOT_PREFIX", cache_dir().join("conda"))
         .run()
 }

@@ -66,10 +66,12 @@ spec:
                   Full: a copy of the running server's files, with the log that makes them consistent.
                   Incremental: only the blocks that differ from the last backup, if it can build on that.
                   Snapshot: a VolumeSnapshot, which the storage system takes and keeps.
+                  Logical: the data as SQL, which a later major version can restore too.
                 enum:
                 - Full
                 - Incremental
                 - Snapshot
+                - Logical
                 type: string
               repository:
                 description: "The name of the Repository that stores it. Default: the target's spec.backup.repository."
@@ -172,6 +174,8 @@ spec:
               rule: >-
                 self.target.kind != 'PersistentVolumeClaim' || self.method == 'Snapshot' &&
                 !has(self.repository)
+            - message: "etcd has no logical backups: set method to Full, which the next minor version restores too"
+              rule: self.method != 'Logical' || self.target.kind != 'Etcd'
           status:
             nullable: true
             properties:

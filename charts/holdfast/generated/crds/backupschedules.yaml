@@ -72,10 +72,12 @@ spec:
                   Full: a copy of the running server's files, with the log that makes them consistent.
                   Incremental: only the blocks that differ from the last backup, if it can build on that.
                   Snapshot: a VolumeSnapshot, which the storage system takes and keeps.
+                  Logical: the data as SQL, which a later major version can restore too.
                 enum:
                 - Full
                 - Incremental
                 - Snapshot
+                - Logical
                 type: string
               repository:
                 description: |-
@@ -244,6 +246,8 @@ spec:
               rule: >-
                 self.target.kind != 'PersistentVolumeClaim' || self.method == 'Snapshot' &&
                 !has(self.repository)
+            - message: "etcd has no logical backups: set method to Full, which the next minor version restores too"
+              rule: self.method != 'Logical' || self.target.kind != 'Etcd'
             - message: "verifyEvery is for drills, which are off: remove it, or set verify to true"
               rule: self.verify || !has(self.verifyEvery)
           status:

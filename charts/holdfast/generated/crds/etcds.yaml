@@ -464,6 +464,8 @@ spec:
                   Ready: a client can write through the Service now. Healthy: Ready, and so is every
                   instance. Durable: commits survive the loss of any node. Recoverable: it can be restored to
                   the present. Progressing: a change is under way. DiskPressure: a volume is nearly full.
+                  Following, on a standby: it keeps up with its source. SlotsSynced, while there are logical
+                  replication slots: they flow, and would survive a failover.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -556,6 +558,14 @@ spec:
                 description: The name of its present history in a repository.
                 nullable: true
                 type: string
+              majorVersion:
+                description: >-
+                  The major version of PostgreSQL's data. It trails spec.version until an upgrade
+                  is done.
+                format: uint32
+                minimum: 0.0
+                nullable: true
+                type: integer
               notes:
                 description: Where it differs from what the spec suggests, and why.
                 items:
@@ -580,8 +590,18 @@ spec:
                     minimum: 0.0
                     nullable: true
                     type: integer
+                  leftBehindBytes:
+                    description: "After a promotion: how much of the source's log is known to be missing here."
+                    format: uint64
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
                   lineage:
                     description: That database's lineage.
+                    nullable: true
+                    type: string
+                  message:
+                    description: "After a promotion: what is known of the data that stayed with the source."
                     nullable: true
                     type: string
                   position:
@@ -589,7 +609,9 @@ spec:
                     nullable: true
                     type: string
                   source:
-                    description: The database that it was restored from, as NAMESPACE/NAME.
+                    description: >-
+                      The database that it was restored from, as NAMESPACE/NAME, or a server's
+                      address.
                     nullable: true
                     type: string
                   time:
@@ -597,11 +619,15 @@ spec:
                     nullable: true
                     type: string
                   type:
-                    description: "Initialized: created empty. Restored: from a backup. Adopted: found on existing volumes."
+                    description: |-
+                      Initialized: created empty. Restored: from a backup. Adopted: found on existing volumes.
+                      Cloned: copied from a running server. Promoted: it was a standby.
                     enum:
                     - Initialized
                     - Restored
                     - Adopted
+                    - Cloned
+                    - Promoted
                     type: string
                 required:
                 - type
@@ -690,6 +716,37 @@ spec:
                     type: array
                 required:
                 - repository
+                type: object
+              standby:
+                description: How far a standby of PostgreSQL is.
+                nullable: true
+                properties:
+                  behindBytes:
+                    description: >-
+                      How much of the source's log it has yet to receive, as of the last that it
+                      heard.
+                    format: uint64
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  lastCommitAt:
+                    description: When the source made the last commit that it has replayed.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  leader:
+                    description: The pod that follows that, and is promoted. The others follow this one.
+                    type: string
+                  position:
+                    description: The position in the log up to which it has replayed.
+                    nullable: true
+                    type: string
+                  source:
+                    description: What it follows.
+                    type: string
+                required:
+                - leader
+                - source
                 type: object
             type: object
         required:

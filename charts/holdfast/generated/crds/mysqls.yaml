@@ -647,7 +647,7 @@ spec:
               message: "Holdfast runs MySQL 8.4 and later: choose a newer version"
               rule: "!string(self.version).matches('^([0-7]|8[.][0-3])([.-]|$)')"
             - fieldPath: .version
-              message: "only the third number of the version can change: create a new database, and copy the data with mysqldump --set-gtid-purged=OFF"
+              message: "only the third number of the version can change: take a Backup with method Logical, and restore it into a new database"
               rule: >-
                 string(self.version).find('^[0-9]+') == string(oldSelf.version).find('^[0-9]+')
                 && (string(self.version).find('^[0-9]+[.][0-9]+') ==
@@ -664,6 +664,8 @@ spec:
                   Ready: a client can write through the Service now. Healthy: Ready, and so is every
                   instance. Durable: commits survive the loss of any node. Recoverable: it can be restored to
                   the present. Progressing: a change is under way. DiskPressure: a volume is nearly full.
+                  Following, on a standby: it keeps up with its source. SlotsSynced, while there are logical
+                  replication slots: they flow, and would survive a failover.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -756,6 +758,14 @@ spec:
                 description: The name of its present history in a repository.
                 nullable: true
                 type: string
+              majorVersion:
+                description: >-
+                  The major version of PostgreSQL's data. It trails spec.version until an upgrade
+                  is done.
+                format: uint32
+                minimum: 0.0
+                nullable: true
+                type: integer
               notes:
                 description: Where it differs from what the spec suggests, and why.
                 items:
@@ -780,8 +790,18 @@ spec:
                     minimum: 0.0
                     nullable: true
                     type: integer
+                  leftBehindBytes:
+                    description: "After a promotion: how much of the source's log is known to be missing here."
+                    format: uint64
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
                   lineage:
                     description: That database's lineage.
+                    nullable: true
+                    type: string
+                  message:
+                    description: "After a promotion: what is known of the data that stayed with the source."
                     nullable: true
                     type: string
                   position:
@@ -789,7 +809,9 @@ spec:
                     nullable: true
                     type: string
                   source:
-                    description: The database that it was restored from, as NAMESPACE/NAME.
+                    description: >-
+                      The database that it was restored from, as NAMESPACE/NAME, or a server's
+                      address.
                     nullable: true
                     type: string
                   time:
@@ -797,11 +819,15 @@ spec:
                     nullable: true
                     type: string
                   type:
-                    description: "Initialized: created empty. Restored: from a backup. Adopted: found on existing volumes."
+                    description: |-
+                      Initialized: created empty. Restored: from a backup. Adopted: found on existing volumes.
+                      Cloned: copied from a running server. Promoted: it was a standby.
                     enum:
                     - Initialized
                     - Restored
                     - Adopted
+                    - Cloned
+                    - Promoted
                     type: string
                 required:
                 - type
@@ -890,6 +916,37 @@ spec:
                     type: array
                 required:
                 - repository
+                type: object
+              standby:
+                description: How far a standby of PostgreSQL is.
+                nullable: true
+                properties:
+                  behindBytes:
+                    description: >-
+                      How much of the source's log it has yet to receive, as of the last that it
+                      heard.
+                    format: uint64
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  lastCommitAt:
+                    description: When the source made the last commit that it has replayed.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  leader:
+                    description: The pod that follows that, and is promoted. The others follow this one.
+                    type: string
+                  position:
+                    description: The position in the log up to which it has replayed.
+                    nullable: true
+                    type: string
+                  source:
+                    description: What it follows.
+                    type: string
+                required:
+                - leader
+                - source
                 type: object
             type: object
         required:

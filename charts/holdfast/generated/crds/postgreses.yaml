@@ -69,6 +69,55 @@ spec:
                 required:
                 - repository
                 type: object
+              clone:
+                description: Starts as a copy of this running server. It is read only while there is no data.
+                nullable: true
+                properties:
+                  host:
+                    description: Its name or its address, with no port.
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be one name or address, with no scheme and no port
+                      rule: >-
+                        self.matches('^[A-Za-z0-9][-A-Za-z0-9_.]*$') ||
+                        self.matches('^[0-9A-Fa-f]*:[0-9A-Fa-f]*:[0-9A-Fa-f:.]*$')
+                  port:
+                    default: 5432
+                    description: Its port.
+                    format: uint16
+                    maximum: 65535.0
+                    minimum: 1.0
+                    type: integer
+                  secret:
+                    description: |-
+                      The name of a Secret in this namespace, with `password` or with `tls.crt` and `tls.key`.
+                      It may also have `username`, and `ca.crt` to check the server's certificate with.
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: "must be the name of an object in this namespace: lower-case letters, digits, dashes and dots"
+                      rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                  sslMode:
+                    description: "As libpq's sslmode. Default: VerifyFull if the Secret has `ca.crt`, and otherwise Require."
+                    enum:
+                    - Disable
+                    - Require
+                    - VerifyCA
+                    - VerifyFull
+                    - null
+                    nullable: true
+                    type: string
+                  user:
+                    description: "A role that may replicate. Default: the Secret's `username`."
+                    maxLength: 63
+                    minLength: 1
+                    nullable: true
+                    type: string
+                required:
+                - host
+                - secret
+                type: object
               databases:
                 description: Databases inside the server, beside `app`. Removing an entry drops nothing.
                 items:
@@ -813,6 +862,98 @@ spec:
                   rule: >-
                     self.type == 'LoadBalancer' || !has(self.loadBalancerSourceRanges) ||
                     self.loadBalancerSourceRanges.size() == 0
+              standby:
+                description: >-
+                  Follows another server or an archive, and takes no writes. Removing this
+                  promotes it.
+                nullable: true
+                properties:
+                  lineage:
+                    description: "One of that database's histories. Default: the latest, if that is clear."
+                    maxLength: 64
+                    minLength: 1
+                    nullable: true
+                    type: string
+                  repository:
+                    description: The name of a Repository in this namespace, whose archive to replay.
+                    maxLength: 253
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: "must be the name of an object in this namespace: lower-case letters, digits, dashes and dots"
+                      rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                  server:
+                    description: A running PostgreSQL to stream from.
+                    nullable: true
+                    properties:
+                      host:
+                        description: Its name or its address, with no port.
+                        maxLength: 253
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be one name or address, with no scheme and no port
+                          rule: >-
+                            self.matches('^[A-Za-z0-9][-A-Za-z0-9_.]*$') ||
+                            self.matches('^[0-9A-Fa-f]*:[0-9A-Fa-f]*:[0-9A-Fa-f:.]*$')
+                      port:
+                        default: 5432
+                        description: Its port.
+                        format: uint16
+                        maximum: 65535.0
+                        minimum: 1.0
+                        type: integer
+                      secret:
+                        description: |-
+                          The name of a Secret in this namespace, with `password` or with `tls.crt` and `tls.key`.
+                          It may also have `username`, and `ca.crt` to check the server's certificate with.
+                        maxLength: 253
+                        type: string
+                        x-kubernetes-validations:
+                        - message: "must be the name of an object in this namespace: lower-case letters, digits, dashes and dots"
+                          rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                      sslMode:
+                        description: "As libpq's sslmode. Default: VerifyFull if the Secret has `ca.crt`, and otherwise Require."
+                        enum:
+                        - Disable
+                        - Require
+                        - VerifyCA
+                        - VerifyFull
+                        - null
+                        nullable: true
+                        type: string
+                      user:
+                        description: "A role that may replicate. Default: the Secret's `username`."
+                        maxLength: 63
+                        minLength: 1
+                        nullable: true
+                        type: string
+                    required:
+                    - host
+                    - secret
+                    type: object
+                  slot:
+                    description: |-
+                      A replication slot on that server, which keeps the log while the standby is away. It is
+                      created if it is missing, and dropped at the promotion.
+                    nullable: true
+                    pattern: ^[a-z0-9_]{1,63}$
+                    type: string
+                  source:
+                    description: "The database in the repository: NAME or NAMESPACE/NAME. Default: the one of this name."
+                    maxLength: 127
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a database's NAME, or NAMESPACE/NAME
+                      rule: self.matches('^([a-z0-9][-a-z0-9]*/)?[a-z][-a-z0-9]*$')
+                type: object
+                x-kubernetes-validations:
+                - message: "a standby has one source: set either server or repository"
+                  rule: has(self.server) != has(self.repository)
+                - message: "source and lineage name a database in a repository: remove them"
+                  rule: has(self.repository) || !has(self.source) && !has(self.lineage)
+                - message: "slot is for a server: remove it"
+                  rule: has(self.server) || !has(self.slot)
               storage:
                 description: Each instance's volume.
                 properties:
@@ -1041,9 +1182,8 @@ spec:
             - fieldPath: .version
               message: "the Alpine images have another user than Holdfast runs as: choose a Debian tag, such as \"17\""
               rule: has(self.image) || !string(self.version).contains('alpine')
-            - fieldPath: .version
-              message: "the major version cannot change: create a new database, and copy the data with pg_dump"
-              rule: string(self.version).find('^[0-9]+') == string(oldSelf.version).find('^[0-9]+')
+            - message: "the first data has one source: set only one of restore, clone and standby"
+              rule: "[has(self.restore), has(self.clone), has(self.standby)].filter(set, set).size() <= 1"
           status:
             nullable: true
             properties:
@@ -1052,6 +1192,8 @@ spec:
                   Ready: a client can write through the Service now. Healthy: Ready, and so is every
                   instance. Durable: commits survive the loss of any node. Recoverable: it can be restored to
                   the present. Progressing: a change is under way. DiskPressure: a volume is nearly full.
+                  Following, on a standby: it keeps up with its source. SlotsSynced, while there are logical
+                  replication slots: they flow, and would survive a failover.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -1144,6 +1286,14 @@ spec:
                 description: The name of its present history in a repository.
                 nullable: true
                 type: string
+              majorVersion:
+                description: >-
+                  The major version of PostgreSQL's data. It trails spec.version until an upgrade
+                  is done.
+                format: uint32
+                minimum: 0.0
+                nullable: true
+                type: integer
               notes:
                 description: Where it differs from what the spec suggests, and why.
                 items:
@@ -1168,8 +1318,18 @@ spec:
                     minimum: 0.0
                     nullable: true
                     type: integer
+                  leftBehindBytes:
+                    description: "After a promotion: how much of the source's log is known to be missing here."
+                    format: uint64
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
                   lineage:
                     description: That database's lineage.
+                    nullable: true
+                    type: string
+                  message:
+                    description: "After a promotion: what is known of the data that stayed with the source."
                     nullable: true
                     type: string
                   position:
@@ -1177,7 +1337,9 @@ spec:
                     nullable: true
                     type: string
                   source:
-                    description: The database that it was restored from, as NAMESPACE/NAME.
+                    description: >-
+                      The database that it was restored from, as NAMESPACE/NAME, or a server's
+                      address.
                     nullable: true
                     type: string
                   time:
@@ -1185,11 +1347,15 @@ spec:
                     nullable: true
                     type: string
                   type:
-                    description: "Initialized: created empty. Restored: from a backup. Adopted: found on existing volumes."
+                    description: |-
+                      Initialized: created empty. Restored: from a backup. Adopted: found on existing volumes.
+                      Cloned: copied from a running server. Promoted: it was a standby.
                     enum:
                     - Initialized
                     - Restored
                     - Adopted
+                    - Cloned
+                    - Promoted
                     type: string
                 required:
                 - type
@@ -1279,6 +1445,37 @@ spec:
                 required:
                 - repository
                 type: object
+              standby:
+                description: How far a standby of PostgreSQL is.
+                nullable: true
+                properties:
+                  behindBytes:
+                    description: >-
+                      How much of the source's log it has yet to receive, as of the last that it
+                      heard.
+                    format: uint64
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  lastCommitAt:
+                    description: When the source made the last commit that it has replayed.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  leader:
+                    description: The pod that follows that, and is promoted. The others follow this one.
+                    type: string
+                  position:
+                    description: The position in the log up to which it has replayed.
+                    nullable: true
+                    type: string
+                  source:
+                    description: What it follows.
+                    type: string
+                required:
+                - leader
+                - source
+                type: object
             type: object
         required:
         - spec
@@ -1291,6 +1488,12 @@ spec:
           rule: self.metadata.name.matches('^[a-z]([-a-z0-9]{0,48}[a-z0-9])?$')
         - message: "spec.initdb cannot change once there is data: take the change back"
           rule: "!has(oldSelf.status) || !has(oldSelf.status.primary) || (has(self.spec.initdb) ? has(oldSelf.spec.initdb) && self.spec.initdb == oldSelf.spec.initdb : !has(oldSelf.spec.initdb))"
+        - message: "the data cannot go back to an earlier major version: restore a backup of that version into a new database"
+          rule: "!has(oldSelf.status) || !has(oldSelf.status.majorVersion) || string(self.spec.version) == string(oldSelf.spec.version) || int(string(self.spec.version).find('^[0-9]+')) >= oldSelf.status.majorVersion"
+        - message: "a database that has taken writes cannot become a standby: create another with spec.standby"
+          rule: "!has(self.spec.standby) || has(oldSelf.spec.standby) || !has(oldSelf.status) || !has(oldSelf.status.primary)"
+        - message: "the standby has not found its source, so there is nothing to promote: see its status, or delete it"
+          rule: "!has(oldSelf.spec.standby) || has(self.spec.standby) || has(self.spec.restore) || has(self.spec.clone) || has(oldSelf.status) && (has(oldSelf.status.standby) || has(oldSelf.status.primary))"
     served: true
     storage: true
     subresources:

@@ -271,8 +271,18 @@ spec:
                     minimum: 0.0
                     nullable: true
                     type: integer
+                  leftBehindBytes:
+                    description: "After a promotion: how much of the source's log is known to be missing here."
+                    format: uint64
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
                   lineage:
                     description: That database's lineage.
+                    nullable: true
+                    type: string
+                  message:
+                    description: "After a promotion: what is known of the data that stayed with the source."
                     nullable: true
                     type: string
                   position:
@@ -280,7 +290,9 @@ spec:
                     nullable: true
                     type: string
                   source:
-                    description: The database that it was restored from, as NAMESPACE/NAME.
+                    description: >-
+                      The database that it was restored from, as NAMESPACE/NAME, or a server's
+                      address.
                     nullable: true
                     type: string
                   time:
@@ -288,11 +300,15 @@ spec:
                     nullable: true
                     type: string
                   type:
-                    description: "Initialized: created empty. Restored: from a backup. Adopted: found on existing volumes."
+                    description: |-
+                      Initialized: created empty. Restored: from a backup. Adopted: found on existing volumes.
+                      Cloned: copied from a running server. Promoted: it was a standby.
                     enum:
                     - Initialized
                     - Restored
                     - Adopted
+                    - Cloned
+                    - Promoted
                     type: string
                 required:
                 - type

@@ -84,6 +84,7 @@ impl<P: Protocol> Archiver<'_, P> {
             repository: self.location.clone(),
             image: archive.image,
             max_incrementals: 0,
+            logical: false,
             schedule: None,
             verify: false,
         };
@@ -144,7 +145,8 @@ async fn list(Session { repository, folder, history, .. }: &Session) -> Result<(
 fn readable(repository: &Repository, Contents { mut lineage, manifests, .. }: Contents) -> Lineage {
     let locked_log =
         lineage.chunks.iter().filter(|chunk| !repository.opens(chunk)).map(|chunk| chunk.end);
-    let locked = manifests.values().filter(|manifest| repository.check_key(manifest).is_err());
+    let locked =
+        manifests.values().filter(|one| !one.is_logical() && repository.check_key(one).is_err());
     let last_locked = locked
         .map(|manifest| manifest.description.log_end.saturating_add(1))
         .chain(locked_log)

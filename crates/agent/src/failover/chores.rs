@@ -6,7 +6,7 @@ use anyhow::Result;
 use holdfast_api::access::Login;
 use holdfast_engine::Passwords;
 
-use super::{Agent, World, steps};
+use super::{Agent, World, steps, upgrade};
 use crate::chores::{PERIOD, repeat};
 use crate::repository;
 
@@ -24,6 +24,8 @@ pub async fn run(agent: &Agent) {
         repeat(agent, async || share_password(agent, &mut shared).await),
         repeat(agent, async || look_after_replicas(agent).await),
         repeat(agent, async || look_after_server(agent).await),
+        repeat(agent, async || note_slots(agent).await),
+        repeat(agent, async || upgrade::analyze(agent).await),
         repeat(agent, async || unarchived.retain(agent).await),
     );
 }
@@ -84,6 +86,16 @@ async fn look_after_server(agent: &Agent) -> Result<()> {
     // Not at once, when it would hold up the clients' first commits.
     let settled = agent.read(|world| world.own.watch.vitals.is_some() && world.role_age() > PERIOD);
     if settled { agent.server.upkeep().await } else { Ok(()) }
+}
+
+async fn note_slots(agent: &Agent) -> Result<()> {
+    if agent.read(|world| world.own.watch.vitals.is_some()) {
+        let slots = agent.server.slots().await?;
+        if agent.read(|world| world.own.slots != slots) {
+            agent.update(|world| world.own.slots = slots);
+        }
+    }
+    Ok(())
 }
 
 /// Any instance may be the next primary, which must then ship what this one has not.

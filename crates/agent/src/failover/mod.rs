@@ -6,9 +6,11 @@ mod poolers;
 mod probe;
 mod progress;
 mod route;
+mod standby;
 mod state;
 mod steps;
 mod suspicion;
+mod upgrade;
 
 use std::sync::Arc;
 
@@ -77,7 +79,12 @@ impl Protocol for Failover {
     }
 
     async fn attend(agent: &Arc<Agent>) {
-        tokio::join!(probe::watch_server(agent), route::observe(agent), chores::run(agent));
+        tokio::join!(
+            probe::watch_server(agent),
+            route::observe(agent),
+            chores::run(agent),
+            upgrade::run(agent)
+        );
     }
 
     fn routes() -> axum::Router<Arc<Agent>> {
@@ -103,7 +110,7 @@ impl Protocol for Failover {
 
     /// A ready replica is in the read Service. The write Service takes no notice of readiness.
     fn is_ready(world: &World) -> bool {
-        world.lead().is_some() && !world.is_deposed() || world.is_streaming()
+        world.lead().is_some() && !world.is_deposed() || world.is_streaming() || world.stands_by()
     }
 
     fn report(agent: &Agent, world: &World) -> Report {
@@ -120,6 +127,9 @@ impl Protocol for Failover {
             streaming: world.streaming().iter().map(|member| member.ordinal).collect(),
             lost_primary: world.suspicion().is_some(),
             outage_millis: outage.map(|(_, outage)| outage.as_millis() as u64),
+            standby: world.standby_report(),
+            upgrade_failure: world.own.upgrade.failure.clone(),
+            slots: world.own.slots.clone(),
             ..Report::default()
         }
     }
@@ -128,7 +138,9 @@ impl Protocol for Failover {
         let lead = world.lead().filter(|lead| {
             lead.open && !world.is_deposed() && world.role_age() > archive::SETTLE
         })?;
-        Some((world.own.watch.term, lead.epoch))
+        // The config names the old image for as long as it asks for the upgrade.
+        let has_old_config = world.config.upgrade.is_some() && !world.is_upgrade_ordered();
+        (!has_old_config).then_some((world.own.watch.term, lead.epoch))
     }
 
     async fn acknowledged(agent: &Agent) -> Option<(u64, Option<Timestamp>)> {
@@ -168,7 +180,13 @@ impl Protocol for Failover {
 }
 
 fn activity(agent: &Agent, world: &World) -> (Activity, String) {
+    if let Some(message) = world.between_versions() {
+        return (Activity::OtherVersion, message);
+    }
     let message = match (world.fault(), world.next_step()) {
+        (_, Step::StandBy) if let Some(trouble) = &world.own.standby.report.trouble => {
+            trouble.clone()
+        }
         (None, _) if world.is_open() => return (Activity::Serving, "primary".into()),
         (None, _) if world.is_streaming() => {
             return (Activity::Streaming, "replica, streaming".into());

@@ -3,16 +3,16 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use holdfast_api::instance::Restart;
+use holdfast_api::instance::{Restart, Slot};
 use holdfast_api::record::{Cause, Epoch, Member, Position};
 use holdfast_engine::Upstream;
 use holdfast_plan::failover::{self, Beat, Lead, Role, Step, View};
 use holdfast_plan::founding::Stored;
 use serde::{Deserialize, Serialize};
 
-use super::World;
 use super::progress::Progress;
 use super::suspicion::Watch;
+use super::{World, standby, upgrade};
 
 #[derive(Default)]
 pub struct Failover {
@@ -41,6 +41,9 @@ pub struct Failover {
     pub draining: bool,
     /// How long writes were away when it took over in this epoch.
     pub outage: Option<(Epoch, Duration)>,
+    pub slots: Vec<Slot>,
+    pub standby: standby::State,
+    pub upgrade: upgrade::State,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -168,6 +171,8 @@ impl World {
             existing: &self.config.peers,
             mode: self.config.mode,
             can_seed: self.config.seed.is_some(),
+            stands_by: self.config.standby.is_some(),
+            upgrading: self.is_upgrade_ordered(),
             patient: self.claim_age() < self.config.failover_after(),
             streaming: &streaming,
             absent: &absent,

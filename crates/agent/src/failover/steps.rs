@@ -11,7 +11,7 @@ use holdfast_engine::{LogLost, Upstream};
 use holdfast_plan::failover::{Lead, Role, Step};
 use holdfast_plan::founding::Volume;
 
-use super::{Agent, World, poolers};
+use super::{Agent, World, poolers, standby};
 use crate::{archive, cluster, seed};
 
 /// Less than the pod's grace period.
@@ -24,9 +24,13 @@ const PROXY_PACE: Duration = Duration::from_secs(1);
 
 pub async fn attempt(agent: &Arc<Agent>, step: &Step) -> Result<()> {
     let (fence, seed) = agent.read(|world| (world.fence(), world.config.seed.clone()));
+    let course = agent.read(standby::course);
     let is_overtaken = |world: &World| match step {
         Step::Confirm => has_moved_on(world, step),
         Step::Seed => world.leaving || world.config.seed != seed,
+        Step::StandBy => {
+            world.leaving || world.newest.is_some() || standby::course(world) != course
+        }
         Step::Clone | Step::Rewind | Step::Follow | Step::Promote | Step::Resume => {
             world.leaving || world.fence() != fence
         }
@@ -52,6 +56,8 @@ fn describe(step: &Step) -> &'static str {
         Step::Rest | Step::Wait(_) => "waiting",
         Step::Write(_) | Step::Republish(_) | Step::DropRequest => "writing the record",
         Step::Seed => "creating the database",
+        Step::StandBy => "starting as a standby",
+        Step::Join => "joining the promoted database",
         Step::Wipe => "emptying the volume",
         Step::Clone => "cloning the primary",
         Step::Rewind => "rewinding to the primary's log",
@@ -77,6 +83,8 @@ async fn perform(agent: &Arc<Agent>, step: &Step) -> Result<()> {
         Step::Republish(next) => cluster::republish(agent, next).await?,
         Step::DropRequest => cluster::drop_request(agent).await?,
         Step::Seed => seed::run(agent).await?,
+        Step::StandBy => standby::run(agent).await?,
+        Step::Join => standby::join(agent).await?,
         Step::Wipe => wipe(agent).await?,
         Step::Clone => super::copy::run(agent, agent.read(upstream)?).await?,
         Step::Rewind => rewind(agent).await?,
@@ -182,7 +190,7 @@ pub async fn retain_log(agent: &Agent) -> Result<()> {
     agent.server.retain_log_for(&replicas).await
 }
 
-async fn wipe(agent: &Arc<Agent>) -> Result<()> {
+pub async fn wipe(agent: &Arc<Agent>) -> Result<()> {
     let stopping = |world: &mut World| {
         (world.own.sealed_at, world.own.failed_seals) = (Position::default(), 0);
         world.take_role(Role::Stopped);

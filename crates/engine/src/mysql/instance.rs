@@ -19,7 +19,7 @@ use crate::{Home, Settings, files};
 /// A `mysqld` on one folder.
 pub struct Daemon {
     pub data: PathBuf,
-    socket: PathBuf,
+    pub socket: PathBuf,
     pub process: Process,
     pub sql: Arc<Sessions>,
 }

@@ -7,6 +7,7 @@ mod accounts;
 mod backup;
 mod binlog;
 mod chunk;
+mod dump;
 mod gtid;
 mod instance;
 mod log_files;

@@ -17,8 +17,8 @@ use nix::sys::signal::Signal;
 
 use super::instance::{self, Duty, Instance};
 use super::{
-    CLIENT_FILE, accounts, backup, chunk, log_files, primary, recovery, replica, seeding, snapshot,
-    sql, tuning,
+    CLIENT_FILE, accounts, backup, chunk, dump, log_files, options, primary, recovery, replica,
+    seeding, snapshot, sql, tuning,
 };
 use crate::{Log, Passwords, Replicated, Server, Settings, Upstream, Vitals, files};
 
@@ -57,8 +57,12 @@ impl Server for Instance {
         recovery::check_tables(self).await
     }
 
-    async fn prepare_drill(&self, _: BTreeMap<String, String>) -> Result<()> {
-        self.state.lock().settings.parameters = backup::Label::read(&self.data)?.options;
+    async fn prepare_drill(&self, parameters: BTreeMap<String, String>) -> Result<()> {
+        let mut options = options::tunable(&Settings { parameters, ..Settings::default() }, None);
+        options.retain(|name, _| options::FORMATIVE.contains(&&**name));
+        // A logical backup has no files, and so no label.
+        let label = self.data.exists().then(|| backup::Label::read(&self.data)).transpose()?;
+        self.state.lock().settings.parameters = label.map_or(options, |label| label.options);
         Ok(())
     }
 
@@ -69,6 +73,14 @@ impl Server for Instance {
 
     async fn back_up(&self, writer: &mut BackupWriter, _: bool) -> Result<Description> {
         backup::take(self, writer).await
+    }
+
+    async fn dump(&self, writer: &mut BackupWriter) -> Result<Description> {
+        dump::take(self, writer).await
+    }
+
+    async fn load(&self, recovery: &Recovery) -> Result<Epoch> {
+        dump::load(self, recovery).await
     }
 
     async fn prepare_snapshot(&self) -> Result<(u64, String)> {

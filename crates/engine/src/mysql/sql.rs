@@ -70,6 +70,14 @@ impl Session {
     pub async fn run(&mut self, statements: &str) -> Result<()> {
         self.0.query_drop(statements).await.map_err(plain)
     }
+
+    /// Those of the first statement.
+    pub async fn rows(&mut self, statements: &str) -> Result<Vec<Row>> {
+        let mut result = self.0.query_iter(statements).await.map_err(plain)?;
+        let rows: Vec<mysql_async::Row> = result.collect().await.map_err(plain)?;
+        result.drop_result().await.map_err(plain)?;
+        Ok(rows.into_iter().map(Row).collect())
+    }
 }
 
 pub struct Sessions {
@@ -112,13 +120,11 @@ impl Sessions {
             Some(session) => session,
             None => self.open().await?,
         };
-        let mut result = session.0.query_iter(statements).await.map_err(plain)?;
-        let rows: Vec<mysql_async::Row> = result.collect().await.map_err(plain)?;
-        result.drop_result().await.map_err(plain)?;
+        let rows = session.rows(statements).await?;
         if let Some(idle) = self.idle.lock().as_mut().filter(|idle| idle.len() < KEPT) {
             idle.push(session);
         }
-        Ok(rows.into_iter().map(Row).collect())
+        Ok(rows)
     }
 
     pub async fn run(&self, statements: &str) -> Result<()> {

@@ -13,7 +13,7 @@ use super::instance::Instance;
 use super::sql;
 use super::wal::{Wal, format_lsn};
 
-const SLOT: &str = "holdfast_archive";
+pub const SLOT: &str = "holdfast_archive";
 const LARGEST_READ: u64 = 4 << 20;
 
 pub fn read(wal: &Wal, history: &History, start: u64, end: u64) -> Result<Option<(u64, Vec<u8>)>> {

@@ -11,7 +11,7 @@ use walkdir::WalkDir;
 
 use super::config::Duty;
 use super::instance::Instance;
-use super::{primary, sql};
+use super::{needs, primary, sql};
 use crate::files;
 
 /// The server rebuilds what is in these, or it belongs to this instance alone.
@@ -39,6 +39,8 @@ pub async fn take(instance: &Instance, writer: &mut BackupWriter) -> Result<Desc
     let Duty::Primary { epoch, .. } = instance.duty() else {
         bail!("this instance is no longer the primary")
     };
+    // A standby of this backup would check them, and nothing else does.
+    let needs = needs::of(&instance.local_connection()).await.ok();
     // The backup and its slot end with this session, so nothing is left behind if the agent dies.
     let session = instance.connect().await?;
     session.batch_execute("SELECT pg_create_physical_replication_slot('holdfast_backup_' || pg_backend_pid(), true, true)").await?;
@@ -90,7 +92,7 @@ pub async fn take(instance: &Instance, writer: &mut BackupWriter) -> Result<Desc
     );
 
     let (kind, version) = (Kind::Postgres.to_string(), instance.home.version.clone());
-    Ok(Description { kind, version, epoch, log_start, log_end, ..Description::default() })
+    Ok(Description { kind, version, epoch, log_start, log_end, needs, ..Description::default() })
 }
 
 /// What to copy: folders, and files with their sizes. The log restores whatever appears later.

@@ -9,11 +9,13 @@ use anyhow::{Result, ensure};
 use holdfast_api::record::{Epoch, Member, Ordinal, Quorum};
 use holdfast_net::INTERNAL_NAME;
 
+use super::standby::Link;
 use crate::{Settings, Upstream};
 
 /// Changes with every rewrite, so that a session can tell when it has reloaded.
 pub const REVISION: &str = "holdfast.revision";
 pub const SLOT_PREFIX: &str = "holdfast_replica_";
+pub const KEEPALIVES: &str = "keepalives_idle=5 keepalives_interval=2 keepalives_count=3";
 pub const KEY_FILE: &str = "tls.key";
 
 /// A replica refuses to run with less of these than its primary. Each comes with Holdfast's
@@ -37,6 +39,8 @@ pub struct Config {
     pub floors: BTreeMap<&'static str, u64>,
     /// On a replica: when it was pointed at its primary, for as long as that is recent.
     pub joined_at: Option<Instant>,
+    /// The server was started with `wal_level = logical`. Otherwise it dies of syncing slots.
+    pub started_logical: bool,
     pub revision: u64,
 }
 
@@ -46,6 +50,8 @@ pub enum Duty {
     #[default]
     Sealed,
     Replica(Upstream),
+    /// It follows a server outside the record, or else the files that the agent adds to its log.
+    Standby(Option<Link>),
     Primary {
         epoch: Epoch,
         quorum: Quorum,
@@ -76,7 +82,17 @@ impl Config {
 
     pub fn access_file(&self) -> String {
         let is_open = !matches!(self.duty, Duty::Primary { open: false, .. });
-        super::hba::file(is_open.then_some(&self.settings.admission))
+        let peers = matches!(self.duty, Duty::Standby(_)).then(super::hba::standby_line);
+        peers.unwrap_or_default() + &super::hba::file(is_open.then_some(&self.settings.admission))
+    }
+
+    pub fn is_logical(&self) -> bool {
+        self.parameter("wal_level").is_some_and(|level| level.eq_ignore_ascii_case("logical"))
+    }
+
+    /// Whether the replicas get copies of the logical slots that ask for that.
+    pub fn syncs_slots(&self) -> bool {
+        self.major >= 17 && self.started_logical && self.is_logical()
     }
 
     /// The value that the spec asks for, of one of [`CAPACITIES`].
@@ -106,6 +122,13 @@ impl Config {
         let minimal =
             self.parameter("wal_level").is_some_and(|level| level.eq_ignore_ascii_case("minimal"));
         ensure!(!minimal, "wal_level must be replica or logical, for replicas and backups");
+        let feeds_back = self.parameter("hot_standby_feedback").is_none_or(|value| {
+            ["on", "true", "yes", "1"].iter().any(|word| value.eq_ignore_ascii_case(word))
+        });
+        ensure!(
+            feeds_back || !self.is_logical() || self.major < 17,
+            "hot_standby_feedback must be on with wal_level logical, for slots to survive a failover"
+        );
         Ok(())
     }
 
@@ -153,6 +176,7 @@ impl Config {
             ("port", super::PORT.to_string()),
             ("unix_socket_directories", run.to_string_lossy().into_owned()),
             ("hba_file", file("pg_hba.conf")),
+            ("ident_file", file("pg_ident.conf")),
             ("ssl", "on".into()),
             ("ssl_ca_file", file("ca.crt")),
             ("ssl_cert_file", file("server.crt")),
@@ -186,7 +210,39 @@ impl Config {
             // A new primary's first commit would wait while its replica fills a segment with zeros.
             values.extend(self.joined_at.map(|_| ("wal_init_zero", "off".into())));
         }
+        values.extend(self.for_source());
+        values.extend(self.for_slots());
         values
+    }
+
+    fn for_source(&self) -> Vec<(&'static str, String)> {
+        match self.duty.clone() {
+            Duty::Standby(Some(Link { connection, slot })) => {
+                vec![
+                    ("primary_conninfo", connection),
+                    ("primary_slot_name", slot.unwrap_or_default()),
+                ]
+            }
+            // A segment that the server recycled could take the place of one that the agent writes.
+            Duty::Standby(None) => {
+                vec![("wal_recycle", "off".into()), ("wal_retrieve_retry_interval", "2s".into())]
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    fn for_slots(&self) -> Vec<(&'static str, String)> {
+        match &self.duty {
+            Duty::Replica(_) if self.syncs_slots() => {
+                vec![("sync_replication_slots", "on".into()), ("hot_standby_feedback", "on".into())]
+            }
+            // A consumer must get nothing that the next primary may lack.
+            Duty::Primary { quorum, .. } if self.major >= 17 && self.started_logical => {
+                let slots: Vec<_> = quorum.voters.iter().map(|voter| slot(voter.ordinal)).collect();
+                vec![("synchronized_standby_slots", slots.join(","))]
+            }
+            _ => Vec::new(),
+        }
     }
 }
 
@@ -204,11 +260,16 @@ pub fn connection(
     key: &str,
     application: &str,
 ) -> String {
-    let (address, run, port) = (upstream.address, run.display(), super::PORT);
+    let (address, own) = (upstream.address, certified(host, INTERNAL_NAME, run, key));
+    format!("{own} hostaddr={address} dbname=postgres application_name={application}")
+}
+
+/// To another instance of this database, by the instances' certificate.
+pub fn certified(host: &str, user: &str, run: &Path, key: &str) -> String {
+    let (run, port) = (run.display(), super::PORT);
     format!(
-        "host={host} hostaddr={address} port={port} user={INTERNAL_NAME} dbname=postgres \
-         application_name={application} sslmode=verify-full sslrootcert={run}/server-ca.crt sslcert={run}/tls.crt \
-         sslkey={run}/{key} connect_timeout=2 keepalives_idle=5 keepalives_interval=2 keepalives_count=3"
+        "host={host} port={port} user={user} sslmode=verify-full sslrootcert={run}/server-ca.crt \
+         sslcert={run}/tls.crt sslkey={run}/{key} connect_timeout=2 {KEEPALIVES}"
     )
 }
 
@@ -239,7 +300,7 @@ fn standby_names(epoch: Epoch, quorum: &Quorum) -> String {
     }
 }
 
-fn quote(value: &str) -> String {
+pub fn quote(value: &str) -> String {
     format!(
         "'{}'",
         value.replace('\\', "\\\\").replace('\'', "''").replace('\n', "\\n").replace('\r', "\\r")

@@ -5,18 +5,29 @@ use holdfast_api::access::postgres::POOLER;
 use holdfast_api::names::port;
 use holdfast_net::INTERNAL_NAME;
 
+use super::SUPERUSER;
 use super::accounts::MEMBERS;
 use super::sql::HOME;
 
 /// Starts the name that the server binds to its agent with.
 pub const BIND_PREFIX: &str = "uid=";
 
+/// A standby has only its source's roles, so its instances sign in to each other as the superuser.
+pub fn standby_line() -> String {
+    format!("hostssl replication {SUPERUSER} all cert map={INTERNAL_NAME}\n")
+}
+
+/// The file `pg_ident.conf`.
+pub fn identities() -> String {
+    format!("{INTERNAL_NAME} {INTERNAL_NAME} {SUPERUSER}\n")
+}
+
 /// With no `admission`, only the agents get in.
 pub fn file(admission: Option<&Admission>) -> String {
     let mut lines = vec![
         "local all all trust".to_owned(),
         format!("hostssl replication {INTERNAL_NAME} all cert"),
-        format!("hostssl {HOME} {INTERNAL_NAME} all cert"),
+        format!("hostssl all {INTERNAL_NAME} all cert"),
     ];
     if let Some(Admission { rules, tokens }) = admission {
         lines.push(format!("hostssl {HOME} {POOLER} all scram-sha-256"));

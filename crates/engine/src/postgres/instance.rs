@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use holdfast_api::postgres::Initdb;
 use nix::sys::signal::Signal;
 use parking_lot::Mutex;
 use tokio::process::Command;
@@ -13,8 +14,8 @@ use tokio_postgres::Client;
 
 use super::config::{self, Config, Duty};
 use super::control::Control;
-use super::sql;
 use super::wal::Wal;
+use super::{SUPERUSER, sql};
 use crate::process::{self, Pause, Process};
 use crate::{Home, Server, files};
 
@@ -24,6 +25,8 @@ pub struct Instance {
     pub home: Home,
     pub data: PathBuf,
     pub major: u32,
+    /// The folder of its programs, unless they are the image's.
+    programs: Option<PathBuf>,
     pub process: Process,
     pub config: Mutex<Config>,
     /// The files have changed since the server was last asked whether it must restart.
@@ -40,13 +43,18 @@ pub struct Instance {
 
 impl Instance {
     pub fn new(home: Home) -> Result<Self> {
+        let data = home.volume.join("postgres");
+        Self::at(home, data, None)
+    }
+
+    pub fn at(home: Home, data: PathBuf, programs: Option<PathBuf>) -> Result<Self> {
         // The server refuses a key that is as readable as a mounted Secret.
         home.copy_keys()?;
-        let data = home.volume.join("postgres");
         let major = home.version.parse().context("the major version is not a number")?;
         let primary_host = home.site.iter().map(|site| &*site.primary_host).collect();
         Ok(Instance {
             major,
+            programs,
             process: Process::new("postgres", &data, |_| true),
             home,
             data,
@@ -62,7 +70,7 @@ impl Instance {
 
     /// Its sizes are the same on all of a database's volumes, for good.
     pub async fn wal(&self) -> Result<Wal> {
-        let read = async || anyhow::Ok(Control::read(&self.data).await?.wal);
+        let read = async || anyhow::Ok(Control::read(self).await?.wal);
         self.wal.get_or_try_init(read).await.cloned()
     }
 
@@ -115,9 +123,43 @@ impl Instance {
         self.config.lock().duty.clone()
     }
 
+    pub fn program(&self, name: &str) -> Command {
+        Command::new(self.programs.as_ref().map_or(name.into(), |folder| folder.join(name)))
+    }
+
+    /// For libpq, with no database.
+    pub fn local_connection(&self) -> String {
+        format!("host={} port={} user={SUPERUSER}", self.home.run.display(), super::PORT)
+    }
+
+    /// One of the image's clients, signed in as the agent's own sessions are.
+    pub fn client(&self, name: &str) -> Command {
+        let mut command = self.program(name);
+        command.env("PGHOST", &self.home.run).env("PGUSER", SUPERUSER);
+        command.env("PGOPTIONS", sql::options(self.major));
+        command
+    }
+
+    /// Creates the server's own files, and syncs nothing. `options` overrule Holdfast's.
+    pub async fn initdb(&self, options: &[String]) -> Result<()> {
+        let mut initdb = self.program("initdb");
+        initdb.args(["--no-sync", "--auth=reject", "--username", SUPERUSER]);
+        initdb.args(locale_options(&self.config.lock().settings.initdb)).args(options);
+        process::run(initdb.arg(&self.data), "").await.map(drop)
+    }
+
+    /// Returns once it takes sessions, with no port and no link to the outside.
+    pub async fn start_closed(&self, options: &[&str]) -> Result<()> {
+        self.change(|config| config.duty = Duty::Sealed).await?;
+        // A subscription could reach a live database.
+        let closed = ["--listen_addresses=", "--max_logical_replication_workers=0"];
+        self.start(&[&closed, options].concat()).await?;
+        self.ready().await
+    }
+
     /// `postgres`, with `first` as its first argument and Holdfast's configuration.
     pub fn command(&self, first: Option<&str>) -> Command {
-        let mut command = Command::new("postgres");
+        let mut command = self.program("postgres");
         command.args(first).arg("-D").arg(&self.data);
         command.arg(format!("--config-file={}", self.home.run.join("postgresql.conf").display()));
         command
@@ -135,6 +177,7 @@ impl Instance {
                 config.server_file(Some(&self.data), run, self.home.memory),
             )?;
             files::replace(&run.join("pg_hba.conf"), config.access_file())?;
+            files::replace(&run.join("pg_ident.conf"), super::hba::identities())?;
             config.revision
         };
         self.restart_unknown.store(true, Ordering::SeqCst);
@@ -169,6 +212,7 @@ impl Instance {
 
     pub async fn start(&self, options: &[&str]) -> Result<()> {
         self.tidy().await?;
+        self.change(|config| config.started_logical = config.is_logical()).await?;
         let _starting = self.starting.lock().await;
         self.process.spawn(self.command(None).args(options))?;
         self.restart_unknown.store(true, Ordering::SeqCst);
@@ -208,4 +252,18 @@ impl Instance {
         ]);
         process::run(command.args(options).arg("postgres"), statements).await.map(drop)
     }
+}
+
+fn locale_options(Initdb { encoding, locale, collate, ctype, icu_locale }: &Initdb) -> Vec<String> {
+    let options = [
+        ("encoding", encoding.as_deref().or(Some("UTF8"))),
+        ("locale", locale.as_deref()),
+        // The agent reads the server's messages.
+        ("lc-messages", locale.as_ref().map(|_| "C")),
+        ("lc-collate", collate.as_deref()),
+        ("lc-ctype", ctype.as_deref()),
+        ("locale-provider", icu_locale.as_ref().map(|_| "icu")),
+        ("icu-locale", icu_locale.as_deref()),
+    ];
+    options.iter().filter_map(|(name, value)| Some(format!("--{name}={}", (*value)?))).collect()
 }

@@ -75,7 +75,7 @@ pub async fn leave_shared_segment(instance: &Instance) -> Result<()> {
 }
 
 /// Asks as `pg_ctl promote` does, since a replica that has just started may admit no session yet.
-async fn leave_recovery(instance: &Instance) -> Result<()> {
+pub async fn leave_recovery(instance: &Instance) -> Result<()> {
     let (request, started) = (instance.data.join("promote"), Instant::now());
     let mut pause = Pause::default();
     loop {

@@ -117,7 +117,7 @@ pub async fn replay(instance: &Instance, recovery: &Recovery) -> Result<Position
     instance.ready().await?;
     instance.stop(Duration::MAX).await;
 
-    let control = Control::read(data).await?;
+    let control = Control::read(instance).await?;
     ensure!(control.shut_down, "the server did not stop cleanly after the replay");
     let reached =
         control.wal.history(control.timeline)?.pop().context("the replay began no timeline")?;

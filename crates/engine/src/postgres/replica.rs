@@ -13,8 +13,8 @@ use tokio::process::Command;
 use super::config::{self, Duty};
 use super::control::Control;
 use super::instance::{Instance, STANDBY_SIGNAL};
-use super::sql;
 use super::wal::{self, Wal};
+use super::{slots, sql};
 use crate::process::Pause;
 use crate::{Server, Upstream, Vitals, files, process};
 
@@ -35,20 +35,16 @@ pub async fn clone_primary(instance: &Instance, upstream: Upstream) -> Result<()
     // A rewind that was cut short has left these behind.
     let saved = instance.home.volume.join(REWINDING);
     files::blocking(move || files::remove(&saved)).await?;
+    let slot = config::slot(upstream.member.ordinal);
+    copy(instance, &connection(instance, upstream, "clone"), Some(&slot)).await
+}
+
+/// With no `slot`, a temporary one keeps the log meanwhile.
+pub async fn copy(instance: &Instance, connection: &str, slot: Option<&str>) -> Result<()> {
     let mut copy = Command::new("pg_basebackup");
-    copy.args([
-        "--checkpoint=fast",
-        "--wal-method=stream",
-        "--no-sync",
-        "--no-manifest",
-        "--no-password",
-    ]);
-    copy.args([
-        "--slot",
-        &config::slot(upstream.member.ordinal),
-        "--dbname",
-        &connection(instance, upstream, "clone"),
-    ]);
+    copy.args(["--checkpoint=fast", "--wal-method=stream", "--no-sync", "--no-manifest"]);
+    copy.args(["--no-password", "--dbname", connection]);
+    copy.args(slot.map(|slot| format!("--slot={slot}")));
     process::run(copy.arg("--pgdata").arg(&instance.data), "").await?;
     files::sync_volume(&instance.data).await
 }
@@ -88,7 +84,7 @@ pub async fn prepare_rewind(
 }
 
 pub async fn rewind(instance: &Instance, upstream: Upstream, fork: Position) -> Result<()> {
-    if !Control::read(&instance.data).await?.shut_down {
+    if !Control::read(instance).await?.shut_down {
         // Its closing checkpoint must not remove the log that pg_rewind reads.
         instance.run_alone(&["--wal_keep_size=1TB"], "").await?;
     }
@@ -164,6 +160,7 @@ pub async fn follow(instance: &Instance, upstream: Upstream) -> Result<()> {
     if instance.is_running() {
         instance.change(|config| config.duty = Duty::Replica(upstream)).await.map(drop)
     } else {
+        slots::drop_from_time_as_primary(instance).await?;
         start(instance, Duty::Replica(upstream), &[]).await
     }
 }
@@ -192,14 +189,14 @@ pub async fn start(instance: &Instance, duty: Duty, options: &[&str]) -> Result<
         files::replace_durably(&data.join(STANDBY_SIGNAL), "")
     })
     .await?;
-    let floors = Control::read(&instance.data).await?.capacities;
+    let floors = Control::read(instance).await?.capacities;
     instance.change(|config| (config.duty, config.floors) = (duty, floors)).await?;
     instance.start(options).await
 }
 
 /// Files of timelines that the log never entered. The server would aim for the last of them.
 async fn abandoned_files(instance: &Instance) -> Result<Vec<std::path::PathBuf>> {
-    let (control, data) = (Control::read(&instance.data).await?, instance.data.clone());
+    let (control, data) = (Control::read(instance).await?, instance.data.clone());
     files::blocking(move || {
         // A fresh copy has its source's files, and has yet to replay up to them.
         if data.join("backup_label").exists() {
@@ -249,7 +246,8 @@ fn remove_receiver_keys(run: &Path) -> Result<()> {
 
 /// A receiver that could still read its key is listed by now, and no later one can connect.
 async fn stop_receiver(instance: &Instance) -> Result<u64> {
-    let query = "SELECT array(SELECT pid FROM pg_stat_activity WHERE backend_type = 'walreceiver')";
+    // A promotion would wait for the worker that syncs slots, and that for a dead primary.
+    let query = "SELECT array(SELECT pid FROM pg_stat_activity WHERE backend_type IN ('walreceiver', 'slotsync worker'))";
     for pid in sql::value::<Vec<i32>>(&*instance.session().await?, query)
         .await?
         .into_iter()
@@ -268,7 +266,7 @@ async fn replayed(instance: &Instance) -> Result<u64> {
 }
 
 pub async fn durable_end(instance: &Instance, replayed: Option<u64>) -> Result<Position> {
-    let control = Control::read(&instance.data).await?;
+    let control = Control::read(instance).await?;
     let checkpoint = Position { epoch: control.timeline, offset: control.redo };
     files::blocking(move || control.wal.durable_end(checkpoint, replayed)).await
 }
@@ -285,7 +283,7 @@ pub async fn track_capacities(instance: &Instance) -> Result<()> {
     let raised = instance.config.lock().is_raised_by_floors();
     if raised || sql::value(&*instance.session().await?, "SELECT pg_is_wal_replay_paused()").await?
     {
-        let floors = Control::read(&instance.data).await?.capacities;
+        let floors = Control::read(instance).await?.capacities;
         if floors != instance.config.lock().floors {
             let unless_promoted = |config: &mut config::Config| {
                 if !matches!(config.duty, Duty::Primary { .. }) {

@@ -8,8 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use async_trait::async_trait;
 use holdfast_api::access::Roster;
-use holdfast_api::instance::{Pressure, Restart};
-use holdfast_api::postgres::Initdb;
+use holdfast_api::instance::{Pressure, Restart, Slot};
 use holdfast_api::record::{Epoch, Ordinal, Position, Quorum};
 use holdfast_net::{INTERNAL_NAME, Keyring};
 use holdfast_plan::recovery::History;
@@ -18,8 +17,11 @@ use nix::sys::signal::Signal;
 use tokio::process::Command;
 
 use super::config::{CAPACITIES, Config, Duty};
+use super::control::Control;
 use super::instance::Instance;
-use super::{SUPERUSER, accounts, archive, backup, drill, primary, recovery, replica, snapshot};
+use super::standby::Standby;
+use super::upgrade::{self, Upgrade};
+use super::{accounts, archive, backup, drill, dump, primary, recovery, replica, slots, snapshot};
 use crate::{Log, Passwords, Replicated, Server, Settings, Upstream, Vitals, files, process};
 
 #[async_trait]
@@ -37,21 +39,16 @@ impl Server for Instance {
             image == *wanted,
             "the image has PostgreSQL {image}, and spec.version says {wanted}: correct spec.image"
         );
-        let data =
-            tokio::fs::read_to_string(self.data.join("PG_VERSION")).await.unwrap_or_default();
-        let data = data.trim();
+        let data = upgrade::major_of(&self.data).await.unwrap_or(self.major);
         ensure!(
-            data.is_empty() || data == image,
-            "the volume holds data of PostgreSQL {data}: delete this resource, and apply it again with that version"
+            data <= self.major,
+            "the volume holds data of PostgreSQL {data}: set spec.version to that"
         );
         Ok(())
     }
 
     async fn initialize(&self) -> Result<Epoch> {
-        let mut initdb = Command::new("initdb");
-        initdb.args(["--data-checksums", "--no-sync", "--auth=reject", "--username", SUPERUSER]);
-        initdb.args(locale_options(&self.config.lock().settings.initdb));
-        process::run(initdb.arg(&self.data), "").await?;
+        self.initdb(&["--data-checksums".into()]).await?;
         let role = format!("CREATE ROLE {INTERNAL_NAME} SUPERUSER REPLICATION LOGIN\n");
         self.run_alone(&["--fsync=off", "--shared_preload_libraries="], &role).await?;
         files::sync_volume(&self.data).await?;
@@ -63,6 +60,10 @@ impl Server for Instance {
     }
 
     async fn check_data(&self) -> Result<()> {
+        // Data that came from another server may have none.
+        if !Control::read(self).await?.has_checksums {
+            return Ok(());
+        }
         process::run(Command::new("pg_checksums").arg("--check").arg(&self.data), "")
             .await
             .map(drop)
@@ -73,11 +74,19 @@ impl Server for Instance {
     }
 
     async fn check_content(&self) -> Result<Option<String>> {
-        drill::check_content(self).await.map(|()| None)
+        drill::check_content(self).await
     }
 
     async fn back_up(&self, writer: &mut BackupWriter, _: bool) -> Result<Description> {
         backup::take(self, writer).await
+    }
+
+    async fn dump(&self, writer: &mut BackupWriter) -> Result<Description> {
+        dump::take(self, writer).await
+    }
+
+    async fn load(&self, recovery: &Recovery) -> Result<Epoch> {
+        dump::load(self, recovery).await
     }
 
     async fn prepare_snapshot(&self) -> Result<(u64, String)> {
@@ -107,14 +116,15 @@ impl Server for Instance {
     }
 
     async fn configure(&self, settings: &Settings) -> Result<()> {
-        let candidate = Config { settings: settings.clone(), ..Config::default() };
+        let candidate =
+            Config { major: self.major, settings: settings.clone(), ..Config::default() };
         candidate.check()?;
         if !settings.parameters.is_empty() {
             let (run, file) = (&self.home.run, self.home.run.join("candidate.conf"));
             files::replace(&file, candidate.server_file(None, run, self.home.memory))?;
             // The server would first complain that this is missing.
             files::replace(&run.join("postgresql.auto.conf"), "")?;
-            let mut check = Command::new("postgres");
+            let mut check = self.program("postgres");
             check
                 .args(["-C", "port", "-D"])
                 .arg(run)
@@ -221,20 +231,6 @@ impl Server for Instance {
     }
 }
 
-fn locale_options(Initdb { encoding, locale, collate, ctype, icu_locale }: &Initdb) -> Vec<String> {
-    let options = [
-        ("encoding", encoding.as_deref().or(Some("UTF8"))),
-        ("locale", locale.as_deref()),
-        // The agent reads the server's messages.
-        ("lc-messages", locale.as_ref().map(|_| "C")),
-        ("lc-collate", collate.as_deref()),
-        ("lc-ctype", ctype.as_deref()),
-        ("locale-provider", icu_locale.as_ref().map(|_| "icu")),
-        ("icu-locale", icu_locale.as_deref()),
-    ];
-    options.iter().filter_map(|(name, value)| Some(format!("--{name}={}", (*value)?))).collect()
-}
-
 /// The first message in a stretch of the server's log, without its time and level.
 fn complaint(log: &str) -> String {
     let message = ["LOG:  ", "FATAL:  ", "PANIC:  "].iter().find_map(|level| log.split_once(level));
@@ -332,6 +328,7 @@ impl Replicated for Instance {
 
     async fn upkeep(&self) -> Result<()> {
         primary::leave_shared_segment(self).await?;
+        slots::make_way_for_copies(self).await?;
         accounts::end_sessions_of_leavers(self).await
     }
 
@@ -350,8 +347,20 @@ impl Replicated for Instance {
         }
         match self.duty() {
             Duty::Primary { epoch, .. } => primary::vitals(self, epoch).await,
-            Duty::Sealed | Duty::Replica(_) => replica::vitals(self).await,
+            _ => replica::vitals(self).await,
         }
+    }
+
+    async fn slots(&self) -> Result<Vec<Slot>> {
+        slots::list(self).await
+    }
+
+    fn standby(&self) -> Option<Standby<'_>> {
+        Some(Standby(self))
+    }
+
+    fn upgrade(&self) -> Option<Upgrade<'_>> {
+        Some(Upgrade(self))
     }
 }
 

@@ -4,6 +4,7 @@
 //! the agent finds out as recovery would: it follows valid records until one is not. Holdfast makes
 //! each timeline's number its epoch.
 
+mod append;
 mod reader;
 mod spool;
 
@@ -51,6 +52,10 @@ impl Wal {
     pub fn segments(&self, timeline: Epoch, start: u64, end: u64) -> Vec<String> {
         let numbers = start / self.segment_size..end.div_ceil(self.segment_size);
         numbers.map(|number| self.segment_name(timeline, number * self.segment_size)).collect()
+    }
+
+    pub fn segment_size(&self) -> u64 {
+        self.segment_size
     }
 
     pub fn same_segment(&self, one: u64, other: u64) -> bool {
@@ -111,6 +116,25 @@ impl Wal {
         missing.try_for_each(|file| {
             files::replace_durably(&file, "# No primary of this history had this epoch.\n")
         })
+    }
+
+    /// Writes the history files of the timelines after `known`.
+    pub fn write_history(&self, history: &History, known: Epoch) -> Result<()> {
+        let epochs = history.forks.iter().map(|fork| fork.epoch).chain([history.epoch]);
+        for epoch in epochs.filter(|epoch| *epoch > known) {
+            let line = |fork: &Position| {
+                format!("{}\t{}\tfailover\n", fork.epoch, format_lsn(fork.offset))
+            };
+            let text: String = history.of(epoch).forks.iter().map(line).collect();
+            files::replace_durably(&self.history_file(epoch), text)?;
+        }
+        self.fill_history(known + 1..history.epoch)
+    }
+
+    /// The end of the record at `start`, if that is the last of a server that stopped cleanly.
+    pub fn end_of_shutdown(&self, start: Position) -> Result<Option<u64>> {
+        let record = Reader::new(self, start.epoch).record_at(start.offset)?;
+        Ok(record.filter(|record| record.is_shutdown).map(|record| record.end))
     }
 
     /// The timelines that have a history file, in rising order.

@@ -27,6 +27,9 @@ pub struct TakeBackup {
     /// Store only the blocks that differ from the last backup, if it can build on that
     #[arg(long)]
     incremental: bool,
+    /// Store the data as SQL, which a later major version can restore too
+    #[arg(long, conflicts_with_all = ["incremental", "snapshot"])]
+    logical: bool,
     /// Take a VolumeSnapshot, of this VolumeSnapshotClass [default: the driver's default, or its only one]
     #[arg(long, value_name = "CLASS", require_equals = true, conflicts_with_all = ["incremental", "repository"])]
     snapshot: Option<Option<String>>,
@@ -45,10 +48,15 @@ impl TakeBackup {
     pub async fn run(self, session: &Session) -> Result<()> {
         let database = session.database(&self.database).await?;
         let wanted = self.repository.as_deref().or(database.archive());
-        let (method, repository) = match (&self.snapshot, self.incremental) {
-            (Some(_), _) => (Method::Snapshot, None),
-            (None, true) => (Method::Incremental, Some(choose_repository(session, wanted).await?)),
-            (None, false) => (Method::Full, Some(choose_repository(session, wanted).await?)),
+        let method = match self.snapshot {
+            Some(_) => Method::Snapshot,
+            None if self.incremental => Method::Incremental,
+            None if self.logical => Method::Logical,
+            None => Method::Full,
+        };
+        let repository = match method {
+            Method::Snapshot => None,
+            _ => Some(choose_repository(session, wanted).await?),
         };
         let spec = BackupSpec {
             target: Target::new(database.kind, &self.database),

@@ -92,7 +92,8 @@ fn rows(databases: &[Database], backups: &[Backup]) -> Vec<String> {
         let finished = or_dash(&status.finished_at.map(|time| time.0));
         let (is_snapshot, stored) = (backup.spec.manner.is_snapshot(), status.stored.as_ref());
         let size = or_dash(&stored.filter(|_| !is_snapshot).map(|stored| quantity::display(stored.stored_bytes)));
-        let method = or_dash(&is_snapshot.then_some("Snapshot").or(stored.map(|stored| method(!stored.parents.is_empty()))));
+        let named = is_snapshot.then_some("Snapshot").or(backup.spec.manner.is_logical().then_some("Logical"));
+        let method = or_dash(&named.or(stored.map(|stored| method(!stored.parents.is_empty()))));
         let (drill, note) = match status.drill.map(|drill| drill.phase) {
             _ if status.phase != Phase::Completed => ("-", backup::message(backup)),
             None => ("-", "-".into()),

@@ -95,6 +95,15 @@ pub async fn render(
     writeln!(text, "{title}:\t{}", or_dash(&status.primary))?;
     writeln!(text, "Durability:\t{}", or_dash(&status.durability))?;
     writeln!(text, "Image:\t{}", or_dash(&status.image))?;
+    if let Some(standby) = &status.standby {
+        let time = standby.last_commit_at.as_ref().map(|time| time.0);
+        let (source, position) = (one_line(&standby.source), or_dash(&standby.position));
+        writeln!(
+            text,
+            "Standby of:\t{source}, at position {position}, last commit {}",
+            or_dash(&time)
+        )?;
+    }
     if let Some(origin) = &status.origin {
         writeln!(text, "Origin:\t{}", one_line(&origin.to_string()))?;
     }

@@ -3,9 +3,8 @@
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
-use holdfast_api::backup::{BackupStatus, Drill, DrillTask, Phase, Proof, Stored};
+use holdfast_api::backup::{BackupStatus, Drill, DrillTask, Phase, Proof};
 use holdfast_api::condition::Verdict;
-use holdfast_api::database::Kind;
 use holdfast_api::restore::{Goal, Query};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
@@ -139,7 +138,14 @@ async fn follow(run: &Run<'_>, status: &BackupStatus, drill: &Drill) -> Result<O
         objects::append(&mut spec["volumes"], server_pod::volumes(volume));
         objects::append(&mut spec["containers"][0]["volumeMounts"], server_pod::mounts());
         if let Some((kind, stored)) = target.kind.database().zip(status.stored.as_ref()) {
-            add_server(run, kind, stored, spec);
+            let template =
+                run.database.as_ref().map(|one| &one.data["spec"]["podTemplate"]["spec"]);
+            server_pod::move_onto(
+                spec,
+                kind,
+                &stored.image.resolved,
+                template.unwrap_or(&Value::Null),
+            );
         }
     };
     errand.advance_with(run.context, run.namespace, live.as_ref(), adapt).await
@@ -155,7 +161,9 @@ struct Source {
 /// The inner error is why the drill fails.
 async fn source(run: &Run<'_>, status: &BackupStatus) -> Result<Result<Source, String>> {
     // Where no log is archived, the end of the log is that of the backup.
-    let goal = if status.repository.is_some() { Goal::EndOfLog } else { Goal::EndOfBackup };
+    let is_logical = run.backup.spec.manner.is_logical();
+    let goal =
+        if status.repository.is_some() && !is_logical { Goal::EndOfLog } else { Goal::EndOfBackup };
     let stored = run.backup.spec.target.address(run.namespace.name).zip(status.stored.as_ref());
     let mut query = stored.clone().map(|(database, stored)| Query {
         lineage: Some(stored.lineage.clone()),
@@ -190,29 +198,12 @@ async fn source(run: &Run<'_>, status: &BackupStatus) -> Result<Result<Source, S
         let (database, stored) = stored.context("nothing is stored")?;
         query.iter_mut().for_each(|query| query.backup_id = status.backup_id.clone());
         holdfast_engine::engine(database.kind).volume_bytes(
-            stored.data_bytes,
+            // The script may be larger than the data, or far smaller.
+            if is_logical { 0 } else { stored.data_bytes },
             u64::MAX,
             stored.volume_bytes,
         )
     };
     claim["resources"] = json!({"requests": {"storage": format!("{}Mi", bytes.div_ceil(1 << 20))}});
     Ok(Ok(Source { query, claim }))
-}
-
-/// Moves an errand onto the database's image.
-fn add_server(run: &Run, kind: Kind, stored: &Stored, spec: &mut Value) {
-    spec["securityContext"] = objects::pod_security(holdfast_engine::engine(kind).user_id());
-    spec["initContainers"] = json!([server_pod::agent_installer(&run.context.image)]);
-
-    // It needs the same image, and a node that may run it.
-    if let Some(database) = &run.database {
-        for field in ["imagePullSecrets", "nodeSelector", "tolerations"] {
-            spec[field] = database.data["spec"]["podTemplate"]["spec"][field].clone();
-        }
-    }
-
-    let container = &mut spec["containers"][0];
-    container["image"] = json!(stored.image.resolved);
-    container["command"] = json!([server_pod::agent_program()]);
-    container["resources"] = json!({"requests": {"cpu": "100m", "memory": "256Mi"}});
 }

@@ -71,8 +71,9 @@ fn start(
         )
     })?;
     check_repository(name.clone(), observed.repository.as_ref(), status)?;
-    let (instance, agent) =
-        taker(target, observed.database, &observed.board, backs_up_replicas(target))?;
+    // A replica of MySQL has every event as disabled, and would dump it so.
+    let prefers_replica = backs_up_replicas(target) && !backup.spec.manner.is_logical();
+    let (instance, agent) = taker(target, observed.database, &observed.board, prefers_replica)?;
     queued.map_or(Ok(()), Err)?;
 
     status.phase = Phase::Running;
@@ -211,7 +212,12 @@ async fn follow(
         _ if let Some(why) = loss(run, &observed.board, status).await? => why,
         _ => {
             if let Some(&BackupOutcome::Running(percent)) = outcome {
-                status.progress = Some(Progress { step: "copying the files".into(), percent });
+                let step = if run.backup.spec.manner.is_logical() {
+                    "dumping the data"
+                } else {
+                    "copying the files"
+                };
+                status.progress = Some(Progress { step: step.into(), percent });
             }
             return Ok(running(status));
         }

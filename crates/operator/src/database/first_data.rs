@@ -3,10 +3,11 @@
 
 use anyhow::Result;
 use holdfast_api::condition::{Condition, Verdict};
+use holdfast_api::database::Kind;
 use holdfast_api::fingerprint;
 use holdfast_api::instance::{Decision, Seed};
 use holdfast_api::repository::Location;
-use holdfast_api::restore::{Address, Finding, Goal, IfMissing, Query};
+use holdfast_api::restore::{Address, Finding, Found, Goal, IfMissing, Query};
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::json;
 
@@ -36,6 +37,11 @@ pub struct Inquiry<'a> {
     pub observed: &'a Observed,
     /// The condition Ready, as it stands.
     pub ready: Option<&'a Condition>,
+}
+
+fn check_version(database: &Database, found: &Found) -> Result<(), String> {
+    let check = if found.logical { Kind::check_load } else { Kind::check_restore };
+    check(database.kind, &found.version, &database.spec.version.0.to_string())
 }
 
 impl Inquiry<'_> {
@@ -88,9 +94,7 @@ impl Inquiry<'_> {
                 )),
                 Ok((Finding::Refused(why), _)) => Some(why),
                 Ok((Finding::Found(found), _))
-                    if let Err(why) = source
-                        .kind
-                        .check_restore(&found.version, &database.spec.version.0.to_string()) =>
+                    if let Err(why) = check_version(database, &found) =>
                 {
                     Some(why)
                 }

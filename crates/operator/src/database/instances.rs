@@ -19,7 +19,7 @@ use serde_json::json;
 
 use super::observe::Observed;
 use super::spec::Database;
-use super::{pod, quota, storage};
+use super::{pod, quota, storage, upgrade};
 use crate::cluster::{Namespace, resource};
 use crate::objects::{self, Owner, age, condition, is_ready};
 use crate::{Context, claims, snapshots};
@@ -134,7 +134,14 @@ pub async fn try_successor(
         return Ok(None);
     };
     let image = &database.image;
-    let trial = pod::Instance { ordinal, claim_uid: "", snapshot: None, requested: image, image };
+    let trial = pod::Instance {
+        ordinal,
+        claim_uid: "",
+        snapshot: None,
+        requested: image,
+        image,
+        old_image: None,
+    };
     let objection = namespace.objection_to(&pod::build(context, database, &trial)).await?;
     let stands = |why: &String| !quota::fits_without(why, observed.pods.get(&ordinal));
     let Some(why) = objection.filter(stands) else { return Ok(None) };
@@ -185,6 +192,7 @@ pub async fn perform(
                     .map(String::as_str),
                 requested,
                 image,
+                old_image: upgrade::old_image(&observed.board, *ordinal),
             };
             namespace.create(&pod::build(context, database, &instance)).await?;
         }
@@ -261,7 +269,9 @@ pub async fn maintain(
     for (ordinal, pod) in observed.pods.iter().filter(|(_, pod)| staying(pod)) {
         database.owner.set_owns(namespace, pod, true).await?;
         let role = if primary == Some(*ordinal) { "primary" } else { "replica" };
-        if primary.is_some() && pod.labels().get(label::ROLE).is_none_or(|label| label != role) {
+        if (primary.is_some() || observed.board.standby.is_some())
+            && pod.labels().get(label::ROLE).is_none_or(|label| label != role)
+        {
             namespace.merge(pod, json!({"metadata": {"labels": {label::ROLE: role}}})).await?;
         }
     }

@@ -12,22 +12,26 @@ mod record;
 mod secrets;
 mod source;
 mod spec;
+mod standby;
 mod status;
 mod storage;
 mod supporting;
 mod teams;
+mod upgrade;
 mod work;
 
 use std::time::Duration;
 
 use anyhow::Result;
-use holdfast_api::condition::Verdict;
+use holdfast_api::condition::{PROGRESSING, READY, Verdict};
 use holdfast_api::database::Kind;
 use holdfast_api::instance::Config;
+use holdfast_api::names::key;
 use holdfast_plan::fleet::{self, Fleet};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod, ServiceAccount};
 use kube::api::DynamicObject;
+use serde_json::json;
 
 use crate::account::Account;
 use crate::cluster::Namespace;
@@ -91,6 +95,9 @@ pub async fn reconcile(
     if let Some(conflict) = observed.everything().find_map(|live| database.owner.conflict(live)) {
         let pause = pace(&observed, &object, WAITING[1]);
         return status.blocked(Verdict::no("NameTaken", conflict)).await.map(|()| Some(pause));
+    }
+    if !upgrade::conclude(namespace, &database, &mut observed).await? {
+        return Ok(Some(Duration::ZERO));
     }
     let refusal = database.hold_back(&observed.board);
     let refusal = refusal.or(database.bad_window.clone().map(|why| Verdict::no(INVALID, why)));
@@ -164,6 +171,38 @@ async fn look_on(
         .await
 }
 
+/// Takes a major upgrade one step on. While it converts, the `database` is that of the new version.
+async fn advance_upgrade(
+    context: &Context,
+    namespace: Namespace<'_>,
+    database: &mut Database,
+    observed: &mut Observed,
+    status: &status::Writer<'_>,
+) -> Result<Option<Verdict>> {
+    let progressing = status.condition(PROGRESSING);
+    let was_upgrading =
+        status.last_reason(PROGRESSING).is_some_and(|reason| reason.starts_with("Upgrad"));
+    if database.upgrade.is_none() && observed.board.upgrade.is_none() && !was_upgrading {
+        return Ok(None);
+    }
+    let fleet =
+        fleet(database, observed, None, instances::describe(context, database, observed).await?);
+    let (state, verdict) =
+        upgrade::Course { context, namespace, database, fleet: &fleet, progressing }
+            .advance()
+            .await?;
+    if state != observed.board.upgrade {
+        let data = json!({key::UPGRADE: state.as_ref().map(serde_json::to_string).transpose()?});
+        record::amend(namespace, database, observed, data).await?;
+    }
+    if let Some(state) = observed.board.upgrade.as_ref().filter(|state| state.is_converting()) {
+        (database.image, database.series) =
+            (state.build.requested.clone(), state.major.to_string());
+        database.upgrade = Some((state.major, database.image.clone()));
+    }
+    Ok(verdict)
+}
+
 async fn converge(
     context: &Context,
     namespace: Namespace<'_>,
@@ -174,25 +213,33 @@ async fn converge(
 ) -> Result<Recheck> {
     let last = observed.last_config(database);
     let teams = teams::complete(context, database, last.as_ref());
+    let upgrading = advance_upgrade(context, namespace, database, observed, status).await?;
     let database = &*database;
     // First, since nothing else that fails may keep a full disk from its cure.
     let growth = storage::grow(namespace, status.object, database, observed).await;
     supporting::ensure_account(namespace, database, observed).await?;
-    let (first_data, obstacle) = match observed.has_data() {
-        true => (None, None),
-        false => match (Inquiry { context, namespace, database, observed, ready: status.ready() })
+    let (first_data, obstacle) =
+        match observed.has_data() || standby::needs_no_inquiry(database, &observed.board) {
+            true => (None, None),
+            false => match (Inquiry {
+                context,
+                namespace,
+                database,
+                observed,
+                ready: status.condition(READY),
+            })
             .decide()
             .await?
-        {
-            Ok(first_data) => (Some(first_data), None),
-            // With no volume yet, none is made until it is known what goes on it.
-            Err(waiting) if observed.claims.is_empty() => {
-                let pause = pace(observed, status.object, WAITING[1]);
-                return status.blocked(waiting).await.map(|()| Some(pause));
-            }
-            Err(waiting) => (None, Some(waiting)),
-        },
-    };
+            {
+                Ok(first_data) => (Some(first_data), None),
+                // With no volume yet, none is made until it is known what goes on it.
+                Err(waiting) if observed.claims.is_empty() => {
+                    let pause = pace(observed, status.object, WAITING[1]);
+                    return status.blocked(waiting).await.map(|()| Some(pause));
+                }
+                Err(waiting) => (None, Some(waiting)),
+            },
+        };
     let certificates = certificates::ensure(namespace, status.object, database, observed).await?;
     let accounts = secrets::ensure(namespace, database, observed, &certificates).await?;
     record::ensure(namespace, database, observed, first_data.as_ref()).await?;
@@ -203,6 +250,13 @@ async fn converge(
     }
     let archive = find_archive(namespace, database).await?;
     let seed = first_data.map(|first| first.decision.seed);
+    let (task, unfollowed) = standby::wanted(namespace, database, observed, seed.as_ref()).await?;
+    let seed = seed.filter(|_| task.is_none());
+    let mut instances = instances::describe(context, database, observed).await?;
+    if let Some(data) = standby::entries(&fleet(database, observed, None, instances.clone()), task)?
+    {
+        record::amend(namespace, database, observed, data).await?;
+    }
     instances::renew_for_snapshot(namespace, observed, seed.as_ref()).await?;
     let config =
         work::config(context, namespace, database, observed, &accounts, seed, archive.as_ref());
@@ -215,14 +269,13 @@ async fn converge(
     }
     supporting::ensure(namespace, database, observed, &config).await?;
 
-    let mut instances = instances::describe(context, database, observed).await?;
     let objection =
         instances::try_successor(context, namespace, database, observed, &mut instances).await?;
     let fleet = Fleet {
         can_make_pods: objection.is_none(),
         ..fleet(database, observed, Some(&config), instances)
     };
-    let (plan, refusal) = (fleet::plan(&fleet), objection.or(refusal));
+    let (plan, refusal) = (fleet::plan(&fleet), objection.or(refusal).or(unfollowed).or(upgrading));
     for action in &plan.actions {
         if let Err(error) = instances::perform(context, namespace, database, observed, action).await
         {
@@ -252,7 +305,8 @@ async fn converge(
         let is_wait = one.holds || waits.contains(&one.reason);
         is_up_to_date || !plan.progressing.holds && !is_wait
     });
-    let is_well = health.healthy.holds || fleet.hibernated;
+    let follows = fleet::standby::following(&fleet).is_some_and(|following| following.holds);
+    let is_well = health.healthy.holds || fleet.hibernated || follows;
     let settled = is_well
         && !plan.progressing.holds
         && trouble.is_none()

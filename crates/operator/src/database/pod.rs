@@ -23,6 +23,8 @@ pub struct Instance<'a> {
     /// The image as a spec named it, and the build to run.
     pub requested: &'a str,
     pub image: &'a str,
+    /// The build whose data it is to convert.
+    pub old_image: Option<&'a str>,
 }
 
 pub fn build(context: &Context, database: &Database, instance: &Instance) -> DynamicObject {
@@ -30,9 +32,11 @@ pub fn build(context: &Context, database: &Database, instance: &Instance) -> Dyn
     let name = names.instance(instance.ordinal);
     let resources = json!(database.spec.resources.clone().unwrap_or_default());
 
-    let mut install = server_pod::agent_installer(&context.image);
+    let old_server = instance.old_image.map(server_pod::old_server_installer);
+    let mut installers =
+        Vec::from_iter([server_pod::agent_installer(&context.image)].into_iter().chain(old_server));
     // The same resources keep the pod in the quality-of-service class that the user chose.
-    install["resources"] = resources.clone();
+    installers.iter_mut().for_each(|installer| installer["resources"] = resources.clone());
 
     let claim = json!({"persistentVolumeClaim": {"claimName": database.claim_names().instance(instance.ordinal)}});
     let mut volumes = server_pod::volumes(claim);
@@ -45,7 +49,7 @@ pub fn build(context: &Context, database: &Database, instance: &Instance) -> Dyn
         "terminationGracePeriodSeconds": 120,
         "securityContext": objects::pod_security(database.engine.user_id()),
         "affinity": spread(&json!(database.owner.labels)),
-        "initContainers": [install],
+        "initContainers": installers,
         "containers": [container(database, instance, resources)],
         "volumes": volumes,
     });
@@ -173,7 +177,7 @@ pub fn under_agent(database: &Database) -> Value {
 /// What the kubelet says of the container that runs the agent and the server.
 pub fn server_status(pod: &DynamicObject) -> Option<&Value> {
     let statuses = pod.data["status"]["containerStatuses"].as_array()?;
-    statuses.iter().find(|status| status["name"] == CONTAINER)
+    statuses.iter().find(|status| status["name"] == pod.data["spec"]["containers"][0]["name"])
 }
 
 /// The image by its digest, once the pod's node has told it.

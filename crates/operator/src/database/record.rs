@@ -1,6 +1,6 @@
 //! The operator's own entries in the record's ConfigMap.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use holdfast_api::instance::Build;
 use holdfast_api::names::{annotation, key};
 use holdfast_api::volumes::VolumeSet;
@@ -13,8 +13,8 @@ use serde_json::{Map, Value, json};
 use super::first_data::FirstData;
 use super::observe::Observed;
 use super::pod;
-use super::spec::Database;
-use crate::cluster::{Namespace, resource};
+use super::spec::{Database, held_major};
+use crate::cluster::{Namespace, has_code, resource};
 use crate::objects;
 
 pub async fn ensure(
@@ -42,6 +42,24 @@ pub async fn ensure(
     observed.set_record(map)
 }
 
+/// Writes entries, unless the ConfigMap has changed since it was read. Returns whether it did.
+pub async fn amend(
+    namespace: Namespace<'_>,
+    database: &Database,
+    observed: &mut Observed,
+    data: Value,
+) -> Result<bool> {
+    let map =
+        observed.get::<ConfigMap>(&database.names().record()).context("the record is gone")?;
+    let change = json!({"metadata": {"resourceVersion": map.resource_version()}, "data": data});
+    match namespace.merge(map, change).await {
+        Ok(map) => observed.set_record(map).map(|()| true),
+        // That change brings the controller back.
+        Err(error) if has_code(&error, 409) => Ok(false),
+        Err(error) => Err(error),
+    }
+}
+
 fn changes(
     database: &Database,
     observed: &Observed,
@@ -61,7 +79,11 @@ fn changes(
     if decided_anew {
         data.insert(key::DECISION.into(), serde_json::to_string(&decision)?.into());
     }
-    if decided_anew || board.build.as_ref().is_none_or(|build| build.requested != database.image) {
+    // An upgrade's build is recorded only with the data's version.
+    let may_move = database.upgrade.is_none();
+    if decided_anew
+        || may_move && board.build.as_ref().is_none_or(|build| build.requested != database.image)
+    {
         let restored = decision.and_then(|decision| decision.image.clone());
         if let Some(build) = restored
             .filter(|build| build.requested == database.image)
@@ -83,8 +105,9 @@ fn changes(
 fn resolved(database: &Database, observed: &Observed) -> Option<Build> {
     let board = &observed.board;
     // A database that has a build moves on only to one that has worked.
+    let fits = held_major(board).is_none_or(|major| major.to_string() == database.series);
     let proven = |pod: &&DynamicObject| {
-        board.build.is_none() || board.record.is_none() || objects::is_ready(pod)
+        board.build.is_none() && fits || board.record.is_none() || objects::is_ready(pod)
     };
     let tried = observed
         .pods

@@ -102,6 +102,7 @@ fn of_snapshot(name: &str, note: &Note, own: &Address, goal: Goal) -> Result<Que
         version: contents.extent.version,
         image: contents.image,
         volume_bytes: note.volume_bytes,
+        logical: false,
     };
     Ok(Question { repository, query, found: Some(Box::new(found)) })
 }

@@ -1,5 +1,6 @@
 //! A database's spec, checked and in the form that the controller uses.
 
+use std::cmp::Ordering;
 use std::time::Duration;
 
 use holdfast_api::access::admission::{Admission, HostRule};
@@ -15,8 +16,10 @@ use holdfast_api::pooler::Pooler;
 use holdfast_api::postgres::{Initdb, PostgresSpec};
 use holdfast_api::record::Ordinal;
 use holdfast_api::replication::{Failover, Mode, ReplicationSpec};
+use holdfast_api::restore::{Choice, FirstData, IfMissing};
 use holdfast_api::scalar::Size;
 use holdfast_api::service::Exposure;
+use holdfast_api::standby::{Remote, StandbySpec};
 use holdfast_api::{fingerprint, quantity};
 use holdfast_engine::Engine;
 use holdfast_plan::maintenance;
@@ -68,12 +71,29 @@ pub struct Database {
     pub bad_window: Option<String>,
     /// Names the last request for a restart.
     pub restart: Option<String>,
+    pub standby: Option<StandbySpec>,
+    pub clone: Option<Remote>,
+    /// The major version that PostgreSQL is to be upgraded to, and its image. Until it is being
+    /// converted, `image` and `series` stay the data's.
+    pub upgrade: Option<(u32, String)>,
 }
 
 pub struct Etcd {
     release: Release,
     pub tls: Tls,
     pub keep_history: Duration,
+}
+
+/// The major version of PostgreSQL's data, once there is some.
+pub fn held_major(board: &Board) -> Option<u32> {
+    match &board.record {
+        Some(record) => record.major,
+        None => board
+            .standby
+            .as_ref()
+            .filter(|_| super::standby::has_copy(board))
+            .map(|task| task.major),
+    }
 }
 
 fn decode<T: DeserializeOwned>(object: &DynamicObject) -> Result<T, String> {
@@ -84,11 +104,13 @@ impl Database {
     /// The API server refuses most of this already, unless its policies were not installed.
     pub fn validate(kind: Kind, object: &DynamicObject) -> Result<Self, String> {
         let (mut admission, mut initdb, mut poolers) = (Admission::default(), None, [None, None]);
-        let (spec, replication, access, etcd) = match kind {
+        let (mut standby, mut clone) = (None, None);
+        let (mut spec, replication, access, etcd) = match kind {
             Kind::Postgres => {
                 let spec: PostgresSpec = decode(object)?;
                 (admission.rules, initdb, poolers) =
                     (spec.pg_hba, spec.initdb, [spec.pooler, spec.read_pooler]);
+                (standby, clone) = (spec.standby, spec.clone);
                 let access = spec.access.completed(poolers.iter().any(Option::is_some))?;
                 (spec.database, spec.replication, access, None)
             }
@@ -117,6 +139,13 @@ impl Database {
                 )
             }
         };
+        // Its first data is found as that of a restore.
+        if let Some(StandbySpec { repository: repository @ Some(_), source, lineage, .. }) =
+            standby.clone()
+        {
+            let choice = Choice { repository, source, lineage, ..Choice::default() };
+            spec.restore = Some(FirstData { choice, if_missing: IfMissing::Fail });
+        }
         kind.check_parameters(&spec.parameters)?;
         spec.pod_template.iter().try_for_each(|template| template.check("spec"))?;
         admission.rules.iter().try_for_each(HostRule::check)?;
@@ -179,14 +208,38 @@ impl Database {
             poolers,
             etcd,
             spec,
+            standby,
+            clone,
+            upgrade: None,
         })
     }
 
     /// Goes on with the last image if the data cannot follow the spec's version, and says why.
     pub fn hold_back(&mut self, board: &Board) -> Option<Verdict> {
-        let (running, build) = (board.record.as_ref()?.cluster?.version?, board.build.as_ref()?);
-        let why = check_upgrade(running, self.etcd.as_ref()?.release).err()?;
-        (self.image, self.series) = (build.requested.clone(), running.series());
+        let build = board.build.as_ref()?;
+        let (running, series, why) = match &self.etcd {
+            Some(etcd) => {
+                let running = board.record.as_ref()?.cluster?.version?;
+                (running.to_string(), running.series(), check_upgrade(running, etcd.release).err()?)
+            }
+            None => {
+                let (held, wanted) = (held_major(board)?, self.series.parse::<u32>().ok()?);
+                let why = match wanted.cmp(&held) {
+                    Ordering::Equal => return None,
+                    Ordering::Less => "data cannot go back to an earlier major version",
+                    Ordering::Greater if board.record.is_none() => {
+                        "a standby has its source's major version until it is promoted"
+                    }
+                    Ordering::Greater => {
+                        self.upgrade = Some((wanted, self.image.clone()));
+                        (self.image, self.series) = (build.requested.clone(), held.to_string());
+                        return None;
+                    }
+                };
+                (held.to_string(), held.to_string(), why.to_owned())
+            }
+        };
+        (self.image, self.series) = (build.requested.clone(), series);
         Some(Verdict::no(
             "VersionRefused",
             format!("spec.version is not applied, and it stays on {running}: {why}"),

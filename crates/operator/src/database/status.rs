@@ -2,20 +2,24 @@
 
 use anyhow::Result;
 use holdfast_api::condition::{
-    self, Condition, DISK_PRESSURE, DURABLE, HEALTHY, PROGRESSING, READY, RECOVERABLE, Verdict,
+    self, Condition, DISK_PRESSURE, DURABLE, FOLLOWING, HEALTHY, PROGRESSING, READY, RECOVERABLE,
+    SLOTS_SYNCED, Verdict,
 };
 use holdfast_api::database::{DatabaseStatus, InstanceStatus, Kind, Origin, OriginKind};
 use holdfast_api::names::annotation;
+use holdfast_api::record::Record;
 use holdfast_api::repository::Location;
 use holdfast_api::restore::Choice;
+use holdfast_api::standby::StandbyStatus;
 use holdfast_plan::fleet::{self, Fleet, Health};
 use jiff::Timestamp;
 use kube::ResourceExt;
 use kube::api::DynamicObject;
+use serde_json::json;
 
 use super::observe::Observed;
-use super::spec::Database;
-use super::storage;
+use super::spec::{Database, held_major};
+use super::{storage, upgrade};
 use crate::Context;
 use crate::cluster::Namespace;
 use crate::events::{self, News};
@@ -40,10 +44,15 @@ impl<'a> Writer<'a> {
         Writer { context, namespace, kind, object, previous }
     }
 
-    /// The condition Ready, if it is about the present spec.
-    pub fn ready(&self) -> Option<&Condition> {
-        condition::find(&self.previous.conditions, READY)
-            .filter(|ready| ready.observed_generation == self.object.metadata.generation)
+    /// A condition, if it is about the present spec.
+    pub fn condition(&self, name: &str) -> Option<&Condition> {
+        condition::find(&self.previous.conditions, name)
+            .filter(|one| one.observed_generation == self.object.metadata.generation)
+    }
+
+    /// Whichever spec it was about.
+    pub fn last_reason(&self, name: &str) -> Option<&str> {
+        condition::find(&self.previous.conditions, name).map(|one| &*one.reason)
     }
 
     /// Says why the controller goes no further. A database that runs is then of unknown health.
@@ -129,6 +138,8 @@ impl<'a> Writer<'a> {
         let facts = DatabaseStatus {
             primary: record.map(|record| fleet.names.instance(record.primary.ordinal)),
             epoch,
+            major_version: held_major(fleet.board),
+            standby: standby_status(database, fleet),
             durability: health.mode,
             origin: earlier.origin.or(origin),
             lineage,
@@ -159,15 +170,62 @@ impl<'a> Writer<'a> {
             (PROGRESSING, progressing),
             (DISK_PRESSURE, pressure),
         ];
-        self.write(&self.status(verdicts, facts)).await
+        let occasional = [
+            (FOLLOWING, fleet::standby::following(fleet)),
+            (SLOTS_SYNCED, fleet::slots_synced(fleet)),
+        ];
+        let occasional =
+            occasional.into_iter().filter_map(|(name, verdict)| Some((name, verdict?)));
+        let status = self.status(verdicts.into_iter().chain(occasional), facts);
+        self.announce_moves(&status).await;
+        self.write(&status).await
     }
 
-    fn status(&self, verdicts: [(&str, Verdict); 6], facts: DatabaseStatus) -> DatabaseStatus {
+    /// A promotion, and an upgrade that is done or has failed.
+    async fn announce_moves(&self, status: &DatabaseStatus) {
+        let (before, mut all) = (&self.previous, Vec::new());
+        if let Some(origin) = status.origin.as_ref().filter(|_| before.standby.is_some()) {
+            all.push((origin.left_behind_bytes > Some(0), "Promoted", origin.to_string()));
+        }
+        if let Some((old, new)) =
+            before.major_version.zip(status.major_version).filter(|(old, new)| old < new)
+        {
+            all.push((
+                false,
+                "Upgraded",
+                format!("The data was converted from PostgreSQL {old} to {new}."),
+            ));
+        }
+        let progressing = condition::find(&status.conditions, PROGRESSING);
+        let is_news = self.last_reason(PROGRESSING) != Some(upgrade::FAILED);
+        if let Some(failed) = progressing.filter(|one| one.reason == upgrade::FAILED && is_news) {
+            all.push((true, upgrade::FAILED, failed.message.clone()));
+        }
+        for (is_warning, reason, message) in all {
+            let id = &json!([status.lineage, status.observed_generation]).to_string();
+            events::record(
+                self.namespace,
+                self.object,
+                News { is_warning, reason, id, message: &message },
+            )
+            .await;
+        }
+    }
+
+    fn status<'n>(
+        &self,
+        verdicts: impl IntoIterator<Item = (&'n str, Verdict)>,
+        facts: DatabaseStatus,
+    ) -> DatabaseStatus {
         let (generation, now) = (self.object.metadata.generation, Timestamp::now());
-        let conditions = verdicts.map(|(name, verdict)| {
+        let conditions = verdicts.into_iter().map(|(name, verdict)| {
             verdict.to_condition(name, &self.previous.conditions, generation, now)
         });
-        DatabaseStatus { observed_generation: generation, conditions: conditions.into(), ..facts }
+        DatabaseStatus {
+            observed_generation: generation,
+            conditions: conditions.collect(),
+            ..facts
+        }
     }
 
     async fn announce(&self, fleet: &Fleet<'_>) {
@@ -195,6 +253,23 @@ impl<'a> Writer<'a> {
     }
 }
 
+fn standby_status(database: &Database, fleet: &Fleet) -> Option<StandbyStatus> {
+    let task = fleet.standby().filter(|task| !task.is_clone)?;
+    let report = fleet
+        .board
+        .reports
+        .get(&task.leader)
+        .and_then(|report| report.standby.clone())
+        .unwrap_or_default();
+    Some(StandbyStatus {
+        source: task.source.to_string(),
+        leader: fleet.names.instance(task.leader),
+        position: report.position.map(|position| database.engine.format_offset(position.offset)),
+        behind_bytes: report.behind_bytes,
+        last_commit_at: report.last_commit_at,
+    })
+}
+
 fn notes(context: &Context, database: &Database, observed: &Observed) -> Vec<String> {
     let (board, mut notes) = (&observed.board, Vec::new());
     let followed = board.created_for.as_ref() == Some(&database.uid)
@@ -202,7 +277,11 @@ fn notes(context: &Context, database: &Database, observed: &Observed) -> Vec<Str
             .decision
             .as_ref()
             .is_some_and(|decision| decision.request == database.restore_request());
-    if database.spec.restore.is_some() && board.record.is_some() && !followed {
+    if database.standby.is_some() && board.record.is_some() {
+        notes.push(
+            "spec.standby is ignored, because the database has taken writes: remove it".into(),
+        );
+    } else if database.spec.restore.is_some() && board.record.is_some() && !followed {
         let name = &database.name;
         notes.push(format!("spec.restore is ignored, because the database has data. To replace that, run `holdfast restore {name} --in-place`"));
     }
@@ -215,6 +294,16 @@ fn notes(context: &Context, database: &Database, observed: &Observed) -> Vec<Str
             "were this manifest applied to a new cluster, spec.restore would not bring back the latest data: set it to {{repository: {}}}",
             backup.repository
         ));
+    }
+    let is_cloned = |record: &Record| record.origin.kind == OriginKind::Cloned;
+    if database.clone.is_some() && board.record.as_ref().is_some_and(|record| !is_cloned(record)) {
+        notes.push("spec.clone is ignored, because the database has data".into());
+    }
+    if board.record.as_ref().is_some_and(|record| record.unanalyzed) {
+        notes.push(
+            "the planner's statistics are being gathered after the upgrade, so queries may be slow"
+                .into(),
+        );
     }
     let sizing = storage::sizing(database, observed);
     if sizing.bytes > database.volume_bytes && sizing.refusal.is_none() {

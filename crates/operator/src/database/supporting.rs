@@ -125,6 +125,7 @@ fn rights(database: &Database, config: &Config) -> [DynamicObject; 2] {
     secrets.extend(
         config.archive.iter().flat_map(|task| &task.repository).flat_map(Location::secrets),
     );
+    secrets.extend(config.standby.iter().flat_map(|task| task.source.secrets()));
     for seed in config.seed.iter().chain(&config.shared_seed) {
         if let Seed::Restore { repository: Some(repository), .. } = seed {
             secrets.extend(repository.secrets());

@@ -44,11 +44,18 @@ pub async fn config(
         initdb: database.initdb.clone(),
         admission: database.admission.clone(),
         roster: accounts.roster.clone(),
+        upgrade: observed
+            .board
+            .upgrade
+            .as_ref()
+            .filter(|one| one.is_converting())
+            .map(|one| one.major),
         accounts: accounts.revision.clone(),
         proven_parameters: Default::default(),
         certificates: String::new(),
         seed: None,
         shared_seed: None,
+        standby: None,
         backups: Vec::new(),
         snapshot: None,
         archive: None,
@@ -60,12 +67,13 @@ pub async fn config(
     config
         .proven_parameters
         .extend(primary.into_iter().flat_map(|report| report.proven_parameters.clone()));
-    let archive =
-        database.spec.backup.as_ref().and(observed.board.build.clone()).map(|image| ArchiveTask {
-            repository: archive.map(|known| known.location.clone()),
-            revision: archive.and_then(|known| known.revision.clone()),
-            image,
-        });
+    config.standby = board.standby.clone();
+    let build = board.build.clone().filter(|_| config.standby.is_none());
+    let archive = database.spec.backup.as_ref().and(build).map(|image| ArchiveTask {
+        repository: archive.map(|known| known.location.clone()),
+        revision: archive.and_then(|known| known.revision.clone()),
+        image,
+    });
     let mut running = context.running.of(namespace, &database.name).await?;
     running.retain(|backup| backup.spec.target.kind.database() == Some(database.kind));
     let snapshot = running.iter().find_map(snapshot_task);
@@ -100,7 +108,8 @@ async fn backup_tasks(
         let schedule = backup.labels().get(label::SCHEDULE).cloned();
         let (max_incrementals, verify) =
             (backup.spec.manner.incrementals_allowed(), backup.spec.verify);
-        let status = backup.status.unwrap_or_default();
+        let (logical, status) =
+            (backup.spec.manner.is_logical(), backup.status.unwrap_or_default());
         let Some(name) = &status.repository else { continue };
         let repository = repository::find(namespace, name).await?;
         let task = || {
@@ -111,6 +120,7 @@ async fn backup_tasks(
                 repository,
                 image,
                 max_incrementals,
+                logical,
                 schedule,
                 verify,
             })

@@ -16,6 +16,7 @@ use holdfast_api::instance::Board;
 use holdfast_api::names::{Names, label};
 use holdfast_api::record::Record;
 use holdfast_api::restore::RestoreStatus;
+use holdfast_api::upgrade::Upgrade;
 use holdfast_api::volumes::VolumeSet;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim};
@@ -134,6 +135,10 @@ async fn advance(
             }
         }
     };
+    if record.major != target.record.major {
+        let why = "those volumes hold another major version than the database: restore into a new database";
+        return Ok(Step::Failed(why.into()));
+    }
     switch::commit(namespace, restore, &target, volumes, record).await?;
     Ok(Step::Going("Switching", format!("{name} is moving to the other volumes")))
 }
@@ -154,6 +159,7 @@ async fn observe(
     let map = map.filter(|map| owner.conflict(map).is_none());
     let board = map.as_ref().map(parse).transpose()?.as_ref().map(Board::read).unwrap_or_default();
     Ok(match (map, board.record.clone(), board.volumes) {
+        _ if board.upgrade.as_ref().is_some_and(Upgrade::is_converting) => Err("is being upgraded"),
         (Some(map), Some(record), Some(volumes)) => {
             Ok(Target { object, owner, map, board, record, volumes })
         }

@@ -100,6 +100,10 @@ impl<'a> StandIn<'a> {
         if let Some(build) = &target.board.build {
             spec["image"] = json!(build.resolved);
         }
+        // The spec may ask for an upgrade that has not happened.
+        if let Some(major) = target.record.major {
+            spec["version"] = json!(major.to_string());
+        }
         (spec["restore"], spec["backup"], spec["deletionPolicy"]) =
             (json!(choice), json!(null), json!("Retain"));
 

@@ -1,7 +1,8 @@
 //! Having what has expired removed, after each backup and each drill, and when the rules change.
 
-use anyhow::Result;
+use std::collections::BTreeMap;
 
+use anyhow::Result;
 use holdfast_api::condition::{READY, Verdict};
 use holdfast_api::database::{DatabaseStatus, DeletionPolicy};
 use holdfast_api::names::label;
@@ -140,6 +141,13 @@ pub(super) async fn obstacle(schedule: &Schedule<'_>) -> Result<Option<Verdict>>
     }))
 }
 
+fn policies_for<'a>(
+    spec: &BackupScheduleSpec,
+    rules: &'a mut Rules,
+) -> &'a mut BTreeMap<String, Policy> {
+    if spec.manner.is_logical() { &mut rules.dump_policies } else { &mut rules.policies }
+}
+
 /// The log serves all of a database's schedules, so the rules are those of all together.
 async fn rules(schedule: &Schedule<'_>, backups: &[Backup]) -> Result<Rules> {
     let (target, mut rules) =
@@ -151,10 +159,11 @@ async fn rules(schedule: &Schedule<'_>, backups: &[Backup]) -> Result<Rules> {
             taking_snapshots.push(name);
         } else if other.spec.target.is(target) && status.repository == schedule.status.repository {
             let policy = policy(&other.spec).ok().filter(|_| failed_drill(&status).is_none());
-            rules.policies.insert(name, policy.unwrap_or_default());
+            policies_for(&other.spec, &mut rules).insert(name, policy.unwrap_or_default());
         }
     }
-    rules.policies.insert(schedule.name.into(), policy(&schedule.spec).unwrap_or_default());
+    let own = policy(&schedule.spec).unwrap_or_default();
+    policies_for(&schedule.spec, &mut rules).insert(schedule.name.into(), own);
     for (snapshot, note) in snapshots::scheduled(schedule.namespace, target).await? {
         let counts = taking_snapshots.iter().any(|name| name == snapshot.schedule())
             || schedule.now.duration_since(note.finished_at) < ABSENCE;

@@ -33,7 +33,7 @@ pub(super) fn claim(record: &Record, cause: Cause, prefer: Option<Ordinal>) -> S
 
 /// A replica's claim, once enough replicas suspect the primary to seal it out.
 pub(super) fn depose(view: &View, record: &Record) -> Option<Step> {
-    let cause = view.me.suspects?;
+    let cause = view.me.suspects.filter(|_| !view.upgrading)?;
     let voters =
         || view.beats().filter(|beat| record.is_voter(beat.member) && beat.volume == Volume::Whole);
     let agreeing = voters().filter(|beat| beat.epoch == record.epoch && beat.suspects.is_some());

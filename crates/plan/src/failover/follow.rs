@@ -57,6 +57,7 @@ pub(super) fn follow(view: &View, record: &Record) -> Step {
             }
         }
         (Volume::Copied(_) | Volume::Torn, _) => Step::Wipe,
+        (Volume::Standby, _) => Step::Join,
         (Volume::Foreign, _) => Step::Wait(Wait::ForeignVolume),
     }
 }

@@ -7,6 +7,12 @@ use crate::founding::may_found;
 
 /// The step of an agent that has never seen a record.
 pub(super) fn found(view: &View) -> Step {
+    if view.stands_by {
+        return Step::StandBy;
+    }
+    if view.me.volume == Volume::Standby {
+        return Step::Wait(Wait::Source);
+    }
     let heard: Vec<_> =
         view.beats().map(|beat| (beat.member.ordinal, beat.generation, beat.volume)).collect();
     match may_found(view.me.member.ordinal, view.stored, view.existing, &heard, view.can_seed) {

@@ -28,7 +28,8 @@ pub(super) fn lead(view: &View, record: &Record) -> Step {
 
 fn serve(view: &View, record: &Record, lead: &Lead) -> Step {
     let can_record = view.stored == Stored::Current;
-    if view.me.leaving && can_record && successor(view, record, None).is_some() {
+    let hands_over = view.me.leaving && can_record && !view.upgrading;
+    if hands_over && successor(view, record, None).is_some() {
         return Step::Retire;
     }
     // A quorum is recorded before commits rely on it, and stays until a marker has passed the next.

@@ -29,6 +29,10 @@ pub enum Step {
 
     /// Create the first data, and mirror the first record.
     Seed,
+    /// Copy and follow a source outside the database, and mirror the first record once promoted.
+    StandBy,
+    /// Count a standby's copy as a volume of the database that has been founded on it.
+    Join,
     /// Empty the volume, which makes it another member.
     Wipe,
     Clone,

@@ -66,6 +66,8 @@ fn view<'a>(record: &'a Record, beats: &'a [Beat]) -> View<'a> {
         existing: &[1, 2, 3],
         mode: Mode::Strict,
         can_seed: true,
+        stands_by: false,
+        upgrading: false,
         patient: true,
         streaming: &[],
         absent: &[],

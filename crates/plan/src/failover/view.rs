@@ -75,6 +75,10 @@ pub struct View<'a> {
     pub existing: &'a [Ordinal],
     pub mode: Mode,
     pub can_seed: bool,
+    /// The first data is a copy of a source outside the database.
+    pub stands_by: bool,
+    /// The primary is about to convert its data to another version, and keeps its place.
+    pub upgrading: bool,
 
     /// The claim is young, so a vote that has not arrived yet is worth waiting for.
     pub patient: bool,

@@ -42,6 +42,9 @@ fn ready(fleet: &Fleet) -> Verdict {
     if let Some(why) = &fleet.board.unreadable {
         return Verdict::no("RecordUnreadable", format!("{why}. {}", everyone()));
     }
+    if let Some(task) = fleet.standby() {
+        return super::standby::ready(fleet, task);
+    }
     let Some(record) = fleet.record() else {
         let failed = |report: &Report| report.activity == Activity::SeedFailed;
         return match fleet.instances.iter().find(|one| fleet.report(one).is_some_and(failed)) {
@@ -57,6 +60,9 @@ fn ready(fleet: &Fleet) -> Verdict {
         ),
         (Some(Report { alarm: Some(alarm), .. }), _) => Verdict::no(QUOTA_FULL, alarm),
         (Some(_), _) => Verdict::yes("Serving", format!("{primary} takes writes")),
+        (None, _) if let Some(upgrade) = fleet.converting() => {
+            Verdict::no("Upgrading", format!("to {}. {}", upgrade.major, everyone()))
+        }
         (None, _)
             if fleet
                 .instances

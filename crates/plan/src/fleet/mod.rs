@@ -4,6 +4,9 @@ mod disks;
 mod health;
 mod recoverable;
 mod rollout;
+mod slots;
+pub mod standby;
+pub mod upgrade;
 
 use std::time::Duration;
 
@@ -17,6 +20,7 @@ pub use disks::disk_pressure;
 pub use health::{HIBERNATED, Health, QUORUM_LOST, QUOTA_FULL, VOLUMES_LOST, health};
 pub use recoverable::recoverable;
 pub use rollout::{Action, Plan, UP_TO_DATE, WAITING_FOR_WINDOW, plan};
+pub use slots::slots_synced;
 
 /// A database, as observed.
 #[derive(Clone, Debug)]
@@ -116,6 +120,9 @@ impl Fleet<'_> {
     }
 
     pub fn is_ready(&self, instance: &Instance) -> bool {
+        if self.standby().is_some() {
+            return self.follows(instance);
+        }
         let Some(primary) = self.serving() else { return false };
         let streams = primary.streaming.contains(&instance.ordinal)
             && self.report(instance).is_some_and(|report| report.activity == Activity::Streaming);

@@ -1,10 +1,11 @@
 //! Creating, replacing and removing instances, with at most one taken down at a time.
 
 use holdfast_api::condition::Verdict;
-use holdfast_api::instance::{Activity, Pressure, Restart};
+use holdfast_api::instance::{Activity, Pressure, Report, Restart};
 use holdfast_api::record::{Cause, Ordinal, Record, Request};
+use jiff::Timestamp;
 
-use super::{Fleet, HIBERNATED, Instance, Pod};
+use super::{Fleet, HIBERNATED, Instance, Pod, standby, upgrade};
 
 /// The reason of Progressing when there is nothing to change.
 pub const UP_TO_DATE: &str = "UpToDate";
@@ -37,6 +38,9 @@ pub fn plan(fleet: &Fleet) -> Plan {
     if fleet.hibernated {
         return hibernate(fleet);
     }
+    if let Some(converting) = fleet.converting() {
+        return upgrade::replace_pods(fleet, converting);
+    }
     let mut actions = Vec::new();
     let mut notes = Vec::new();
     for instance in &fleet.instances {
@@ -48,6 +52,7 @@ pub fn plan(fleet: &Fleet) -> Plan {
         let shrinking = scale_down(fleet, record, &mut voluntary);
         shrinking.or_else(|| fleet.can_make_pods.then(|| roll(fleet, record, &mut voluntary))?)
     });
+    let change = change.or_else(|| Some(standby::change(fleet, fleet.standby()?, &mut voluntary)));
     if actions.is_empty() {
         actions = voluntary;
     }
@@ -75,7 +80,7 @@ fn hibernate(fleet: &Fleet) -> Plan {
     Plan { actions: staying.map(|one| Action::DeletePod(one.ordinal)).collect(), progressing }
 }
 
-fn volume_deleted(instance: &Instance) -> bool {
+pub(super) fn volume_deleted(instance: &Instance) -> bool {
     instance.claim.as_ref().is_some_and(|claim| claim.deleting)
 }
 
@@ -136,7 +141,9 @@ fn upkeep(fleet: &Fleet, instance: &Instance, actions: &mut Vec<Action>) -> Opti
 
 /// Whether a pod cannot get as far as starting its server.
 fn is_stuck(fleet: &Fleet, instance: &Instance, pod: &Pod) -> bool {
-    pod.problem.is_some() || fleet.report(instance).is_some_and(|report| report.revision.is_empty())
+    let has_no_server =
+        |report: &Report| report.revision.is_empty() || report.activity == Activity::OtherVersion;
+    pod.problem.is_some() || fleet.report(instance).is_some_and(has_no_server)
 }
 
 /// Whether its server does its work, which a broken sidecar does not keep it from.
@@ -178,6 +185,9 @@ fn may_try_image(fleet: &Fleet, ordinal: Ordinal, planned: &[Action]) -> bool {
 
 /// Whether a live primary has every acknowledged write, so that this volume is not the last copy.
 fn is_replaceable(fleet: &Fleet, instance: &Instance) -> bool {
+    if let Some(task) = fleet.standby() {
+        return standby::is_replaceable(fleet, task, instance);
+    }
     let (Some(record), Some(primary)) = (fleet.record(), fleet.primary()) else { return false };
     let alive = primary.lost_for.is_none()
         && primary.claim.as_ref().is_some_and(|claim| !claim.deleting)
@@ -205,31 +215,43 @@ fn scale_down(fleet: &Fleet, record: &Record, actions: &mut Vec<Action>) -> Opti
     {
         return waiting("commits no longer rely on it");
     }
-    // The claim goes first: one that is being deleted gets no new pod.
+    remove(instance, actions);
+    waiting("it has stopped")
+}
+
+/// The claim goes first: one that is being deleted gets no new pod.
+pub(super) fn remove(instance: &Instance, actions: &mut Vec<Action>) {
     if instance.claim.as_ref().is_some_and(|claim| !claim.deleting) {
         actions.push(Action::DeleteClaim(instance.ordinal));
     }
     if instance.pod.as_ref().is_some_and(|pod| !pod.deleting) {
         actions.push(Action::DeletePod(instance.ordinal));
     }
-    waiting("it has stopped")
 }
 
-fn roll(fleet: &Fleet, record: &Record, actions: &mut Vec<Action>) -> Option<Verdict> {
-    let refusal = fleet.instances.iter().find_map(|instance| {
+pub(super) fn refused_parameters(fleet: &Fleet) -> Option<Verdict> {
+    let why = fleet.instances.iter().find_map(|instance| {
         let report = fleet.report(instance).filter(|report| report.revision == fleet.revision)?;
         Some(format!(
             "{}: {}",
             fleet.names.instance(instance.ordinal),
             report.refused_parameters.as_ref()?
         ))
-    });
-    if let Some(why) = refusal {
-        let message =
-            format!("the server refuses spec.parameters, and runs with the last good ones. {why}");
-        return Some(Verdict::no("ParametersRefused", message));
-    }
+    })?;
+    let message =
+        format!("the server refuses spec.parameters, and runs with the last good ones. {why}");
+    Some(Verdict::no("ParametersRefused", message))
+}
 
+pub(super) fn waiting_for_window(opening: Timestamp) -> Verdict {
+    let message = format!("a change waits for the maintenance window that opens at {opening}");
+    Verdict::no(WAITING_FOR_WINDOW, message)
+}
+
+fn roll(fleet: &Fleet, record: &Record, actions: &mut Vec<Action>) -> Option<Verdict> {
+    if let Some(refusal) = refused_parameters(fleet) {
+        return Some(refusal);
+    }
     let restart = |instance: &Instance| {
         fleet.report(instance).map_or(Restart::NotNeeded, |report| report.restart)
     };
@@ -261,9 +283,7 @@ fn roll(fleet: &Fleet, record: &Record, actions: &mut Vec<Action>) -> Option<Ver
     let Some(next) =
         allowed.max_by_key(|one| (!fleet.is_primary(one), !fleet.is_ready(one), one.ordinal))
     else {
-        let opening = due.next().and(fleet.closed_until)?;
-        let message = format!("a change waits for the maintenance window that opens at {opening}");
-        return Some(Verdict::no(WAITING_FOR_WINDOW, message));
+        return due.next().and(fleet.closed_until).map(waiting_for_window);
     };
     let name = fleet.names.instance(next.ordinal);
     let rolling = |message: String| Some(Verdict::yes("RollingOut", message));
@@ -330,7 +350,8 @@ fn hand_over(fleet: &Fleet, record: &Record) -> Option<Action> {
     let fit = |one: &&Instance| {
         one.ordinal <= fleet.last && fleet.is_ready(one) && is_voter(fleet, record, one)
     };
-    let successor = fleet.instances.iter().find(fit)?;
+    let successor =
+        fleet.instances.iter().filter(fit).min_by_key(|one| fleet.slots_lacking(one).count())?;
     let request =
         Request { epoch: record.epoch, cause: Cause::Rollout, to: Some(successor.ordinal) };
     fleet

@@ -315,3 +315,5 @@ fn a_restart_that_clients_wait_for_waits_for_no_window() {
     case.report(2).restart = Restart::Urgent;
     assert_eq!(case.actions(), [Action::DeletePod(2)]);
 }
+
+mod moves;

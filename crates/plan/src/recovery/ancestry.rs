@@ -20,10 +20,7 @@ pub(super) fn head<'a>(held: &[&'a Lineage], query: &Query) -> Result<&'a Lineag
         }
     }
     if let Some(id) = &query.backup_id {
-        let holds = |lineage: &&Lineage| {
-            lineage.backups.iter().any(|base| base.id == *id)
-                || lineage.damaged_backups.contains_key(id)
-        };
+        let holds = |lineage: &&Lineage| lineage.holds(id);
         // An ancestor's backup belongs to the named lineage's past as well.
         let related = |lineage: &&Lineage| {
             candidates.iter().any(|one| one.id == lineage.id || one.ancestors.contains(&lineage.id))

@@ -15,6 +15,8 @@ pub struct Lineage {
     /// Those of them that its data came from, or that it replaced in a running database, and theirs.
     pub ancestors: Vec<String>,
     pub backups: Vec<Base>,
+    /// The logical backups, which no log continues.
+    pub dumps: Vec<Base>,
     /// By the backup's ID: why its manifest cannot be used.
     pub damaged_backups: BTreeMap<String, String>,
     /// The backups that have no manifest, or none yet.
@@ -140,7 +142,18 @@ pub fn extend(spans: &mut Vec<Span>, next: Span) {
 
 impl Lineage {
     pub fn is_empty(&self) -> bool {
-        self.backups.is_empty() && self.damaged_backups.is_empty() && self.epochs.is_empty()
+        !self.is_physical() && self.dumps.is_empty()
+    }
+
+    /// Whether it has anything but logical backups.
+    pub(super) fn is_physical(&self) -> bool {
+        !(self.backups.is_empty() && self.damaged_backups.is_empty() && self.epochs.is_empty())
+    }
+
+    /// Whether there is a manifest of this backup, be it damaged.
+    pub fn holds(&self, id: &str) -> bool {
+        self.backups.iter().chain(&self.dumps).any(|base| base.id == id)
+            || self.damaged_backups.contains_key(id)
     }
 
     /// The latest epoch decides what belongs to the database. Fails with an epoch that does not say.
@@ -196,7 +209,7 @@ impl Lineage {
 
     /// When its database last wrote to it.
     pub fn last_active(&self) -> Option<Timestamp> {
-        let backups = self.backups.iter().map(|base| base.finished_at);
+        let backups = self.backups.iter().chain(&self.dumps).map(|base| base.finished_at);
         self.chunks.iter().map(|chunk| chunk.time).chain(backups).max()
     }
 }

@@ -3,6 +3,7 @@
 mod ancestry;
 mod lineage;
 mod snapshot;
+mod tail;
 
 use holdfast_api::archive;
 use holdfast_api::restore::{Goal, Query};
@@ -11,6 +12,7 @@ use jiff::Timestamp;
 pub(crate) use ancestry::OVERLAP;
 use ancestry::{ambiguous, head};
 pub use lineage::{Base, Chunk, History, Lineage, Span, Unfinished, extend, window};
+pub use tail::{Tail, tail};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Plan {
@@ -36,6 +38,19 @@ pub struct Piece {
 }
 
 impl Plan {
+    /// A backup with no log after it.
+    fn of_backup(lineage: &Lineage, base: &Base) -> Self {
+        Plan {
+            lineage: lineage.id.clone(),
+            base: base.clone(),
+            history: History { epoch: base.end.epoch, forks: Vec::new() },
+            log: Vec::new(),
+            end: base.end.offset,
+            time: None,
+            search_from: None,
+        }
+    }
+
     pub fn stop_at(&mut self, offset: u64) {
         self.end = offset.clamp(self.base.end.offset, self.end);
         self.log.retain(|piece| piece.start < self.end);
@@ -129,6 +144,18 @@ pub fn plan(
 }
 
 fn plan_in(lineage: &Lineage, query: &Query, show: &dyn Fn(u64) -> String) -> Result<Plan, String> {
+    let is_meant =
+        |dump: &&Base| query.backup_id.as_ref().map_or(!lineage.is_physical(), |id| dump.id == *id);
+    if let Some(dump) = lineage.dumps.iter().filter(is_meant).max_by_key(|dump| dump.finished_at) {
+        let is_its_end = query.goal == Goal::EndOfBackup
+            || query.goal == Goal::EndOfLog && lineage.epochs.is_empty();
+        return is_its_end.then(|| Plan::of_backup(lineage, dump)).ok_or_else(|| {
+            format!(
+                "{} is a logical backup, which no log continues: restore to EndOfBackup",
+                dump.id
+            )
+        });
+    }
     let history = match lineage.history() {
         Err(_) if query.goal == Goal::EndOfBackup => History::default(),
         other => other.map_err(|epoch| {
@@ -139,15 +166,7 @@ fn plan_in(lineage: &Lineage, query: &Query, show: &dyn Fn(u64) -> String) -> Re
     let spans = lineage.spans(&history);
     let span_of =
         |base: &Base| spans.iter().find(|span| history.includes(base.end) && span.continues(base));
-    let alone = |base: &Base| Plan {
-        lineage: lineage.id.clone(),
-        base: base.clone(),
-        history: History { epoch: base.end.epoch, forks: Vec::new() },
-        log: Vec::new(),
-        end: base.end.offset,
-        time: None,
-        search_from: None,
-    };
+    let alone = |base: &Base| Plan::of_backup(lineage, base);
     let with_log = |base: &Base, span: &Span, end: u64| {
         let log = pieces(lineage, &history, base.end.offset, span.end);
         let mut plan = Plan { history: history.clone(), log, end: span.end, ..alone(base) };

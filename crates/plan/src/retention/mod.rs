@@ -3,6 +3,7 @@
 //! A listing can be short with no error. So nothing expires for want of something: only a later
 //! backup that was seen makes an earlier one, or the log before it, needless.
 
+mod dumps;
 pub mod snapshots;
 
 use std::collections::BTreeSet;
@@ -94,7 +95,8 @@ pub fn plan(lineages: &[Lineage], own: &str, rules: &Rules) -> Result<Vec<Remova
         let is_newest = latest.is_none_or(|latest| base.finished_at >= latest.finished_at);
         by_age || is_newest || counted.contains(&base.id) || rules.pinned.contains(&base.id)
     };
-    Ok(held.iter().map(|one| removal(one, rules, horizon, is_wanted)).collect())
+    let expired = dumps::expired(held.iter().flat_map(|one| &one.lineage.dumps), rules);
+    Ok(held.iter().map(|one| removal(one, rules, horizon, is_wanted, &expired)).collect())
 }
 
 fn window_start(policy: &Policy, rules: &Rules) -> Option<Timestamp> {
@@ -127,6 +129,7 @@ fn removal(
     rules: &Rules,
     horizon: Timestamp,
     is_wanted: impl Fn(&Base) -> bool,
+    expired_dumps: &BTreeSet<&String>,
 ) -> Removal {
     let Held { lineage, history, ended } = held;
     let is_past = ended.is_some_and(|ended| ended < horizon);
@@ -160,9 +163,14 @@ fn removal(
     let mut kept: BTreeSet<_> =
         wanted.flat_map(|base| base.parents.iter().chain([&base.id])).collect();
     kept.extend(running.iter().flat_map(|one| &one.parents));
+    kept.extend(lineage.dumps.iter().map(|dump| &dump.id).filter(|id| !expired_dumps.contains(id)));
 
-    let mut expired: Vec<_> =
-        lineage.backups.iter().filter(|base| !kept.contains(&base.id)).collect();
+    let mut expired: Vec<_> = lineage
+        .backups
+        .iter()
+        .chain(&lineage.dumps)
+        .filter(|base| !kept.contains(&base.id))
+        .collect();
     expired.sort_by_key(|base| std::cmp::Reverse(base.parents.len()));
     let mut chunks: Vec<_> =
         lineage.chunks.iter().copied().filter(|chunk| chunk.end < floor).collect();

@@ -12,8 +12,9 @@ use anyhow::{Result, bail, ensure};
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::TryStreamExt;
+use futures::stream::BoxStream;
 use object_store::local::LocalFileSystem;
-use object_store::{ObjectStore, ObjectStoreExt};
+use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
 
 pub use cloud::open;
 pub use keys::{KeySource, Keys};
@@ -39,6 +40,15 @@ pub trait Store: Send + Sync {
     async fn delete(&self, path: &str) -> Result<()>;
     /// Visits the paths of the objects at any depth in a folder, from there on. They may be too many to hold.
     async fn list(&self, folder: &str, visit: Visitor<'_>) -> Result<()>;
+    /// The same for the paths that sort after `after`.
+    async fn list_after(&self, folder: &str, after: &str, visit: Visitor<'_>) -> Result<()> {
+        let mut later = |name: &str| {
+            if name > after {
+                visit(name);
+            }
+        };
+        self.list(folder, &mut later).await
+    }
     /// The names of the folders in a folder.
     async fn folders(&self, folder: &str) -> Result<Vec<String>>;
 }
@@ -61,6 +71,10 @@ impl Store for ReadOnly {
 
     async fn list(&self, folder: &str, visit: Visitor<'_>) -> Result<()> {
         self.0.list(folder, visit).await
+    }
+
+    async fn list_after(&self, folder: &str, after: &str, visit: Visitor<'_>) -> Result<()> {
+        self.0.list_after(folder, after, visit).await
     }
 
     async fn folders(&self, folder: &str) -> Result<Vec<String>> {
@@ -115,12 +129,13 @@ impl Store for Objects {
 
     async fn list(&self, folder: &str, visit: Visitor<'_>) -> Result<()> {
         let folder = object_store::path::Path::parse(folder)?;
-        let mut objects = self.0.list(Some(&folder));
-        while let Some(object) = objects.try_next().await.map_err(flatten)? {
-            let path = object.location.as_ref();
-            visit(path.strip_prefix(folder.as_ref()).unwrap_or(path).trim_matches('/'));
-        }
-        Ok(())
+        visit_all(&folder, self.0.list(Some(&folder)), visit).await
+    }
+
+    async fn list_after(&self, folder: &str, after: &str, visit: Visitor<'_>) -> Result<()> {
+        let offset = object_store::path::Path::parse(format!("{folder}/{after}"))?;
+        let folder = object_store::path::Path::parse(folder)?;
+        visit_all(&folder, self.0.list_with_offset(Some(&folder), &offset), visit).await
     }
 
     async fn folders(&self, folder: &str) -> Result<Vec<String>> {
@@ -132,6 +147,18 @@ impl Store for Objects {
             .filter_map(|path| path.filename().map(str::to_owned))
             .collect())
     }
+}
+
+async fn visit_all(
+    folder: &object_store::path::Path,
+    mut objects: BoxStream<'_, object_store::Result<ObjectMeta>>,
+    visit: Visitor<'_>,
+) -> Result<()> {
+    while let Some(object) = objects.try_next().await.map_err(flatten)? {
+        let path = object.location.as_ref();
+        visit(path.strip_prefix(folder.as_ref()).unwrap_or(path).trim_matches('/'));
+    }
+    Ok(())
 }
 
 #[derive(Debug, thiserror::Error)]

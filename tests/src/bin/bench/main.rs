@@ -4,6 +4,7 @@ mod backup;
 mod etcd;
 mod failover;
 mod load;
+mod moves;
 mod mysqldump;
 mod patroni;
 mod pooler;
@@ -64,6 +65,11 @@ enum Bench {
         #[arg(long, default_value_t = 10)]
         copies: u32,
     },
+    /// The longest gap between acknowledged writes in an upgrade and in a move, and the times of a logical backup
+    Moves {
+        #[arg(long, default_value_t = 3)]
+        runs: usize,
+    },
     /// A rolling restart of etcd under load, and its backup beside `etcdctl snapshot save`
     Etcd {
         #[arg(long, default_value_t = 5)]
@@ -112,6 +118,7 @@ async fn main() {
                 mysqldump::run(runs).await;
             }
         }
+        Bench::Moves { runs } => moves::run(runs).await,
         Bench::Etcd { runs } => etcd::run(runs).await,
         Bench::Soak { engine: Engine::Postgres, faults, seed } => {
             soak::run(Kind::Postgres, faults, seed).await

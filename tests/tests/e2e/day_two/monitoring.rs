@@ -63,6 +63,8 @@ fn argo_cd_tells_a_failure_from_a_wait_on_every_kind() {
         ("MySQL", rolling, json!({"instances": [{"state": "starting"}]}), "Progressing"),
         ("MySQL", rolling, json!({"instances": [{"state": "ErrImagePull: no"}]}), "Degraded"),
         ("Etcd", rolling, json!({"instances": [{"state": "it keeps exiting. Error"}]}), "Degraded"),
+        ("Postgres", "Healthy=False:Standby Following=True", json!({}), "Healthy"),
+        ("Postgres", "Healthy=False:Standby Following=False", json!({}), "Degraded"),
         ("Backup", "Completed=False", json!({"phase": "Failed"}), "Degraded"),
         ("Backup", "Completed=True Verified=False", json!({"phase": "Completed"}), "Degraded"),
         ("Restore", "Completed=False", json!({"phase": "Running"}), "Progressing"),
@@ -74,7 +76,10 @@ fn argo_cd_tells_a_failure_from_a_wait_on_every_kind() {
         ("Repository", "Ready=True", json!({"observedGeneration": 1}), "Progressing"),
     ] {
         let conditions = conditions.split(' ').flat_map(|one| one.split_once('='));
-        let conditions = conditions.map(|(name, holds)| json!({"type": name, "status": holds}));
+        let conditions = conditions.map(|(name, verdict)| {
+            let (holds, reason) = verdict.split_once(':').unwrap_or((verdict, ""));
+            json!({"type": name, "status": holds, "reason": reason})
+        });
         let mut status = json!({"observedGeneration": 2, "conditions": Vec::from_iter(conditions)});
         status.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
         let object =

@@ -96,7 +96,7 @@ async fn a_wrong_spec_is_refused_with_the_field_and_the_mend() {
     for version in ["8.4", "8.4.2"] {
         sandbox.apply(of(version)).await;
     }
-    assert_refused(&sandbox, of("9"), &["spec.version", "mysqldump"]).await;
+    assert_refused(&sandbox, of("9"), &["spec.version", "method Logical"]).await;
 }
 
 #[tokio::test]

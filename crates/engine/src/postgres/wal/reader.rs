@@ -17,6 +17,7 @@ const CONTINUES_RECORD: u16 = 0x1;
 const OVERWRITES_RECORD: u16 = 0x8;
 /// The resource manager and the type of the record that skips the rest of a segment.
 const SWITCH: (u8, u8) = (0, 0x40);
+const SHUTDOWN: (u8, u8) = (0, 0x00);
 /// The same for a commit, and for that of a prepared transaction.
 const COMMITS: [(u8, u8); 2] = [(1, 0x00), (1, 0x30)];
 /// A record's header, and enough of the rest for a commit's time.
@@ -30,6 +31,8 @@ pub struct Record {
     pub previous: u64,
     /// For a commit: its time, in microseconds since 1970.
     pub committed_at: Option<i64>,
+    /// It is the checkpoint of a server that stopped cleanly.
+    pub is_shutdown: bool,
 }
 
 pub struct Reader<'a> {
@@ -113,11 +116,17 @@ impl<'a> Reader<'a> {
             {
                 return Ok(None);
             }
-            let alignment =
-                if (header[17], header[16] & 0xf0) == SWITCH { self.wal.segment_size } else { 8 };
+            let kind = (header[17], header[16] & 0xf0);
+            let alignment = if kind == SWITCH { self.wal.segment_size } else { 8 };
             let previous = u64::from_ne_bytes(field(&header, 8));
             let (end, committed_at) = (at.next_multiple_of(alignment), commit_time(&header));
-            return Ok(Some(Record { start, end, previous, committed_at }));
+            return Ok(Some(Record {
+                start,
+                end,
+                previous,
+                committed_at,
+                is_shutdown: kind == SHUTDOWN,
+            }));
         }
     }
 

@@ -82,7 +82,7 @@ impl Spool {
             && let Some(end) = reader.skip_continuation(self.kept)?
         {
             // All that is known of this one is that it began in an earlier segment.
-            more(&Record { start: 0, end, previous: 0, committed_at: None });
+            more(&Record { start: 0, end, previous: 0, committed_at: None, is_shutdown: false });
             self.read = Some(end);
         }
         while let Some(record) = self.read.map(|at| reader.record_at(at)).transpose()?.flatten() {
@@ -123,15 +123,7 @@ impl Spool {
 
     /// Writes the history files of the timelines after the backup's.
     pub fn write_history(&self, history: &History) -> Result<()> {
-        let epochs = history.forks.iter().map(|fork| fork.epoch).chain([history.epoch]);
-        for epoch in epochs.filter(|epoch| *epoch > self.base.epoch) {
-            let line = |fork: &Position| {
-                format!("{}\t{}\tfailover\n", fork.epoch, format_lsn(fork.offset))
-            };
-            let text: String = history.of(epoch).forks.iter().map(line).collect();
-            files::replace(&self.backup.history_file(epoch), text)?;
-        }
-        self.backup.fill_history(self.base.epoch + 1..history.epoch)
+        self.backup.write_history(history, self.base.epoch)
     }
 
     fn take(&mut self, last: bool) -> impl Iterator<Item = (u64, PathBuf)> {

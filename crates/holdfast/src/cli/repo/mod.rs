@@ -25,7 +25,7 @@ pub enum Repo {
     List(Scope),
     /// Fetch, check and decrypt every object, and look for gaps in the log
     Verify(Scope),
-    /// Write a data folder that the database's own server can start on, or for etcd a snapshot
+    /// Write a data folder that the database's own server can start on, for etcd a snapshot, or a logical backup's SQL
     Extract {
         #[command(flatten)]
         place: Place,
@@ -119,7 +119,8 @@ fn list(lineages: &[Contents], format: Format) -> Result<()> {
                 quantity::display(manifest.stored_bytes),
             );
             let key = manifest.recipient.as_deref().unwrap_or("-");
-            let parent = manifest.parents.last().map_or("-", String::as_str);
+            let alone = if manifest.is_logical() { "(logical)" } else { "-" };
+            let parent = manifest.parents.last().map_or(alone, String::as_str);
             let cells =
                 [lineage, id, &finished, version, &position, &size, parent, key].map(one_line);
             writeln!(text, "  {}", cells.join("\t"))?;
@@ -213,6 +214,11 @@ async fn extract(
     );
     let meter = recovery.meter.clone();
     let work = async {
+        if recovery.manifest.is_logical() {
+            return holdfast_engine::extract_dump(&recovery, &folder)
+                .await
+                .map(|()| recovery.plan.end);
+        }
         holdfast_engine::unpack(engine, &mut recovery, &folder).await?;
         engine.add_log(&folder, &recovery).await
     };
@@ -231,6 +237,12 @@ async fn extract(
     };
     let (origin, backup) =
         (recovery.origin(engine.format_offset(end)), &recovery.manifest.description);
-    let text = format!("{origin}.\n{}", engine.how_to_start(&one_line(&backup.version), &folder));
+    let advice = match backup.loaded_bytes {
+        Some(_) => {
+            format!("Give dump.sql in {} to the client of an empty server.", folder.display())
+        }
+        None => engine.how_to_start(&one_line(&backup.version), &folder),
+    };
+    let text = format!("{origin}.\n{advice}");
     format.print(&origin, &text)
 }

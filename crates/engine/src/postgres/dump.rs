@@ -1,0 +1,66 @@
+//! A logical backup: what `pg_dumpall` makes of the roles and of every database.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use holdfast_api::database::Kind;
+use holdfast_api::record::Epoch;
+use holdfast_repo::{BackupWriter, Description, Recovery};
+
+use super::config::Duty;
+use super::control::Control;
+use super::instance::Instance;
+use super::{SUPERUSER, needs, primary, sql};
+use crate::dump::{self, Script};
+use crate::{Server, files, process};
+
+pub async fn take(instance: &Instance, writer: &mut BackupWriter) -> Result<Description> {
+    let Duty::Primary { epoch, .. } = instance.duty() else {
+        bail!("this instance is no longer the primary")
+    };
+    let (session, position) = (instance.connect().await?, "pg_current_wal_flush_lsn()");
+    let size = "SELECT sum(pg_database_size(oid))::int8 FROM pg_database";
+    let loaded_bytes = sql::value::<i64>(&session, size).await?.unsigned_abs();
+    let log_start = sql::offset(&session, position).await?;
+    let mut needs = needs::of(&instance.local_connection()).await?;
+    // Its indexes are built anew, in whatever order the next image sorts.
+    needs.collations.iter_mut().for_each(|collation| collation.version = None);
+    writer.meter.expect(loaded_bytes);
+
+    let (mut script, mut dump) = (Script::new(writer), instance.client("pg_dumpall"));
+    dump.args(["--no-tablespaces", "--quote-all-identifiers", "--no-password"]);
+    // Every server has this role, and a restore stops at the first error.
+    script.add_output(&mut dump, Some(&format!("CREATE ROLE \"{SUPERUSER}\";"))).await?;
+    script.finish().await?;
+
+    let log_end = sql::offset(&session, position).await?;
+    primary::acknowledged(instance, log_end).await?;
+    Ok(Description {
+        kind: Kind::Postgres.to_string(),
+        version: instance.home.version.clone(),
+        epoch,
+        log_start,
+        log_end,
+        loaded_bytes: Some(loaded_bytes),
+        needs: Some(needs),
+        ..Description::default()
+    })
+}
+
+pub async fn load(instance: &Instance, recovery: &Recovery) -> Result<Epoch> {
+    if let Some(needs) = &recovery.manifest.description.needs {
+        needs::check(instance, needs).await?;
+    }
+    instance.initdb(&["--data-checksums".into()]).await?;
+    // A scheduled job of the copy could reach a live database.
+    let hasty =
+        ["--max_worker_processes=0", "--fsync=off", "--full_page_writes=off", "--autovacuum=off"];
+    instance.start_closed(&hasty).await?;
+    let mut psql = instance.client("psql");
+    psql.args(["-Xwq", "--set=ON_ERROR_STOP=1", "--set=VERBOSITY=terse", sql::HOME]);
+    dump::play(&mut psql, recovery).await?;
+    process::run(instance.client("vacuumdb").args(["--all", "--analyze-only"]), "").await?;
+    instance.stop(Duration::MAX).await;
+    ensure!(Control::read(instance).await?.shut_down, "the server did not stop cleanly");
+    files::sync_volume(&instance.data).await.map(|()| 1)
+}
