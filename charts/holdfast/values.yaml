@@ -14,6 +14,17 @@ maxBackups: 8
 maxDrills: 4
 # The wide rights that a SnapshotController needs.
 manageSnapshotController: false
+# Where its controller runs, which must exist. Default: the release's namespace.
+snapshotControllerNamespace: ""
+
+# Older operators' manifests. These are the flags of `holdfast install`, which docs/older-operators.md explains.
+older:
+  # Any of coreos, zalando, grtl and openshift.
+  serve: []
+  selector: ""
+  installCRDs: true
+  defaultRepository: ""
+  clusterOperator: ""
 
 # Team login for PostgreSQL. These are the flags of `holdfast install`, which docs/teams.md explains.
 teams:
@@ -34,6 +45,7 @@ installPolicies: true
 # Of the operator's pods.
 resources:
   requests: {cpu: 10m, memory: 32Mi}
+env: []
 nodeSelector: {}
 tolerations: []
 priorityClassName: ""

@@ -103,12 +103,17 @@ impl Login {
         Login { config, protocol: Protocol::Postgres(None) }
     }
 
+    /// To a MySQL, without TLS.
+    pub fn plain_mysql(config: Config) -> Self {
+        Login { config, protocol: Protocol::MySql(None) }
+    }
+
     pub fn without_tls(&self) -> Self {
         let mut config = self.config.clone();
         config.ssl_mode(SslMode::Disable);
         match self.protocol {
             Protocol::Postgres(_) => Self::plain(config),
-            Protocol::MySql(_) => Login { config, protocol: Protocol::MySql(None) },
+            Protocol::MySql(_) => Self::plain_mysql(config),
         }
     }
 

@@ -12,6 +12,7 @@ pub mod gateway;
 pub mod identity;
 mod judge;
 pub mod legacy;
+pub mod patroni;
 mod sandbox;
 mod server;
 

@@ -4,6 +4,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use holdfast_api::database::Kind;
+use holdfast_compat::OlderKind;
 use kube::api::DynamicObject;
 use kube::core::{ApiResource, GroupVersionKind};
 use kube::{Api, Client};
@@ -177,7 +178,7 @@ impl Sandbox {
         json!({"apiVersion": holdfast_api::API_VERSION, "kind": kind, "metadata": {"name": name}, "spec": spec})
     }
 
-    /// An object of Holdfast's or of the core group, if it exists.
+    /// An object of Holdfast's, of an older operator's or of the core group, if it exists.
     pub async fn find(&self, kind: &str, name: &str) -> Result<Option<Value>> {
         let ours = [
             "Postgres",
@@ -195,8 +196,12 @@ impl Sandbox {
             "v1",
             kind,
         ));
+        let older = OlderKind::ALL.into_iter().find(|older| older.name() == kind);
+        let resource = older.map_or(resource, OlderKind::resource);
         let api: Api<DynamicObject> = match kind {
-            "SnapshotController" => Api::all_with(self.client.clone(), &resource),
+            "SnapshotController" | "CSISnapshotController" => {
+                Api::all_with(self.client.clone(), &resource)
+            }
             _ => Api::namespaced_with(self.client.clone(), &self.namespace, &resource),
         };
         Ok(api.get_opt(name).await?.map(|object| json!(object)))

@@ -99,9 +99,10 @@ enum Target {
 #[derive(Clone, Copy, PartialEq)]
 enum Build {
     Quick,
+    /// The same, with the image of Patroni and pgBackRest, which the long tail needs.
+    Complete,
+    /// With that image too.
     Release,
-    /// With the images that Holdfast is compared with.
-    ForBenchmarks,
 }
 
 fn parse_target(name: &str) -> Result<Target> {
@@ -118,7 +119,7 @@ fn main() -> ExitCode {
 fn run(task: Task) -> Result<ExitCode> {
     match task {
         Task::Demo => run_on_lab("demo", &[], Build::Quick)?,
-        Task::Bench { arguments } => run_on_lab("bench", &arguments, Build::ForBenchmarks)?,
+        Task::Bench { arguments } => run_on_lab("bench", &arguments, Build::Release)?,
         Task::Test { all, filter } => test(all, filter)?,
         Task::Image { tag, output } => {
             let parts = tag.rsplit_once(':').filter(|(_, version)| !version.contains('/'));
@@ -137,7 +138,7 @@ fn run_lab(task: Lab) -> Result<ExitCode> {
         ExitCode::from(status.code().and_then(|code| u8::try_from(code).ok()).unwrap_or(1))
     };
     match task {
-        Lab::Up { bench } => up(if bench { Build::ForBenchmarks } else { Build::Quick })?,
+        Lab::Up { bench } => up(if bench { Build::Release } else { Build::Quick })?,
         _ if !nix::unistd::geteuid().is_root() => {
             return Ok(exit_code(xtask_as_root()?.args(std::env::args_os().skip(1)).status()?));
         }
@@ -160,13 +161,13 @@ fn run_lab(task: Lab) -> Result<ExitCode> {
 /// Builds as the caller, so that root owns nothing in the checkout.
 fn up(build: Build) -> Result<()> {
     let [mut holdfast, storage] = cargo::build(["holdfast", "lab-storage"], false)?;
-    if build != Build::Quick {
+    if build == Build::Release {
         [holdfast] = cargo::build(["holdfast"], true)?;
     }
     xtask_as_root()?
         .args(["lab", "install"])
         .args([holdfast, storage])
-        .args((build == Build::ForBenchmarks).then_some("--peers"))
+        .args((build != Build::Quick).then_some("--peers"))
         .show()
 }
 
@@ -178,7 +179,11 @@ fn run_on_lab(program: &str, arguments: &[OsString], build: Build) -> Result<()>
 
 fn test(all: bool, filter: Option<String>) -> Result<()> {
     // Unoptimised agents take a quarter of the machine, which costs so many tests more than the build does.
-    up(if all && filter.is_none() { Build::Release } else { Build::Quick })?;
+    up(match (all, &filter) {
+        (true, None) => Build::Release,
+        (true, Some(_)) => Build::Complete,
+        (false, _) => Build::Quick,
+    })?;
     let runner = serde_json::json!([std::env::current_exe()?, "lab", "exec", "--"]);
     let mut cargo = cargo::command();
     cargo.args(["test", "--locked", "--workspace", "--tests", "--no-fail-fast", "--config"]);

@@ -103,6 +103,15 @@ namespaced:
   - patch
   - delete
 - apiGroups:
+  - discovery.k8s.io
+  resources:
+  - endpointslices
+  verbs:
+  - get
+  - create
+  - patch
+  - delete
+- apiGroups:
   - ""
   resources:
   - events
@@ -142,6 +151,177 @@ namespaced:
   - create
   - patch
   - delete
+older:
+  coreos:
+  - apiGroups:
+    - etcd.database.coreos.com
+    resources:
+    - etcdclusters
+    - etcdbackups
+    - etcdrestores
+    verbs:
+    - get
+    - list
+    - watch
+    - patch
+  - apiGroups:
+    - etcd.database.coreos.com
+    resources:
+    - etcdclusters/status
+    - etcdbackups/status
+    - etcdrestores/status
+    verbs:
+    - patch
+  - apiGroups:
+    - holdfast.dev
+    resources:
+    - etcds
+    - backupschedules
+    - repositories
+    - restores
+    verbs:
+    - create
+    - patch
+    - delete
+  grtl:
+  - apiGroups:
+    - cr.mysqloperator.grtl.github.com
+    resources:
+    - mysqlclusters
+    - mysqlbackupschedules
+    - mysqlbackupinstances
+    verbs:
+    - get
+    - list
+    - watch
+    - patch
+  - apiGroups:
+    - cr.mysqloperator.grtl.github.com
+    resources:
+    - mysqlclusters/status
+    - mysqlbackupschedules/status
+    - mysqlbackupinstances/status
+    verbs:
+    - patch
+  - apiGroups:
+    - holdfast.dev
+    resources:
+    - mysqls
+    - backupschedules
+    - repositories
+    - backups
+    verbs:
+    - create
+    - patch
+    - delete
+  - apiGroups:
+    - cr.mysqloperator.grtl.github.com
+    resources:
+    - mysqlbackupinstances
+    verbs:
+    - create
+  openshift:
+  - apiGroups:
+    - operator.openshift.io
+    resources:
+    - csisnapshotcontrollers
+    verbs:
+    - get
+    - list
+    - watch
+    - patch
+  - apiGroups:
+    - operator.openshift.io
+    resources:
+    - csisnapshotcontrollers/status
+    verbs:
+    - patch
+  - apiGroups:
+    - holdfast.dev
+    resources:
+    - snapshotcontrollers
+    verbs:
+    - create
+    - patch
+    - delete
+  zalando:
+  - apiGroups:
+    - acid.zalan.do
+    resources:
+    - postgresqls
+    - postgresteams
+    verbs:
+    - get
+    - list
+    - watch
+    - patch
+  - apiGroups:
+    - acid.zalan.do
+    resources:
+    - postgresqls/status
+    - postgresteams/status
+    verbs:
+    - patch
+  - apiGroups:
+    - holdfast.dev
+    resources:
+    - postgreses
+    - backupschedules
+    - repositories
+    verbs:
+    - create
+    - patch
+    - delete
+olderCRDs:
+  coreos:
+    apiGroups:
+    - apiextensions.k8s.io
+    resourceNames:
+    - etcdclusters.etcd.database.coreos.com
+    - etcdbackups.etcd.database.coreos.com
+    - etcdrestores.etcd.database.coreos.com
+    resources:
+    - customresourcedefinitions
+    verbs:
+    - get
+    - create
+    - patch
+  grtl:
+    apiGroups:
+    - apiextensions.k8s.io
+    resourceNames:
+    - mysqlclusters.cr.mysqloperator.grtl.github.com
+    - mysqlbackupschedules.cr.mysqloperator.grtl.github.com
+    - mysqlbackupinstances.cr.mysqloperator.grtl.github.com
+    resources:
+    - customresourcedefinitions
+    verbs:
+    - get
+    - create
+    - patch
+  openshift:
+    apiGroups:
+    - apiextensions.k8s.io
+    resourceNames:
+    - csisnapshotcontrollers.operator.openshift.io
+    resources:
+    - customresourcedefinitions
+    verbs:
+    - get
+    - create
+    - patch
+  zalando:
+    apiGroups:
+    - apiextensions.k8s.io
+    resourceNames:
+    - postgresqls.acid.zalan.do
+    - postgresteams.acid.zalan.do
+    resources:
+    - customresourcedefinitions
+    verbs:
+    - get
+    - create
+    - patch
 snapshotController:
 - apiGroups:
   - apiextensions.k8s.io

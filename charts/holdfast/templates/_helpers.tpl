@@ -49,3 +49,17 @@ subjects:
 {{- end }}
 {{- end }}
 {{- end }}
+
+{{/* The families of the values under older, each once and in the operator's order, with commas. */}}
+{{- define "holdfast.families" }}
+{{- if and (not .serve) (or .selector .defaultRepository .clusterOperator) }}
+{{- fail "no older manifest is served: set older.serve" }}
+{{- end }}
+{{- $families := list }}
+{{- range $family := list "coreos" "zalando" "grtl" "openshift" }}
+{{- if has $family $.serve }}
+{{- $families = append $families $family }}
+{{- end }}
+{{- end }}
+{{- join "," $families }}
+{{- end }}

@@ -74,12 +74,24 @@ spec:
             - --image-pull-secrets={{ join "," . }}
             {{- end }}
             {{- include "holdfast.teamFlags" .Values.teams | indent 12 }}
+            {{- $older := .Values.older }}
+            {{- range list (list "serve" (include "holdfast.families" $older)) (list "serve-selector" $older.selector) (list "default-repository" $older.defaultRepository) (list "cluster-operator" $older.clusterOperator) (list "snapshot-controller-namespace" .Values.snapshotControllerNamespace) }}
+            {{- if last . }}
+            - {{ printf "--%s=%s" (first .) (last .) | toJson }}
+            {{- end }}
+            {{- end }}
             {{- if .Values.manageSnapshotController }}
             - --manage-snapshot-controller
+            {{- end }}
+            {{- if and $older.serve (not $older.installCRDs) }}
+            - --skip-older-crds
             {{- end }}
           env:
             - {name: HOLDFAST_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
             - {name: HOLDFAST_POD, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            {{- range .Values.env }}
+            - {{ toJson . }}
+            {{- end }}
           ports:
             - {name: metrics, containerPort: 8471}
           readinessProbe:

@@ -9,10 +9,11 @@ use holdfast_api::names::{path, port};
 use holdfast_api::repository::Location;
 use holdfast_api::restore::{Finding, Found, Goal, Query};
 use holdfast_api::retention::Pruning;
+use holdfast_engine::etcd;
 use holdfast_net::Identity;
 use holdfast_plan::recovery::Refusal;
-use holdfast_repo::Recovery;
 use holdfast_repo::store::{self, Patience, volume};
+use holdfast_repo::{Recovery, Repository};
 use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
@@ -59,6 +60,10 @@ pub async fn check(location: &Location, namespace: &str) -> Result<()> {
 
 /// Plans a restore.
 pub async fn survey(location: &Location, namespace: &str, query: Query) -> Result<()> {
+    if let Some(file) = query.file.clone() {
+        let repository = open_with_mounts(location, namespace, Patience::Long)?;
+        return answer(survey_file(&repository, &file, query).await);
+    }
     let repository = open_with_mounts(location, namespace, Patience::Brief)?.read_only();
     let finding = loop {
         let now = Timestamp::now();
@@ -78,6 +83,23 @@ pub async fn survey(location: &Location, namespace: &str, query: Query) -> Resul
         };
     };
     answer(Ok(finding))
+}
+
+async fn survey_file(repository: &Repository, path: &str, query: Query) -> Result<Finding> {
+    let file = match etcd::file::fetch(repository.store(), path, Path::new(path::VOLUME)).await? {
+        Ok(file) => file,
+        Err(why) => return Ok(Finding::Refused(shortened(&why))),
+    };
+    let (engine, version) =
+        (holdfast_engine::engine(query.database.kind), file.release.to_string());
+    let image = engine.official_image(&version);
+    Ok(Finding::Found(Box::new(Found {
+        query,
+        logical: false,
+        version,
+        image: Build { requested: image.clone(), resolved: image },
+        volume_bytes: engine.volume_bytes(file.bytes, 0, 0),
+    })))
 }
 
 fn found(query: Query, recovery: Recovery) -> Found {

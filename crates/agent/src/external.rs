@@ -1,18 +1,22 @@
-//! The pod that backs up an etcd that Holdfast does not run.
+//! The pods that back up an etcd through its clients' port, whoever runs it.
 
+use std::io::Seek;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use holdfast_api::backup::{self, EXTERNAL_LINEAGE, ExternalTask, Stored};
 use holdfast_api::database::{Kind, Origin};
-use holdfast_api::etcd::Release;
+use holdfast_api::etcd::{External, Release};
+use holdfast_api::export::{Export, Exported};
 use holdfast_api::names::path;
 use holdfast_api::repository::Location;
 use holdfast_api::restore::Address;
-use holdfast_engine::etcd::external;
+use holdfast_engine::etcd::external::{self, Snapshot};
 use holdfast_net::Identity;
-use holdfast_repo::store::Patience;
-use holdfast_repo::{BackupWriter, Description, Folder, Meter};
+use holdfast_plan::export;
+use holdfast_repo::store::{Patience, Store};
+use holdfast_repo::{BackupWriter, Description, Folder, Meter, Repository};
 use jiff::Timestamp;
 
 use crate::{backups, errands, repository};
@@ -21,15 +25,68 @@ pub async fn back_up(location: &Location, namespace: &str, task: ExternalTask) -
     errands::answer(take(location, namespace, task).await)
 }
 
-async fn take(location: &Location, namespace: &str, task: ExternalTask) -> Result<Stored> {
-    let ExternalTask { name, external, max_incrementals, schedule, verify } = task;
-    let identity = external.tls_secret.map(|name| {
-        let identity = Identity::from_folder(Path::new(path::TLS));
-        identity.with_context(|| {
+fn identity(external: &External) -> Result<Option<Identity>> {
+    let read = |name: &String| {
+        Identity::from_folder(Path::new(path::TLS)).with_context(|| {
             format!("the Secret {name} needs the keys ca.crt, tls.crt and tls.key")
         })
-    });
-    let identity = identity.transpose()?;
+    };
+    external.tls_secret.as_ref().map(read).transpose()
+}
+
+/// Stores a plain snapshot, outside of the repository's format.
+pub async fn export(location: &Location, namespace: &str, task: Export) -> Result<()> {
+    let work = async {
+        let repository = repository::open_with_mounts(location, namespace, Patience::Long)?;
+        let seconds = task.timeout_seconds;
+        let exported =
+            tokio::time::timeout(Duration::from_secs(seconds.into()), upload(&repository, &task));
+        let exported = exported.await.ok().with_context(|| {
+            format!("the snapshot was not stored in {seconds} s: check the store, or raise backupPolicy.timeoutInSecond")
+        })??;
+        if let Some(keep) = task.keep {
+            expire(repository.store(), &task.path, &exported.path, keep).await.with_context(
+                || format!("{} is stored, but older ones cannot be removed", exported.path),
+            )?;
+        }
+        Ok(exported)
+    };
+    errands::answer(work.await)
+}
+
+async fn upload(repository: &Repository, task: &Export) -> Result<Exported> {
+    let (identity, meter) = (identity(&task.external)?, Meter::default());
+    let (endpoints, scratch) = (&task.external.endpoints, Path::new(path::VOLUME));
+    let (Snapshot { mut file, revision, version }, _) =
+        external::snapshot(endpoints, identity.as_ref(), scratch, &meter).await?;
+    let path = match task.interval_seconds {
+        Some(_) => export::name(&task.path, revision, Timestamp::now()),
+        None => task.path.clone(),
+    };
+    file.rewind()?;
+    repository
+        .store()
+        .upload(&path, &mut file)
+        .await
+        .with_context(|| format!("cannot store {path}"))?;
+    Ok(Exported { path, version, revision })
+}
+
+async fn expire(store: &dyn Store, stem: &str, latest: &str, keep: u32) -> Result<()> {
+    let (folder, start) = stem.rsplit_once('/').unwrap_or(("", stem));
+    let (within, mut paths) = (&stem[..stem.len() - start.len()], Vec::new());
+    let mut note =
+        |name: &str| paths.extend(name.starts_with(start).then(|| format!("{within}{name}")));
+    store.list_after(folder, start, &mut note).await?;
+    for path in export::expired(stem, &paths, latest, keep) {
+        store.delete(path).await?;
+    }
+    Ok(())
+}
+
+async fn take(location: &Location, namespace: &str, task: ExternalTask) -> Result<Stored> {
+    let ExternalTask { name, external, max_incrementals, schedule, verify } = task;
+    let identity = identity(&external)?;
     let repository = repository::open_with_mounts(location, namespace, Patience::Long)?;
     let folder = Folder {
         database: Address::new(namespace, Kind::Etcd, &name),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail};
-use holdfast_api::database::{Origin, Progress};
+use holdfast_api::database::{Origin, OriginKind, Progress};
 use holdfast_api::instance::Seed;
 use holdfast_api::record::{Epoch, Position, Record};
 use holdfast_api::repository::Location;
@@ -36,7 +36,11 @@ pub async fn run<P: Protocol>(agent: &Arc<Agent<P>>) -> Result<()> {
                 return std::future::pending().await;
             }
             let work = async {
-                let recovery = plan(open(agent, repository.as_deref()).await?, query).await?;
+                let repository = open(agent, repository.as_deref()).await?;
+                if let Some(file) = &query.file {
+                    return import(agent, &repository, file, *check).await;
+                }
+                let recovery = plan(repository, query).await?;
                 begin(agent, recovery.from_snapshot).await?;
                 restore(agent, recovery, *check).await
             };
@@ -44,6 +48,21 @@ pub async fn run<P: Protocol>(agent: &Arc<Agent<P>>) -> Result<()> {
         }
     };
     found(agent, epoch, origin).await
+}
+
+async fn import<P: Protocol>(
+    agent: &Arc<Agent<P>>,
+    repository: &Repository,
+    file: &str,
+    check: bool,
+) -> Result<(Epoch, Origin)> {
+    begin(agent, false).await?;
+    let end = agent.server.import(repository.store(), file).await?;
+    if check {
+        agent.server.check_data().await.context("the restored data is damaged")?;
+    }
+    let (source, position) = (Some(file.into()), Some(end.offset.to_string()));
+    Ok((end.epoch, Origin { kind: OriginKind::Restored, source, position, ..Origin::default() }))
 }
 
 /// Mirrors the first record, for the data that is now on the volume.

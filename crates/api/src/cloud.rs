@@ -44,7 +44,7 @@ pub struct S3 {
     /// The bucket's name. It must exist.
     #[schemars(with = "BucketName")]
     pub bucket: String,
-    /// The bucket's region. Default: us-east-1.
+    /// The bucket's region. Default: that of the Secret's key `config`, or else us-east-1.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<RegionName>")]
     pub region: Option<String>,
@@ -66,9 +66,10 @@ pub struct Gcs {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Azure {
-    /// The storage account's name.
-    #[schemars(with = "BucketName")]
-    pub account: String,
+    /// The storage account's name. Default: the Secret's AZURE_STORAGE_ACCOUNT.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<BucketName>")]
+    pub account: Option<String>,
     /// The container's name. It must exist.
     #[schemars(with = "BucketName")]
     pub container: String,
@@ -122,7 +123,7 @@ pub struct Authority {
 pub struct Credentials {
     /// A Secret. Its keys are, for s3: AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. For gcs:
     /// credentials.json. For azure: AZURE_STORAGE_KEY. For oss:
-    /// OSS_ACCESS_KEY_ID and OSS_ACCESS_KEY_SECRET.
+    /// OSS_ACCESS_KEY_ID and OSS_ACCESS_KEY_SECRET. The keys that etcd-operator reads will do too.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<ObjectName>")]
     pub secret: Option<String>,

@@ -7,6 +7,7 @@ use kube::core::ApiResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::alias::{Alias, RoleLabels};
 use crate::archive::{Archiving, Recovery};
 use crate::condition::Condition;
 use crate::etcd::Release;
@@ -118,10 +119,19 @@ impl Kind {
         let certificate = (self != Kind::Etcd).then_some("tls");
         let fields = ["service", "readService", "pooler", "readPooler", "paused", "hibernated"]
             .into_iter()
-            .chain(["standby", "clone"])
+            .chain(["standby", "clone", "aliases", "roleLabels"])
             .chain(certificate);
         if let Some(spec) = spec.as_object_mut() {
             fields.for_each(|field| drop(spec.remove(field)));
+        }
+        // The Secret stays the original's, whose clients would lose their password.
+        let users =
+            spec.get_mut("users").and_then(serde_json::Value::as_array_mut).into_iter().flatten();
+        for user in users
+            .filter_map(serde_json::Value::as_object_mut)
+            .filter(|user| user.contains_key("passwordSecret"))
+        {
+            user.remove("rotateEvery");
         }
     }
 
@@ -236,6 +246,13 @@ pub struct DatabaseSpec {
     /// The Service NAME-rw, or etcd's NAME-client.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub service: Option<Exposure>,
+    /// More Services, under names of your choice.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 8), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
+    pub aliases: Vec<Alias>,
+    /// Labels that follow a pod's role, with no restart. The pods have none of them while another holds the name of an alias.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub role_labels: Option<RoleLabels>,
     /// Takes a base backup at once, and archives the log continuously.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub backup: Option<Archiving>,
@@ -388,7 +405,7 @@ pub struct Origin {
     /// Cloned: copied from a running server. Promoted: it was a standby.
     #[serde(rename = "type")]
     pub kind: OriginKind,
-    /// The database that it was restored from, as NAMESPACE/NAME, or a server's address.
+    /// The database that it was restored from, as NAMESPACE/NAME, a server's address, or a file.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source: Option<String>,
     /// That database's lineage.

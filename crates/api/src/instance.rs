@@ -63,6 +63,11 @@ pub struct Config {
     /// A fingerprint of what `NAME-tls` holds.
     #[serde(default)]
     pub certificates: String,
+    /// The aliases that are this database's, and those of them whose selector the primary owns.
+    #[serde(default)]
+    pub aliases: Vec<String>,
+    #[serde(default)]
+    pub routes: Vec<String>,
     /// Where the first data comes from. With none, no database may be created.
     pub seed: Option<Seed>,
     /// Where it came from, if the replicas' volumes are made from the same snapshot.

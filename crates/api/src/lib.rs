@@ -2,6 +2,7 @@
 //! exchange through the API server. Nothing here does I/O.
 
 pub mod access;
+pub mod alias;
 pub mod archive;
 pub mod backup;
 pub mod cloud;
@@ -9,6 +10,7 @@ pub mod condition;
 pub mod csi;
 pub mod database;
 pub mod etcd;
+pub mod export;
 pub mod instance;
 pub mod maintenance;
 pub mod mysql;

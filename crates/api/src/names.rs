@@ -17,6 +17,9 @@ pub mod label {
     pub const PEERS: &str = "holdfast.dev/peers";
     /// On a pooler's pod: the name of its Deployment and its Service.
     pub const POOLER: &str = "holdfast.dev/pooler";
+    /// On what an older operator's manifest has become: that one's kind, and a short form of its name.
+    pub const MANIFEST_KIND: &str = "holdfast.dev/manifest-kind";
+    pub const MANIFEST: &str = "holdfast.dev/manifest";
     /// On a claim that an in-place restore has set aside.
     pub const KEPT: &str = "holdfast.dev/kept";
 }
@@ -37,6 +40,8 @@ pub mod annotation {
     pub const PREPARES: &str = "holdfast.dev/prepares";
     /// On a database: any new value asks for new pods. On a pod: the value that it was made under.
     pub const RESTART: &str = "holdfast.dev/restart";
+    /// On a pod: the names of the labels that `spec.roleLabels` has given it.
+    pub const ROLE_LABELS: &str = "holdfast.dev/role-labels";
     /// On a claim: the size that Holdfast last asked for. Someone else may have raised it.
     pub const SIZE: &str = "holdfast.dev/size";
     /// On a claim that stands by while the others are replaced.

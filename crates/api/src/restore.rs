@@ -37,6 +37,10 @@ pub struct Choice {
     #[serde(rename = "backupID", default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 64))]
     pub backup_id: Option<String>,
+    /// For etcd: the path of a file in the repository's bucket, as `etcdctl snapshot save` writes it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 1024))]
+    pub file: Option<String>,
     /// Restore the commits up to this time, such as 2026-03-01T09:30:00Z.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub time: Option<Moment>,
@@ -75,6 +79,12 @@ fn rules(own: &[(String, &str)]) -> Value {
             "a Backup names its data by itself: remove repository, source, lineage and backupID",
         ),
         (
+            format!(
+                "!has(self.file) || has(self.repository) && !has(self.source) && !has(self.lineage) && !has(self.backupID) && {TARGETS} == 0"
+            ),
+            "a file is restored as it is: set repository, and remove source, lineage, backupID, time, position and to",
+        ),
+        (
             format!("{TARGETS} <= 1"),
             "a restore stops at one place: set only one of time, position and to",
         ),
@@ -88,8 +98,8 @@ fn rules(own: &[(String, &str)]) -> Value {
 #[schemars(extend("x-kubernetes-validations" = rules(&[
     ("has(self.backup) || has(self.repository)".into(), "name where the data is: set backup or repository"),
     (
-        "self.ifMissing == 'Fail' || !(has(self.backup) || has(self.lineage) || has(self.backupID) || has(self.time) || has(self.position))".into(),
-        "ifMissing: Initialize takes whatever the repository holds: remove backup, lineage, backupID, time and position",
+        "self.ifMissing == 'Fail' || !(has(self.backup) || has(self.lineage) || has(self.backupID) || has(self.file) || has(self.time) || has(self.position))".into(),
+        "ifMissing: Initialize takes whatever the repository holds: remove backup, lineage, backupID, file, time and position",
     ),
 ])))]
 pub struct FirstData {
@@ -184,12 +194,15 @@ pub struct Query {
     /// It stands in for the stored backups.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub snapshot: Option<Box<Source>>,
+    /// So does this file of etcd's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub file: Option<String>,
 }
 
 impl Query {
     /// From the latest lineage, by way of its newest backup that will do.
     pub fn new(database: Address, goal: Goal) -> Self {
-        Query { database, lineage: None, backup_id: None, goal, snapshot: None }
+        Query { database, lineage: None, backup_id: None, goal, snapshot: None, file: None }
     }
 }
 

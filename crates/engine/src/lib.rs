@@ -28,6 +28,7 @@ use holdfast_api::record::{Epoch, Member, Ordinal, Position, Quorum};
 use holdfast_api::restore::Goal;
 use holdfast_net::{Identity, Keyring};
 use holdfast_plan::recovery::History;
+use holdfast_repo::store::Store;
 use holdfast_repo::{BackupWriter, Description, Recovery};
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -221,6 +222,10 @@ pub trait Server: Send + Sync {
     /// Creates a database from one, and returns the epoch of its log.
     async fn load(&self, _recovery: &Recovery) -> Result<Epoch> {
         bail!(NO_DUMPS)
+    }
+    /// Creates a database from a file that another program has stored, and returns where that ends.
+    async fn import(&self, _store: &dyn Store, _path: &str) -> Result<Position> {
+        bail!("only etcd is restored from a file")
     }
     /// Returns an offset that any later snapshot of the volume reaches, and the data's version.
     async fn prepare_snapshot(&self) -> Result<(u64, String)>;

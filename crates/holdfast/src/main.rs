@@ -48,6 +48,8 @@ enum Agent {
     Survey { location: String, query: Vec<String> },
     /// Back up an etcd that Holdfast does not run
     BackUpExternal { location: String, task: Vec<String> },
+    /// Store a plain snapshot of an etcd
+    Export { location: String, task: Vec<String> },
     /// Remove what has expired from a repository, or one backup
     Prune { location: String, pruning: Vec<String> },
     /// Restore a backup onto this pod's volume, and check it
@@ -113,6 +115,11 @@ fn run(Arguments { global, command }: Arguments) -> Result<()> {
             from_str(&query.concat())?,
         )),
         Command::Agent(Agent::BackUpExternal { location, task }) => block_on(external::back_up(
+            &from_str(&location)?,
+            &namespace?,
+            from_str(&task.concat())?,
+        )),
+        Command::Agent(Agent::Export { location, task }) => block_on(external::export(
             &from_str(&location)?,
             &namespace?,
             from_str(&task.concat())?,

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use jiff::Timestamp;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
-use x509_parser::prelude::{FromDer, X509Certificate};
+use x509_parser::prelude::{FromDer, GeneralName, X509Certificate};
 
 fn read<T>(der: &CertificateDer, look: impl FnOnce(&X509Certificate) -> T) -> Result<T> {
     Ok(look(&X509Certificate::from_der(der).ok().context("the certificate is damaged")?.1))
@@ -45,6 +45,15 @@ pub fn common_name(pem: &str) -> Result<String> {
         Some(parsed.subject().iter_common_name().next()?.as_str().ok()?.to_owned())
     });
     name?.context("the certificate has no common name")
+}
+
+pub fn names_all(pem: &str, hosts: &[String]) -> bool {
+    let names_all = |parsed: &X509Certificate| {
+        let extension = parsed.subject_alternative_name().ok().flatten();
+        let names = extension.map_or(&[][..], |extension| &extension.value.general_names);
+        hosts.iter().all(|host| names.contains(&GeneralName::DNSName(host)))
+    };
+    first(pem).and_then(|der| read(&der, names_all)).unwrap_or(false)
 }
 
 /// Whether any of the `authorities` has signed it itself.

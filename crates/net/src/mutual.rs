@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -24,6 +24,18 @@ pub const INTERNAL_NAME: &str = "holdfast";
 const AUTHORITY: &str = "ca.crt";
 const CERTIFICATE: &str = "tls.crt";
 const KEY: &str = "tls.key";
+/// The same three in etcd-operator's Secrets, for a server and for a client.
+const OLDER_KEYS: [[&str; 3]; 2] = [
+    ["server-ca.crt", "server.crt", "server.key"],
+    ["etcd-client-ca.crt", "etcd-client.crt", "etcd-client.key"],
+];
+
+/// The names of the authority, the certificate and the key, in a Secret that `has` some keys.
+fn keys_of(has: impl Fn(&str) -> bool) -> [&'static str; 3] {
+    let older =
+        OLDER_KEYS.into_iter().find(|[_, certificate, _]| !has(CERTIFICATE) && has(certificate));
+    older.unwrap_or([AUTHORITY, CERTIFICATE, KEY])
+}
 
 /// All fields are PEM.
 #[derive(Clone, PartialEq)]
@@ -36,7 +48,13 @@ pub struct Identity {
 impl Identity {
     /// Reads the keys of a TLS Secret through `get`.
     pub fn read(get: impl Fn(&str) -> Result<String>) -> Result<Self> {
-        Ok(Identity { authority: get(AUTHORITY)?, certificate: get(CERTIFICATE)?, key: get(KEY)? })
+        let [authority, certificate, key] = keys_of(|name| get(name).is_ok()).map(&get);
+        Ok(Identity { authority: authority?, certificate: certificate?, key: key? })
+    }
+
+    /// The files of the authority, the certificate and the key, where such a Secret is mounted.
+    pub fn files(folder: &Path) -> [PathBuf; 3] {
+        keys_of(|name| folder.join(name).exists()).map(|name| folder.join(name))
     }
 
     pub fn from_folder(folder: &Path) -> Result<Self> {

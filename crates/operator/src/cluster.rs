@@ -75,6 +75,11 @@ impl Namespace<'_> {
         }
     }
 
+    /// Where the Events of an object that is in no namespace go.
+    pub fn or_default(self) -> Self {
+        if self.name.is_empty() { Namespace { name: "default", ..self } } else { self }
+    }
+
     fn reader(self, resource: &ApiResource) -> Api<DynamicObject> {
         self.api(resource)
     }
@@ -226,6 +231,30 @@ impl Namespace<'_> {
         match call(api.patch_status(&name, &params, &patch)).await {
             // The change that came between wakes the controller again.
             Err(error) if has_code(&error, 409) || has_code(&error, 404) => Ok(()),
+            other => other.map(drop),
+        }
+    }
+
+    /// The same for a kind whose CRD is another's, where others have written the status, and which may have no subresource for it.
+    pub async fn replace_status(
+        self,
+        resource: &ApiResource,
+        live: &DynamicObject,
+        status: &Value,
+    ) -> Result<()> {
+        if live.data["status"] == *status {
+            return Ok(());
+        }
+        let patch = Patch::Json::<()>(serde_json::from_value(json!([
+            {"op": "test", "path": "/metadata/uid", "value": live.uid()},
+            {"op": "add", "path": "/status", "value": status},
+        ]))?);
+        let params = PatchParams { field_manager: Some(MANAGER.into()), ..PatchParams::default() };
+        let (api, name) = (self.writer(resource)?, live.name_any());
+        match call(api.patch_status(&name, &params, &patch)).await {
+            Err(error) if has_code(&error, 404) => {
+                call(api.patch(&name, &params, &patch)).await.map(drop)
+            }
             other => other.map(drop),
         }
     }

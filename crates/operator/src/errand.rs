@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use holdfast_api::condition::Condition;
+use holdfast_api::etcd::External;
 use holdfast_api::names::{annotation, path};
 use holdfast_api::repository::Location;
 use k8s_openapi::api::core::v1::Pod;
@@ -131,6 +132,25 @@ impl Errand<'_> {
         let mut pod = self.owner.object(&resource::<Pod>(), self.name, json!({"spec": spec}));
         pod.annotations_mut().insert(annotation::REVISION.into(), self.inputs.into());
         Ok(pod)
+    }
+}
+
+fn add_volume(spec: &mut Value, name: &str, path: &str, kind: &str, source: Value) {
+    objects::append(&mut spec["volumes"], [json!({"name": name, kind: source})]);
+    let mount = json!({"name": name, "mountPath": path});
+    objects::append(&mut spec["containers"][0]["volumeMounts"], [mount]);
+}
+
+/// Gives an errand's pod room for a file.
+pub fn add_scratch(spec: &mut Value) {
+    add_volume(spec, "data", path::VOLUME, "emptyDir", json!({}));
+}
+
+/// Gives it what it needs to take a snapshot.
+pub fn equip_for_etcd(external: &External, spec: &mut Value) {
+    add_scratch(spec);
+    if let Some(name) = &external.tls_secret {
+        add_volume(spec, "tls", path::TLS, "secret", json!({"secretName": name}));
     }
 }
 

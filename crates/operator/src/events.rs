@@ -21,7 +21,7 @@ pub async fn record(namespace: Namespace<'_>, about: &DynamicObject, news: News<
     let now = Timestamp::now().strftime("%Y-%m-%dT%H:%M:%SZ").to_string();
     let mut involved = json!(about.types.clone().unwrap_or_default());
     (involved["namespace"], involved["name"], involved["uid"]) =
-        (json!(namespace.name), json!(about.name_any()), json!(about.uid()));
+        (json!(about.namespace()), json!(about.name_any()), json!(about.uid()));
     let body = json!({
         "involvedObject": involved,
         "type": if news.is_warning { "Warning" } else { "Normal" },
@@ -34,7 +34,11 @@ pub async fn record(namespace: Namespace<'_>, about: &DynamicObject, news: News<
     });
     let unique = holdfast_api::fingerprint(json!([about.uid(), news.reason, news.id]).to_string());
     let name = format!("{:.200}{unique}", about.name_any() + ".");
-    match namespace.create(&DynamicObject::new(&name, &resource::<Event>()).data(body)).await {
+    match namespace
+        .or_default()
+        .create(&DynamicObject::new(&name, &resource::<Event>()).data(body))
+        .await
+    {
         Err(error) if !has_code(&error, 409) => tracing::warn!("cannot record an Event: {error:#}"),
         _ => {}
     }

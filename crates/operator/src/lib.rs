@@ -15,6 +15,7 @@ pub mod install;
 mod leader;
 mod metrics;
 mod objects;
+mod older;
 mod pruning;
 mod repository;
 mod restore;
@@ -34,7 +35,7 @@ use cluster::{Cluster, Namespace};
 use controllers::Controllers;
 use leader::Leadership;
 use metrics::Metrics;
-pub use settings::Settings;
+pub use settings::{Settings, parse_name};
 
 #[derive(Clone, clap::Args)]
 pub struct Options {
@@ -66,6 +67,10 @@ struct Context {
 }
 
 impl Context {
+    fn snapshot_namespace(&self) -> &str {
+        self.settings.snapshot_controller_namespace.as_ref().unwrap_or(&self.namespace)
+    }
+
     /// Each namespace that it serves, or one that stands for them all.
     fn scopes(&self) -> Vec<Namespace<'_>> {
         let listed = self.settings.namespaces.iter().map(String::as_str);
@@ -110,6 +115,7 @@ impl Operator {
 
 /// Runs until it is told to stop, or loses its Lease.
 pub async fn run(options: Options) -> Result<()> {
+    options.settings.check()?;
     let mut config = kube::Config::infer().await?;
     // A retry could come after the Lease has run out. The controllers try again by themselves.
     config.default_retry = false;

@@ -99,7 +99,7 @@ impl Metrics {
     }
 }
 
-fn page(Context { metrics, controllers, .. }: &Context) -> Page {
+fn page(Context { metrics, controllers, settings, .. }: &Context) -> Page {
     let mut page = Page::new(Vec::new());
     page.add("operator_leader", "Whether this replica holds the Lease", metrics.leader.clone());
     page.add(
@@ -116,7 +116,7 @@ fn page(Context { metrics, controllers, .. }: &Context) -> Page {
     page.gauges(
         "operator_backlog",
         "Objects that wait their turn",
-        Subject::ALL.into_iter().map(backlog),
+        Subject::served(settings).map(backlog),
     );
 
     let targets = metrics.targets.lock();

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use holdfast_api::database::Storage;
 use holdfast_api::names::{annotation, label};
-use holdfast_api::{API_VERSION, csi, fingerprint};
+use holdfast_api::{csi, fingerprint};
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Secret};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::ResourceExt;
@@ -27,26 +27,21 @@ pub struct Owner {
 
 impl Owner {
     pub fn new(kind: &str, object: &DynamicObject, name_label: &str) -> Self {
-        let reference = OwnerReference {
-            api_version: API_VERSION.into(),
-            kind: kind.into(),
-            name: object.name_any(),
-            uid: object.uid().unwrap_or_default(),
-            controller: Some(true),
-            block_owner_deletion: None,
-        };
         Owner {
             labels: [(label::KIND.into(), kind.into()), (name_label.into(), object.name_any())]
                 .into(),
-            reference,
+            reference: reference_to(object),
             heir: None,
         }
     }
 
     pub fn selection(&self) -> ListParams {
-        let terms: Vec<_> =
-            self.labels.iter().map(|(name, value)| format!("{name}={value}")).collect();
-        ListParams::default().labels(&terms.join(","))
+        ListParams::default().labels(&self.selector())
+    }
+
+    pub fn selector(&self) -> String {
+        let terms = self.labels.iter().map(|(name, value)| format!("{name}={value}"));
+        Vec::from_iter(terms).join(",")
     }
 
     pub fn reference(&self) -> OwnerReference {
@@ -123,6 +118,18 @@ impl Owner {
             self.kept_object(&resource::<PersistentVolumeClaim>(), name, json!({"spec": spec}));
         claim.annotations_mut().insert(annotation::SIZE.into(), storage.size.0.to_string());
         claim
+    }
+}
+
+pub fn reference_to(object: &DynamicObject) -> OwnerReference {
+    let types = object.types.clone().unwrap_or_default();
+    OwnerReference {
+        api_version: types.api_version,
+        kind: types.kind,
+        name: object.name_any(),
+        uid: object.uid().unwrap_or_default(),
+        controller: Some(true),
+        block_owner_deletion: None,
     }
 }
 

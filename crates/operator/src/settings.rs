@@ -1,10 +1,13 @@
 //! What `holdfast install` passes on to the operator.
 
+use anyhow::{Result, ensure};
 use holdfast_api::database::Kind;
 use holdfast_api::{pooler, snapshot_controller};
+use holdfast_compat::Family;
 use serde_json::{Value, json};
 
 use crate::objects;
+use crate::older::OlderSettings;
 use crate::teams::TeamSettings;
 
 #[derive(Clone, clap::Args)]
@@ -18,6 +21,9 @@ pub struct Settings {
     /// Give the operator the rights that a SnapshotController needs: on the snapshot CRDs, and on every volume's snapshots
     #[arg(long, conflicts_with = "namespaces")]
     pub manage_snapshot_controller: bool,
+    /// Where its controller runs [default: the operator's namespace]
+    #[arg(long, value_name = "NAME", value_parser = parse_name, requires = "manage_snapshot_controller")]
+    pub snapshot_controller_namespace: Option<String>,
     /// Serve only these namespaces, with no cluster-wide rights [default: all]
     #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = parse_name)]
     pub namespaces: Vec<String>,
@@ -29,9 +35,11 @@ pub struct Settings {
     pub image_pull_secrets: Vec<String>,
     #[command(flatten)]
     pub teams: TeamSettings,
+    #[command(flatten)]
+    pub older: OlderSettings,
 }
 
-pub(crate) fn parse_name(text: &str) -> Result<String, &'static str> {
+pub fn parse_name(text: &str) -> Result<String, &'static str> {
     let allowed = |letter: char| matches!(letter, 'a'..='z' | '0'..='9' | '-' | '.');
     let name = text.trim();
     let is_name = name.starts_with(char::is_alphanumeric) && name.chars().all(allowed);
@@ -50,6 +58,19 @@ impl Settings {
         !self.namespaces.is_empty()
     }
 
+    /// What the parser cannot see, since it rests on the flags' values.
+    pub fn check(&self) -> Result<()> {
+        ensure!(
+            self.manage_snapshot_controller || !self.older.serve.contains(&Family::OpenShift),
+            "--serve openshift runs the snapshot controller: add --manage-snapshot-controller"
+        );
+        ensure!(
+            !self.is_confined() || self.older.serve.is_empty() || self.older.skip_older_crds,
+            "an operator that is confined to namespaces cannot install CRDs: see that those of --serve exist, and add --skip-older-crds"
+        );
+        Ok(())
+    }
+
     /// The flags that give the same settings.
     pub(crate) fn arguments(&self) -> Vec<String> {
         let lists = [
@@ -59,13 +80,19 @@ impl Settings {
         ];
         let caps = [("max-backups", self.max_backups), ("max-drills", self.max_drills)];
         let values = caps.map(|(flag, cap)| (flag, cap.to_string())).into_iter().chain(lists);
-        let flags = values.filter(|(_, value)| !value.is_empty());
-        let manages =
-            self.manage_snapshot_controller.then(|| "--manage-snapshot-controller".into());
-        let flags = flags.chain(self.teams.flags());
-        flags
+        let home = (
+            "snapshot-controller-namespace",
+            self.snapshot_controller_namespace.clone().unwrap_or_default(),
+        );
+        let values = values.chain(self.teams.flags()).chain(self.older.flags()).chain([home]);
+        let switches = [
+            ("--manage-snapshot-controller", self.manage_snapshot_controller),
+            ("--skip-older-crds", self.older.skip_older_crds),
+        ];
+        values
+            .filter(|(_, value)| !value.is_empty())
             .map(|(flag, value)| objects::verbatim(&format!("--{flag}={value}")))
-            .chain(manages)
+            .chain(switches.into_iter().filter(|(_, is_on)| *is_on).map(|(flag, _)| flag.into()))
             .collect()
     }
 

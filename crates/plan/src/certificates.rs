@@ -20,6 +20,8 @@ pub struct Standing {
     pub trusts_it: bool,
     pub trusts_others: bool,
     pub signed_by_it: bool,
+    /// It holds each name that the servers are reached by.
+    pub has_every_name: bool,
     pub expires_at: Timestamp,
     pub changed_at: Timestamp,
     /// Every instance runs with the last change.
@@ -42,6 +44,7 @@ pub fn next(standing: Standing, overlap: SignedDuration, now: Timestamp) -> Step
     match standing {
         Standing { trusts_it: false, .. } => Step::Trust,
         _ if left < if standing.signed_by_it { RENEWAL } else { LAST_MOMENT } => Step::Issue,
+        Standing { signed_by_it: true, has_every_name: false, .. } => Step::Issue,
         Standing { signed_by_it: true, trusts_others: false, .. } => Step::Rest,
         Standing { has_spread: false, .. } => Step::WaitForInstances,
         _ if now < read_by => Step::WaitForClients(read_by),
@@ -56,8 +59,17 @@ mod tests {
 
     const NOW: Timestamp = Timestamp::UNIX_EPOCH;
 
+    #[test]
+    fn a_new_name_needs_a_new_certificate() {
+        assert_eq!(
+            next(Standing { has_every_name: false, ..settled() }, days(30), NOW),
+            Step::Issue
+        );
+    }
+
     fn settled() -> Standing {
         Standing {
+            has_every_name: true,
             trusts_it: true,
             trusts_others: false,
             signed_by_it: true,

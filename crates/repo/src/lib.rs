@@ -53,6 +53,11 @@ impl Repository {
         Repository { store: Arc::new(store::ReadOnly(self.store)), ..self }
     }
 
+    /// For files that are no part of the repository's format.
+    pub fn store(&self) -> &dyn Store {
+        &*self.store
+    }
+
     pub fn key(&self) -> Option<&Key> {
         self.key.as_ref()
     }

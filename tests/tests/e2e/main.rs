@@ -36,6 +36,7 @@ mod in_place;
 mod lifecycle;
 mod moves;
 mod mysql;
+mod older;
 mod operator;
 mod rejoin;
 mod rollout;

@@ -9,7 +9,13 @@ use crate::shell::{Run, in_parallel};
 
 const OPERATOR_IMAGE: &str = "localhost/holdfast";
 /// What the lab gives `holdfast install`, and every test may count on.
-pub const INSTALL_OPTIONS: &[&str] = &["--replicas=1", "--manage-snapshot-controller"];
+pub const INSTALL_OPTIONS: &[&str] = &[
+    "--replicas=1",
+    "--manage-snapshot-controller",
+    "--serve=coreos,zalando,grtl,openshift",
+    "--serve-selector=holdfast.dev/serve!=false",
+    "--default-repository=default-backups",
+];
 
 pub(super) fn storage_class() -> Result<()> {
     let class = json!({

@@ -55,6 +55,93 @@ spec:
           spec:
             description: The database to run.
             properties:
+              aliases:
+                description: More Services, under names of your choice.
+                items:
+                  properties:
+                    annotations:
+                      additionalProperties:
+                        type: string
+                      description: Annotations, other than those under holdfast.dev/.
+                      type: object
+                    headless:
+                      default: false
+                      description: Its name resolves to the address of each pod.
+                      type: boolean
+                    hostname:
+                      description: >-
+                        HOSTNAME.NAME leads to the primary too, as the name of a StatefulSet's pod
+                        would.
+                      maxLength: 63
+                      nullable: true
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must start with a letter and have only lower-case letters, digits and dashes
+                        rule: self.matches('^[a-z]([-a-z0-9]*[a-z0-9])?$')
+                    labels:
+                      additionalProperties:
+                        type: string
+                      description: Labels, other than those under holdfast.dev/.
+                      type: object
+                    loadBalancerSourceRanges:
+                      description: "The networks that the load balancer lets in, such as 10.0.0.0/8. Default: all."
+                      items:
+                        maxLength: 50
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a network with its prefix length, such as 10.0.0.0/8 or 192.0.2.7/32
+                          rule: isCIDR(self)
+                      maxItems: 100
+                      type: array
+                    name:
+                      description: The Service's name.
+                      maxLength: 63
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must start with a letter and have only lower-case letters, digits and dashes
+                        rule: self.matches('^[a-z]([-a-z0-9]*[a-z0-9])?$')
+                    port:
+                      description: "The port that clients dial. Default: the server's."
+                      format: uint16
+                      maximum: 65535.0
+                      minimum: 1.0
+                      nullable: true
+                      type: integer
+                    to:
+                      description: Where it leads. Instances are all that are ready, and the only choice for etcd.
+                      enum:
+                      - Primary
+                      - Replicas
+                      - Instances
+                      - Pooler
+                      - ReadPooler
+                      type: string
+                    type:
+                      default: ClusterIP
+                      description: The Service's type.
+                      enum:
+                      - ClusterIP
+                      - NodePort
+                      - LoadBalancer
+                      type: string
+                  required:
+                  - name
+                  - to
+                  type: object
+                  x-kubernetes-validations:
+                  - message: "only a load balancer filters by source: set type to LoadBalancer, or remove loadBalancerSourceRanges"
+                    rule: >-
+                      self.type == 'LoadBalancer' || !has(self.loadBalancerSourceRanges) ||
+                      self.loadBalancerSourceRanges.size() == 0
+                  - message: "a headless Service gives the pods' own addresses: remove type and port, and for the Primary, set hostname instead"
+                    rule: "!self.headless || self.type == 'ClusterIP' && !has(self.port) && self.to != 'Primary'"
+                  - message: "a hostname is only a name in DNS for the primary: set to to Primary, and remove type"
+                    rule: "!has(self.hostname) || self.to == 'Primary' && self.type == 'ClusterIP'"
+                maxItems: 8
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
               backup:
                 description: Takes a base backup at once, and archives the log continuously.
                 nullable: true
@@ -753,6 +840,12 @@ spec:
                     minLength: 1
                     nullable: true
                     type: string
+                  file:
+                    description: "For etcd: the path of a file in the repository's bucket, as `etcdctl snapshot save` writes it."
+                    maxLength: 1024
+                    minLength: 1
+                    nullable: true
+                    type: string
                   ifMissing:
                     default: Fail
                     description: "If the repository holds no such database: Fail, or Initialize an empty one."
@@ -816,14 +909,33 @@ spec:
                 x-kubernetes-validations:
                 - message: "a Backup names its data by itself: remove repository, source, lineage and backupID"
                   rule: "!has(self.backup) || !(has(self.repository) || has(self.source) || has(self.lineage) || has(self.backupID))"
+                - message: "a file is restored as it is: set repository, and remove source, lineage, backupID, time, position and to"
+                  rule: "!has(self.file) || has(self.repository) && !has(self.source) && !has(self.lineage) && !has(self.backupID) && [has(self.time), has(self.position), has(self.to)].filter(set, set).size() == 0"
                 - message: "a restore stops at one place: set only one of time, position and to"
                   rule: "[has(self.time), has(self.position), has(self.to)].filter(set, set).size() <= 1"
                 - message: "name where the data is: set backup or repository"
                   rule: has(self.backup) || has(self.repository)
-                - message: "ifMissing: Initialize takes whatever the repository holds: remove backup, lineage, backupID, time and position"
+                - message: "ifMissing: Initialize takes whatever the repository holds: remove backup, lineage, backupID, file, time and position"
                   rule: >-
                     self.ifMissing == 'Fail' || !(has(self.backup) || has(self.lineage) ||
-                    has(self.backupID) || has(self.time) || has(self.position))
+                    has(self.backupID) || has(self.file) || has(self.time) || has(self.position))
+              roleLabels:
+                description: >-
+                  Labels that follow a pod's role, with no restart. The pods have none of them
+                  while another holds the name of an alias.
+                nullable: true
+                properties:
+                  primary:
+                    additionalProperties:
+                      type: string
+                    description: For the primary's pod, or that of etcd's leader.
+                    type: object
+                  replica:
+                    additionalProperties:
+                      type: string
+                    description: For the others.
+                    type: object
+                type: object
               service:
                 description: The Service NAME-rw, or etcd's NAME-client.
                 nullable: true
@@ -989,6 +1101,32 @@ spec:
                 - fieldPath: .growTo
                   message: "must be at least the size: raise or remove it"
                   rule: "!has(self.growTo) || !isQuantity(string(self.growTo)) || !isQuantity(string(self.size)) || !quantity(string(self.growTo)).isLessThan(quantity(string(self.size)))"
+              superuserPasswordSecret:
+                description: "Lets the superuser postgres sign in with this password. Default: it cannot, but in its own pod."
+                nullable: true
+                properties:
+                  generate:
+                    default: false
+                    description: >-
+                      If the Secret does not exist, it is created, with a new password and the key
+                      `username`. rotateEvery then changes it.
+                    type: boolean
+                  key:
+                    default: password
+                    description: The key in it.
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                  name:
+                    description: The name of a Secret in this namespace.
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: "must be the name of an object in this namespace: lower-case letters, digits, dashes and dots"
+                      rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                required:
+                - name
+                type: object
               teams:
                 description: >-
                   People, who sign in under their own names with an OAuth2 access token as the
@@ -1109,6 +1247,12 @@ spec:
                       description: "Where its password is. Default: one is generated."
                       nullable: true
                       properties:
+                        generate:
+                          default: false
+                          description: >-
+                            If the Secret does not exist, it is created, with a new password and the key
+                            `username`. rotateEvery then changes it.
+                          type: boolean
                         key:
                           default: password
                           description: The key in it.
@@ -1136,12 +1280,21 @@ spec:
                           14d, 2w or 1h30m
                         rule: >-
                           self.matches('^([0-9]{1,4}w)?([0-9]{1,5}d)?([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$') && self.matches('[1-9]')
+                    searchPath:
+                      description: "The schemas in which its sessions look for a name, such as [\"$user\", data]. Default: that is left as it is."
+                      items:
+                        maxLength: 63
+                        minLength: 1
+                        pattern: ^[^\x00-\x1f\x7f]*$
+                        type: string
+                      maxItems: 101
+                      type: array
                   required:
                   - name
                   type: object
                   x-kubernetes-validations:
                   - message: "only a generated password is rotated: remove rotateEvery, and change your Secret instead"
-                    rule: "!has(self.passwordSecret) || !has(self.rotateEvery)"
+                    rule: "!has(self.passwordSecret) || self.passwordSecret.generate || !has(self.rotateEvery)"
                   - message: "app, and a user with a password or a connectionLimit, signs in: remove login"
                     rule: >-
                       self.login || self.name != 'app' && !has(self.passwordSecret) &&
@@ -1338,8 +1491,8 @@ spec:
                     type: string
                   source:
                     description: >-
-                      The database that it was restored from, as NAMESPACE/NAME, or a server's
-                      address.
+                      The database that it was restored from, as NAMESPACE/NAME, a server's address,
+                      or a file.
                     nullable: true
                     type: string
                   time:

@@ -41,8 +41,9 @@ spec:
                 nullable: true
                 properties:
                   account:
-                    description: The storage account's name.
+                    description: "The storage account's name. Default: the Secret's AZURE_STORAGE_ACCOUNT."
                     maxLength: 255
+                    nullable: true
                     type: string
                     x-kubernetes-validations:
                     - message: "must be the name alone, with no scheme and no slash: put a path in prefix"
@@ -75,7 +76,7 @@ spec:
                         description: |-
                           A Secret. Its keys are, for s3: AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. For gcs:
                           credentials.json. For azure: AZURE_STORAGE_KEY. For oss:
-                          OSS_ACCESS_KEY_ID and OSS_ACCESS_KEY_SECRET.
+                          OSS_ACCESS_KEY_ID and OSS_ACCESS_KEY_SECRET. The keys that etcd-operator reads will do too.
                         maxLength: 253
                         nullable: true
                         type: string
@@ -103,7 +104,6 @@ spec:
                     nullable: true
                     type: string
                 required:
-                - account
                 - container
                 - credentials
                 type: object
@@ -155,7 +155,7 @@ spec:
                         description: |-
                           A Secret. Its keys are, for s3: AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. For gcs:
                           credentials.json. For azure: AZURE_STORAGE_KEY. For oss:
-                          OSS_ACCESS_KEY_ID and OSS_ACCESS_KEY_SECRET.
+                          OSS_ACCESS_KEY_ID and OSS_ACCESS_KEY_SECRET. The keys that etcd-operator reads will do too.
                         maxLength: 253
                         nullable: true
                         type: string
@@ -218,7 +218,7 @@ spec:
                         description: |-
                           A Secret. Its keys are, for s3: AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. For gcs:
                           credentials.json. For azure: AZURE_STORAGE_KEY. For oss:
-                          OSS_ACCESS_KEY_ID and OSS_ACCESS_KEY_SECRET.
+                          OSS_ACCESS_KEY_ID and OSS_ACCESS_KEY_SECRET. The keys that etcd-operator reads will do too.
                         maxLength: 253
                         nullable: true
                         type: string
@@ -293,7 +293,7 @@ spec:
                         description: |-
                           A Secret. Its keys are, for s3: AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. For gcs:
                           credentials.json. For azure: AZURE_STORAGE_KEY. For oss:
-                          OSS_ACCESS_KEY_ID and OSS_ACCESS_KEY_SECRET.
+                          OSS_ACCESS_KEY_ID and OSS_ACCESS_KEY_SECRET. The keys that etcd-operator reads will do too.
                         maxLength: 253
                         nullable: true
                         type: string
@@ -327,7 +327,7 @@ spec:
                     nullable: true
                     type: string
                   region:
-                    description: "The bucket's region. Default: us-east-1."
+                    description: "The bucket's region. Default: that of the Secret's key `config`, or else us-east-1."
                     maxLength: 64
                     nullable: true
                     type: string

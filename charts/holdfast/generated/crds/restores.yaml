@@ -58,6 +58,12 @@ spec:
                 minLength: 1
                 nullable: true
                 type: string
+              file:
+                description: "For etcd: the path of a file in the repository's bucket, as `etcdctl snapshot save` writes it."
+                maxLength: 1024
+                minLength: 1
+                nullable: true
+                type: string
               lineage:
                 description: "One of that database's histories, with its ancestors. Default: the latest, if that is clear."
                 maxLength: 64
@@ -184,6 +190,8 @@ spec:
             x-kubernetes-validations:
             - message: "a Backup names its data by itself: remove repository, source, lineage and backupID"
               rule: "!has(self.backup) || !(has(self.repository) || has(self.source) || has(self.lineage) || has(self.backupID))"
+            - message: "a file is restored as it is: set repository, and remove source, lineage, backupID, time, position and to"
+              rule: "!has(self.file) || has(self.repository) && !has(self.source) && !has(self.lineage) && !has(self.backupID) && [has(self.time), has(self.position), has(self.to)].filter(set, set).size() == 0"
             - message: "a restore stops at one place: set only one of time, position and to"
               rule: "[has(self.time), has(self.position), has(self.to)].filter(set, set).size() <= 1"
             - message: "a Restore describes one run and cannot change: create another"
@@ -291,8 +299,8 @@ spec:
                     type: string
                   source:
                     description: >-
-                      The database that it was restored from, as NAMESPACE/NAME, or a server's
-                      address.
+                      The database that it was restored from, as NAMESPACE/NAME, a server's address,
+                      or a file.
                     nullable: true
                     type: string
                   time:

@@ -82,6 +82,7 @@ impl Protocol for Failover {
         tokio::join!(
             probe::watch_server(agent),
             route::observe(agent),
+            route::keep_aliases(agent),
             chores::run(agent),
             upgrade::run(agent)
         );

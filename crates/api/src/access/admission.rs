@@ -1,12 +1,11 @@
 //! How PostgreSQL decides on a connection: the extra rules of `pg_hba.conf`, and the check of a token.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::service::Network;
+use crate::service::{Network, is_network};
 
 /// What every instance needs to know, and not only the primary.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -67,12 +66,7 @@ pub enum Method {
 impl HostRule {
     /// One line that the server cannot read would keep it from starting.
     pub fn check(&self) -> Result<(), String> {
-        let is_network = |text: &str| {
-            let (address, bits) = text.split_once('/')?;
-            let most = if address.parse::<IpAddr>().ok()?.is_ipv4() { 32 } else { 128 };
-            Some(bits.parse::<u8>().ok()? <= most)
-        };
-        if let Some(text) = self.address.as_ref().filter(|text| is_network(text) != Some(true)) {
+        if let Some(text) = self.address.as_ref().filter(|text| !is_network(text)) {
             return Err(format!("spec.pgHba: {text:?} is not a network: write such as 10.0.0.0/8"));
         }
         let mut names = self.databases.iter().chain(&self.users).chain(&self.member_of);

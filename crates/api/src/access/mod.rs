@@ -30,7 +30,7 @@ pub struct Password {
 /// The rule of a [`Password`], for the struct that it is part of.
 fn password_rule() -> serde_json::Value {
     serde_json::json!({
-        "rule": "!has(self.passwordSecret) || !has(self.rotateEvery)",
+        "rule": "!has(self.passwordSecret) || self.passwordSecret.generate || !has(self.rotateEvery)",
         "message": "only a generated password is rotated: remove rotateEvery, and change your Secret instead",
     })
 }
@@ -44,6 +44,9 @@ pub struct SecretKey {
     #[serde(default = "default_key")]
     #[schemars(length(min = 1, max = 253))]
     pub key: String,
+    /// If the Secret does not exist, it is created, with a new password and the key `username`. rotateEvery then changes it.
+    #[serde(default)]
+    pub generate: bool,
 }
 
 fn default_key() -> String {

@@ -4,11 +4,14 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::mysql::Owned;
-use super::{APP, Access, Holder, Password, Roster, default_owner, put_app_first};
+use super::{APP, Access, Holder, Password, Roster, SecretKey, default_owner, put_app_first};
 use crate::scalar::yes;
 
 /// The login with which PgBouncer looks up the others' passwords.
 pub const POOLER: &str = "holdfast_pooler";
+/// The group whose members sign in with a token. A leaver stays in it, locked.
+pub const MEMBERS: &str = "holdfast_members";
+pub const SUPERUSER: &str = "postgres";
 pub const MOST_MEMBERS: usize = 500;
 
 /// The schema of a name inside the server.
@@ -17,6 +20,7 @@ pub const MOST_MEMBERS: usize = 500;
 pub struct Identifier(pub String);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct AccessSpec {
     /// Roles. Each that signs in gets the Secret NAME-user-USER. One that is removed is locked, and its data stays.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -30,6 +34,9 @@ pub struct AccessSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 16), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub teams: Vec<Team>,
+    /// Lets the superuser postgres sign in with this password. Default: it cannot, but in its own pod.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub superuser_password_secret: Option<SecretKey>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -66,6 +73,10 @@ pub struct User {
     /// How many sessions it may have on an instance. Default: any number.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub connection_limit: Option<u16>,
+    /// The schemas in which its sessions look for a name, such as ["$user", data]. Default: that is left as it is.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "Vec<Identifier>", length(max = 101))]
+    pub search_path: Vec<String>,
 }
 
 impl User {
@@ -77,6 +88,7 @@ impl User {
             attributes: Vec::new(),
             member_of: Vec::new(),
             connection_limit: None,
+            search_path: Vec::new(),
         }
     }
 }
@@ -196,6 +208,12 @@ impl AccessSpec {
         let mut holders: Vec<_> = spec.users.iter().filter(|user| user.login).map(holder).collect();
         let pooler = Holder { name: POOLER.into(), home: "postgres".into(), ..Holder::default() };
         holders.extend(has_pooler.then_some(pooler));
+        holders.extend(spec.superuser_password_secret.clone().map(|secret| Holder {
+            name: SUPERUSER.into(),
+            password: Password { password_secret: Some(secret), rotate_every: None },
+            home: "postgres".into(),
+            grants: Vec::new(),
+        }));
         let databases = vec![Owned { name: APP.into(), owner: APP.into() }];
         let roster = Roster { logins: Vec::new(), databases, postgres: Some(spec) };
         Access { holders, roster }.checked()

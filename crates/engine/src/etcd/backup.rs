@@ -24,13 +24,13 @@ const SILENCE: Duration = Duration::from_secs(60);
 /// What the server must still be able to write beside the snapshot.
 const HEADROOM: u64 = 192 << 20;
 const BATCH_BYTES: usize = 1 << 20;
-const HASH_BYTES: usize = 32;
+pub(super) const HASH_BYTES: usize = 32;
 
 pub struct Snapshot {
     /// It has no name, so nothing is left behind.
-    file: File,
-    revision: u64,
-    version: String,
+    pub file: File,
+    pub revision: u64,
+    pub version: String,
 }
 
 impl Snapshot {

@@ -7,16 +7,15 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use futures::future::join_all;
 use holdfast_net::Identity;
-use holdfast_repo::{BackupWriter, Description};
+use holdfast_repo::{BackupWriter, Description, Meter};
 use jiff::Timestamp;
 
 use super::Client;
-use super::backup::Snapshot;
+pub use super::backup::Snapshot;
 
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// Takes the snapshot of the member with the highest revision, or if that fails, of the next.
-/// It passes through `folder`.
+/// The snapshot passes through `folder`.
 pub async fn back_up(
     endpoints: &[String],
     identity: Option<&Identity>,
@@ -24,6 +23,19 @@ pub async fn back_up(
     writer: &mut BackupWriter,
     for_drill: bool,
 ) -> Result<Description> {
+    let (snapshot, client) = snapshot(endpoints, identity, folder, &writer.meter).await?;
+    let description = snapshot.store(writer, for_drill.then_some(&client)).await?;
+    // Its owner may restore it, which takes its revision back. So the later backup wins.
+    Ok(Description { epoch: Timestamp::now().as_second().unsigned_abs(), ..description })
+}
+
+/// That of the member with the highest revision, or if that fails, of the next.
+pub async fn snapshot(
+    endpoints: &[String],
+    identity: Option<&Identity>,
+    folder: &Path,
+    meter: &Meter,
+) -> Result<(Snapshot, Client)> {
     let look = async |endpoint: &String| {
         let client = connect(endpoint, identity)?;
         let status = tokio::time::timeout(PATIENCE, client.status())
@@ -53,15 +65,8 @@ pub async fn back_up(
     }
     members.sort_by_key(|(.., header, is_corrupt)| (*is_corrupt, Reverse(header.revision)));
     for (endpoint, client, ..) in members {
-        match Snapshot::fetch(&client, folder, &writer.meter).await {
-            Ok(snapshot) => {
-                let description = snapshot.store(writer, for_drill.then_some(&client)).await?;
-                // Its owner may restore it, which takes its revision back. So the later backup wins.
-                return Ok(Description {
-                    epoch: Timestamp::now().as_second().unsigned_abs(),
-                    ..description
-                });
-            }
+        match Snapshot::fetch(&client, folder, meter).await {
+            Ok(snapshot) => return Ok((snapshot, client)),
             Err(error) => troubles.push(format!("{endpoint}: {error:#}")),
         }
     }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use holdfast_api::etcd::{Release, TlsMode};
 use holdfast_api::names::{Names, path};
 use holdfast_api::record::Ordinal;
+use holdfast_net::Identity;
 
 use super::{PEER_PORT, PORT};
 use crate::{Settings, Site};
@@ -83,7 +84,7 @@ impl Place {
             TlsMode::Provided => ("https", Path::new(path::SERVER_TLS)),
             TlsMode::None => ("http", &*self.run),
         };
-        let (run, server_tls) = (self.run.display(), server_tls.display());
+        let (run, [_, certificate, key]) = (self.run.display(), Identity::files(server_tls));
         // A pod's address is in no certificate, and its name in DNS may be late.
         let graduated = if release.minor < 6 { "experimental-" } else { "" };
         let mut flags = vec![
@@ -91,8 +92,8 @@ impl Place {
                 "--listen-client-urls={scheme}://{listen}:{PORT},https://127.0.0.1:{AGENT_PORT},unix://{run}/{SOCKET}"
             ),
             format!("--advertise-client-urls={scheme}://{}:{PORT}", self.host(self.own())),
-            format!("--cert-file={server_tls}/tls.crt"),
-            format!("--key-file={server_tls}/tls.key"),
+            format!("--cert-file={}", certificate.display()),
+            format!("--key-file={}", key.display()),
             format!("--trusted-ca-file={run}/{CLIENT_AUTHORITIES}"),
             "--client-cert-auth".into(),
             format!("--listen-peer-urls=https://{listen}:{PEER_PORT}"),

@@ -5,6 +5,7 @@ mod bolt;
 mod client;
 mod digest;
 pub mod external;
+pub mod file;
 mod flags;
 mod log;
 mod member;

@@ -9,6 +9,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use holdfast_api::etcd::Release;
 use prost::Message;
 use sha2::{Digest as _, Sha256};
 use twox_hash::XxHash3_128;
@@ -21,6 +22,7 @@ use super::proto::{DELETE_EVENT, KeyValue, Lease};
 const KEYS: &[u8] = b"key";
 const LEASES: &[u8] = b"lease";
 const META: &[u8] = b"meta";
+const CLUSTER: &[u8] = b"cluster";
 const ALARMS: &[u8] = b"alarm";
 const COMPACTION_MARKS: [&[u8]; 2] = [b"finishedCompactRev", b"scheduledCompactRev"];
 /// For a lease that had ended by the time that its keys were shipped.
@@ -138,6 +140,16 @@ impl Replay {
 
     pub fn revision(&self) -> u64 {
         self.revision
+    }
+
+    /// The minor version that its cluster had agreed on.
+    pub fn release(&self) -> Result<Option<Release>> {
+        let has_cluster = self.source.buckets.contains_key(CLUSTER);
+        let pairs =
+            has_cluster.then(|| self.source.pairs(CLUSTER)).transpose()?.unwrap_or_default();
+        Ok(pairs
+            .get(&b"clusterVersion"[..])
+            .and_then(|text| str::from_utf8(text).ok()?.parse().ok()))
     }
 
     pub fn content(&self) -> Result<Content> {

@@ -83,6 +83,16 @@ impl Member {
         self.install().await
     }
 
+    /// The same for a snapshot that is in place, and has no log.
+    pub(super) async fn restore_file(&self) -> Result<()> {
+        let snapshot = self.data.join(SNAPSHOT);
+        let replay = open(snapshot.clone()).await?;
+        let revision = restored_revision(replay.revision(), Timestamp::now());
+        let content = write(replay, snapshot, revision).await?;
+        *self.restored.lock() = Restored { revision, content, digests: None };
+        self.install().await
+    }
+
     /// Turns the snapshot into a member's files.
     async fn install(&self) -> Result<()> {
         let (snapshot, scratch) = (self.data.join(SNAPSHOT), self.data.join("restoring"));

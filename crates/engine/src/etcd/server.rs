@@ -11,6 +11,7 @@ use holdfast_api::instance::Restart;
 use holdfast_api::record::{Epoch, Position};
 use holdfast_net::Keyring;
 use holdfast_plan::recovery::History;
+use holdfast_repo::store::Store;
 use holdfast_repo::{BackupWriter, Description, Recovery};
 use nix::sys::signal::Signal;
 
@@ -48,6 +49,13 @@ impl Server for Member {
     async fn recover(&self, recovery: &Recovery) -> Result<Position> {
         self.restore(recovery).await?;
         Ok(Position { epoch: LOG_EPOCH, offset: recovery.plan.end })
+    }
+
+    async fn import(&self, store: &dyn Store, path: &str) -> Result<Position> {
+        let file =
+            super::file::fetch(store, path, &self.data).await?.map_err(anyhow::Error::msg)?;
+        self.restore_file().await?;
+        Ok(Position { epoch: LOG_EPOCH, offset: file.revision })
     }
 
     async fn check_data(&self) -> Result<()> {

@@ -35,7 +35,7 @@ use jiff::Timestamp;
 use crate::{Account, Engine, Home, Relational, Replicated, Server};
 
 const PORT: u16 = 5432;
-const SUPERUSER: &str = "postgres";
+const SUPERUSER: &str = holdfast_api::access::postgres::SUPERUSER;
 
 pub struct Postgres;
 

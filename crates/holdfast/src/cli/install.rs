@@ -77,6 +77,12 @@ impl Install {
             version.git_version
         );
 
+        if let Some(selector) = &self.settings.older.serve_selector {
+            let trial = ListParams::default().labels(selector).limit(1);
+            let pods = Api::<Pod>::namespaced(session.client.clone(), namespace);
+            pods.list_metadata(&trial).await.context("cannot use --serve-selector")?;
+        }
+
         for crd in &crds {
             if !self.skip_crds {
                 apply(&session, crd).await?;

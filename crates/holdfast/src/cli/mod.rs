@@ -4,6 +4,7 @@ mod agents;
 mod backup;
 mod backups;
 mod connect;
+mod convert;
 mod install;
 mod measures;
 mod output;
@@ -68,6 +69,8 @@ pub enum Command {
     /// Read a repository without a cluster. An encrypted one needs its key, so keep that outside the cluster
     #[command(subcommand)]
     Repo(repo::Repo),
+    /// Print Holdfast's manifests for those of an older operator, and list what changes. It contacts no cluster
+    Convert(convert::Convert),
     /// Gather a namespace's resources, Events and logs into an archive that holds no secret
     Report(report::Report),
     /// Print the script that completes these commands in a shell
@@ -93,6 +96,7 @@ pub async fn run(global: Global, command: Command) -> Result<()> {
             );
             Ok(std::io::stdout().write_all(&script)?)
         }
+        Command::Convert(convert) => convert.run(global.output),
         Command::Recover(recover) => recover.run(&session.await?).await,
         Command::Backup(backup) => backup.run(&session.await?).await,
         Command::Backups(backups) => backups.run(&session.await?).await,

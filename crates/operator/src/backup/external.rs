@@ -4,18 +4,18 @@ use anyhow::Result;
 use holdfast_api::backup::{BackupStatus, ExternalTask, Phase, Stored, Target};
 use holdfast_api::condition::Verdict;
 use holdfast_api::etcd::External;
-use holdfast_api::names::{label, path};
+use holdfast_api::names::label;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod, Secret};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::drill::START_PATIENCE;
 use super::taking::{check_repository, complete, fail, running};
 use super::{Run, Work};
 use crate::cluster::{Namespace, resource};
-use crate::errand::{Errand, Outcome};
+use crate::errand::{self, Errand, Outcome};
 use crate::{objects, repository};
 
 pub(super) const JOB: &str = "backup";
@@ -80,7 +80,9 @@ pub(super) async fn advance(
     };
     let live = namespace.get(&resource::<Pod>(), &pod).await?;
     let outcome = errand
-        .advance_with(run.context, *namespace, live.as_ref(), |spec| add_volumes(external, spec))
+        .advance_with(run.context, *namespace, live.as_ref(), |spec| {
+            errand::equip_for_etcd(external, spec)
+        })
         .await;
     let waiting_since = match live {
         Some(live) if live.data["status"]["phase"] == "Pending" => live.metadata.creation_timestamp,
@@ -99,20 +101,4 @@ pub(super) async fn advance(
         }
         Outcome::Pending(problem) => Verdict::no("Running", running(status).message + &problem),
     })
-}
-
-fn add_volumes(external: &External, spec: &mut Value) {
-    let tls = external
-        .tls_secret
-        .as_ref()
-        .map(|name| ("tls", path::TLS, "secret", json!({"secretName": name})));
-    for (name, path, kind, source) in
-        [("data", path::VOLUME, "emptyDir", json!({}))].into_iter().chain(tls)
-    {
-        objects::append(&mut spec["volumes"], [json!({"name": name, kind: source})]);
-        objects::append(
-            &mut spec["containers"][0]["volumeMounts"],
-            [json!({"name": name, "mountPath": path})],
-        );
-    }
 }

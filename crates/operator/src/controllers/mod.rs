@@ -16,6 +16,7 @@ use futures::future::{LocalBoxFuture, join_all};
 use futures::stream::FuturesUnordered;
 use holdfast_api::database::Kind;
 use holdfast_api::{Backup, BackupSchedule, Repository, Restore, SnapshotController};
+use holdfast_compat::OlderKind;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::api::ApiResource;
 use parking_lot::Mutex;
@@ -23,7 +24,8 @@ use tokio::sync::Notify;
 
 use crate::cluster::resource;
 use crate::{
-    Context, backup, database, objects, repository, restore, schedule, snapshot_controller, teams,
+    Context, Settings, backup, database, objects, older, repository, restore, schedule,
+    snapshot_controller, teams,
 };
 use interests::Interests;
 pub use interests::{ANY, Topic};
@@ -47,10 +49,11 @@ pub enum Subject {
     Schedule,
     Restore,
     SnapshotController,
+    Older(OlderKind),
 }
 
 impl Subject {
-    pub const ALL: [Subject; 8] = [
+    const NATIVE: [Subject; 8] = [
         Subject::Database(Kind::Postgres),
         Subject::Database(Kind::MySQL),
         Subject::Database(Kind::Etcd),
@@ -61,6 +64,22 @@ impl Subject {
         Subject::SnapshotController,
     ];
 
+    pub fn all() -> impl Iterator<Item = Subject> {
+        Subject::NATIVE.into_iter().chain(OlderKind::ALL.map(Subject::Older))
+    }
+
+    /// Those that this install looks after.
+    pub fn served(settings: &Settings) -> impl Iterator<Item = Subject> {
+        Subject::NATIVE.into_iter().chain(settings.older.kinds().map(Subject::Older))
+    }
+
+    fn is_namespaced(self) -> bool {
+        !matches!(
+            self,
+            Subject::SnapshotController | Subject::Older(OlderKind::CSISnapshotController)
+        )
+    }
+
     pub fn resource(self) -> ApiResource {
         match self {
             Subject::Database(kind) => kind.resource(),
@@ -69,6 +88,7 @@ impl Subject {
             Subject::Schedule => resource::<BackupSchedule>(),
             Subject::Restore => resource::<Restore>(),
             Subject::SnapshotController => resource::<SnapshotController>(),
+            Subject::Older(kind) => kind.resource(),
         }
     }
 
@@ -92,6 +112,7 @@ impl Subject {
             Subject::SnapshotController => {
                 Box::pin(snapshot_controller::reconcile(context, namespace, name))
             }
+            Subject::Older(kind) => Box::pin(older::reconcile(context, kind, namespace, name)),
         }
     }
 }
@@ -103,7 +124,7 @@ pub struct Controllers {
 
 impl Controllers {
     pub fn new() -> Self {
-        let queues = Subject::ALL.map(|subject| (subject, Default::default())).into();
+        let queues = Subject::all().map(|subject| (subject, Default::default())).collect();
         Controllers { queues, interests: Mutex::default() }
     }
 
@@ -127,8 +148,8 @@ impl Controllers {
         added.notify_one();
     }
 
-    fn wake_all(&self) {
-        for (queue, added) in self.queues.values() {
+    fn wake_all(&self, subjects: impl Iterator<Item = Subject>) {
+        for (queue, added) in subjects.map(|subject| &self.queues[&subject]) {
             queue.lock().hasten(Instant::now() + DEBOUNCE);
             added.notify_one();
         }
@@ -139,7 +160,8 @@ pub async fn run(context: &Context) {
     tokio::join!(
         watches::run(context),
         teams::run(context),
-        join_all(Subject::ALL.map(|subject| work(context, subject)))
+        older::definitions::install(context),
+        join_all(Subject::served(&context.settings).map(|subject| work(context, subject)))
     );
 }
 

@@ -6,6 +6,7 @@ use futures::StreamExt;
 use futures::future::join_all;
 use holdfast_api::database::Kind;
 use holdfast_api::names::label;
+use holdfast_compat::OlderKind;
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{
     ConfigMap, PersistentVolumeClaim, Pod, Secret, Service, ServiceAccount,
@@ -44,9 +45,8 @@ pub async fn run(context: &Context) {
     ];
     let mut watches = Vec::new();
     for scope in context.scopes() {
-        let served =
-            |subject: &Subject| *subject != Subject::SnapshotController || scope.name.is_empty();
-        let main = Subject::ALL.into_iter().filter(served).map(Subject::resource);
+        let served = |subject: &Subject| subject.is_namespaced() || scope.name.is_empty();
+        let main = Subject::served(&context.settings).filter(served).map(Subject::resource);
         // Users' own Secrets carry no label to select them by.
         watches.extend(main.chain([resource::<Secret>()]).map(|kind| (scope, kind, every.clone())));
         watches.extend(owned.clone().map(|kind| (scope, kind, ours.clone())));
@@ -75,7 +75,7 @@ async fn watch(context: &Context, scope: Namespace<'_>, kind: ApiResource, confi
             // A new list does not name what was deleted since the watch broke.
             Ok(Event::InitDone) => {
                 if std::mem::replace(&mut has_listed, true) {
-                    context.controllers.wake_all();
+                    context.controllers.wake_all(Subject::all());
                 }
                 continue;
             }
@@ -96,8 +96,13 @@ async fn watch(context: &Context, scope: Namespace<'_>, kind: ApiResource, confi
         };
         last_error = None;
         let namespace = object.namespace().unwrap_or_default();
+        // These two hold for every namespace.
+        if namespace == context.namespace && ["Repository", "PostgresTeam"].contains(&&*kind.kind) {
+            let databases = OlderKind::ALL.into_iter().filter(|kind| kind.is_database());
+            context.controllers.wake_all(databases.map(Subject::Older));
+        }
         for (subject, name) in concerned(context, &kind.kind, &namespace, &object) {
-            let within = if subject == Subject::SnapshotController { "" } else { &namespace };
+            let within = if subject.is_namespaced() { &namespace } else { "" };
             context.controllers.wake(subject, (within.into(), name), lane);
         }
     }
@@ -112,10 +117,15 @@ fn concerned(
 ) -> Vec<(Subject, String)> {
     let (name, labelled) = (object.name_any(), |label: &str| object.labels().get(label).cloned());
     let engine = Kind::ALL.into_iter().find(|one| labelled(label::KIND) == Some(one.to_string()));
-    let itself = Subject::ALL.into_iter().find(|subject| subject.kind() == kind);
+    let itself = Subject::served(&context.settings).find(|subject| subject.kind() == kind);
+    let manifest = object.owner_references().iter().find_map(|owner| {
+        let kind = context.settings.older.kinds().find(|kind| kind.name() == owner.kind)?;
+        Some((Subject::Older(kind), owner.name.clone()))
+    });
     let is_snapshot_crd = kind == "CustomResourceDefinition";
     let named = [
         itself.map(|subject| (subject, name.clone())),
+        manifest.filter(|_| object.labels().contains_key(label::MANIFEST)),
         engine.map(Subject::Database).zip(labelled(label::DATABASE)),
         Some(Subject::Repository).zip(labelled(label::REPOSITORY)),
         Some(Subject::Schedule).zip(labelled(label::SCHEDULE)),

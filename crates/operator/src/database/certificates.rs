@@ -4,7 +4,7 @@ use anyhow::{Context, Result, anyhow};
 use holdfast_api::condition::Verdict;
 use holdfast_api::database::Kind;
 use holdfast_api::fingerprint;
-use holdfast_api::names::annotation;
+use holdfast_api::names::{Names, annotation};
 use holdfast_net::{Authority, Identity, Keyring, certificate};
 use holdfast_plan::certificates::{self, AUTHORITY_RENEWAL, LIFETIME, Standing, Step};
 use jiff::Timestamp;
@@ -55,9 +55,8 @@ pub async fn ensure(
 ) -> Result<Certificates> {
     let (name, now) = (database.names().tls_secret(), Timestamp::now());
     let authority = authority(namespace, database, observed).await?;
-    let issue = || {
-        usable(&authority)?.issue_as(database.engine.certified_user(), &hosts(namespace, database))
-    };
+    let hosts = hosts(namespace, database);
+    let issue = || usable(&authority)?.issue_as(database.engine.certified_user(), &hosts);
     let live = observed.get::<Secret>(&name);
     let stored = live.and_then(|live| Keyring::read(|key| entry(live, key)).ok());
     let mut keys = stored.map_or_else(|| issue().map(Keyring::from), Ok)?;
@@ -69,6 +68,7 @@ pub async fn ensure(
         trusts_it: certificate::includes(&keys.own.authority, present),
         trusts_others: !certificate::includes(present, &keys.own.authority),
         signed_by_it: certificate::is_signed_by(&keys.own.certificate, present),
+        has_every_name: certificate::names_all(&keys.own.certificate, &hosts),
         expires_at: certificate::expiry(&keys.own.certificate).unwrap_or(now),
         changed_at: changed_at.unwrap_or(Timestamp::UNIX_EPOCH),
         has_spread: behind.is_none(),
@@ -170,13 +170,22 @@ async fn provided(
     database: &Database,
 ) -> Result<Result<Option<Identity>, String>> {
     let Some(name) = &database.server_secret else { return Ok(Ok(None)) };
-    let host = format!("{}.{}.svc", database.names().write_service(), namespace.name);
+    Ok(server_identity(namespace, &database.name, name).await?.map(Some))
+}
+
+/// The certificate in the Secret `name`, if it will do for a PostgreSQL or a MySQL.
+pub async fn server_identity(
+    namespace: Namespace<'_>,
+    database: &str,
+    name: &str,
+) -> Result<Result<Identity, String>> {
+    let host = format!("{}.{}.svc", Names(database).write_service(), namespace.name);
     let secret = namespace.get(&resource::<Secret>(), name).await?;
     let checked = secrets::identity_in(name, secret.as_ref(), None).and_then(|identity| {
         identity
             .check_serves(&host)
             .with_context(|| format!("spec.tls: mend the Secret {name}"))?;
-        Ok(Some(identity))
+        Ok(identity)
     });
     Ok(checked.map_err(|error| format!("{error:#}")))
 }
@@ -184,13 +193,17 @@ async fn provided(
 /// The names that the servers are reached by.
 fn hosts(namespace: Namespace, database: &Database) -> Vec<String> {
     let names = database.names();
-    let stems = match database.kind {
+    let mut stems = match database.kind {
         Kind::Postgres => [[names.write_service(), names.read_service()], names.poolers()].concat(),
         Kind::MySQL => vec![names.write_service(), names.read_service()],
         Kind::Etcd => {
             vec![names.client_service(), format!("*.{}", database.claim_names().peer_service())]
         }
     };
+    for alias in &database.spec.aliases {
+        stems.push(alias.name.clone());
+        stems.extend(alias.hostname.as_ref().map(|host| format!("{host}.{}", alias.name)));
+    }
     let suffixes = ["", ".{}", ".{}.svc", ".{}.svc.cluster.local"]
         .map(|suffix| suffix.replace("{}", namespace.name));
     stems

@@ -9,7 +9,7 @@ use holdfast_api::instance::{Decision, Seed};
 use holdfast_api::repository::Location;
 use holdfast_api::restore::{Address, Finding, Found, Goal, IfMissing, Query};
 use k8s_openapi::api::core::v1::Pod;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::observe::Observed;
 use super::source::{self, Question};
@@ -166,8 +166,10 @@ impl Inquiry<'_> {
             argument,
             inputs,
         };
+        let make_room =
+            |spec: &mut Value| query.file.iter().for_each(|_| errand::add_scratch(spec));
         let finding = match errand
-            .advance(self.context, self.namespace, self.observed.get::<Pod>(pod))
+            .advance_with(self.context, self.namespace, self.observed.get::<Pod>(pod), make_room)
             .await?
         {
             Outcome::Succeeded(answer) => {

@@ -17,6 +17,7 @@ use kube::ResourceExt;
 use kube::api::DynamicObject;
 use serde_json::json;
 
+use super::aliases::Aliases;
 use super::observe::Observed;
 use super::spec::Database;
 use super::{pod, quota, storage, upgrade};
@@ -259,6 +260,7 @@ pub async fn maintain(
     namespace: Namespace<'_>,
     database: &Database,
     observed: &Observed,
+    aliases: &Aliases,
     serving: bool,
 ) -> Result<()> {
     let staying = |object: &&DynamicObject| object.metadata.deletion_timestamp.is_none();
@@ -269,10 +271,12 @@ pub async fn maintain(
     for (ordinal, pod) in observed.pods.iter().filter(|(_, pod)| staying(pod)) {
         database.owner.set_owns(namespace, pod, true).await?;
         let role = if primary == Some(*ordinal) { "primary" } else { "replica" };
-        if (primary.is_some() || observed.board.standby.is_some())
-            && pod.labels().get(label::ROLE).is_none_or(|label| label != role)
-        {
-            namespace.merge(pod, json!({"metadata": {"labels": {label::ROLE: role}}})).await?;
+        let role = match primary.is_some() || observed.board.standby.is_some() {
+            true => Some(role),
+            false => pod.labels().get(label::ROLE).map(String::as_str),
+        };
+        if let Some(metadata) = aliases.relabel(database, pod, role) {
+            namespace.merge(pod, json!({"metadata": metadata})).await?;
         }
     }
     for pod in observed.outgoing.values().filter(staying).collect::<Vec<_>>() {

@@ -32,8 +32,13 @@ pub async fn ensure(
     for user in &access.holders {
         let secret = names.login_secret(&user.name);
         let live = observed.get::<Secret>(&secret);
+        let now = Timestamp::now();
+        // A Restore's own database must keep the passwords of its target, and a standby its source's.
+        let may_rotate = database.prepares.is_none() && database.standby.is_none();
+        let rotation = live.filter(|_| may_rotate).and_then(|live| next_rotation(user, live));
+        let is_due = rotation.is_some_and(|time| time <= now);
         let supplied = match &user.password.password_secret {
-            Some(source) => supplied(namespace, source)
+            Some(source) => supplied(namespace, database, &user.name, source, is_due)
                 .await?
                 .map_err(|why| {
                     trouble = Some(Verdict::no("PasswordMissing", format!("{}: {why}", user.name)))
@@ -41,11 +46,6 @@ pub async fn ensure(
                 .ok(),
             None => None,
         };
-        let now = Timestamp::now();
-        // A Restore's own database must keep the passwords of its target.
-        let rotation =
-            live.filter(|_| database.prepares.is_none()).and_then(|live| next_rotation(user, live));
-        let is_due = rotation.is_some_and(|time| time <= now);
         // Until its own password can be read, a user keeps the last one, or has one that is generated.
         let password = match supplied {
             Some(password) => password,
@@ -103,9 +103,28 @@ fn password_in(secret: &DynamicObject, key: &str) -> Result<Option<String>> {
 
 async fn supplied(
     namespace: Namespace<'_>,
-    SecretKey { name, key }: &SecretKey,
+    database: &Database,
+    user: &str,
+    SecretKey { name, key, generate: may_write }: &SecretKey,
+    is_due: bool,
 ) -> Result<Result<String, String>> {
-    Ok(match namespace.get(&resource::<Secret>(), name).await? {
+    let (owner, mut live) = (&database.owner, namespace.get(&resource::<Secret>(), name).await?);
+    if *may_write && database.prepares.is_none() {
+        let entries = json!({"username": user, key: generate()});
+        let secret = match live {
+            None => {
+                let body = json!({"stringData": entries});
+                namespace.create(&owner.kept_object(&resource::<Secret>(), name, body)).await?
+            }
+            Some(live) if is_due => namespace.merge(&live, json!({"stringData": entries})).await?,
+            Some(live) => live,
+        };
+        if owner.conflict(&secret).is_none() {
+            owner.set_owns(namespace, &secret, database.deletes_data()).await?;
+        }
+        live = Some(secret);
+    }
+    Ok(match live {
         Some(secret) => password_in(&secret, key)?
             .ok_or(format!("the Secret {name} has no text under the key {key}: add it")),
         None => Err(format!("the Secret {name} does not exist: create it")),

@@ -1,6 +1,7 @@
 //! The controller of every kind of database.
 
-mod certificates;
+mod aliases;
+pub mod certificates;
 pub mod first_data;
 mod instances;
 mod logins;
@@ -260,7 +261,14 @@ async fn converge(
     instances::renew_for_snapshot(namespace, observed, seed.as_ref()).await?;
     let config =
         work::config(context, namespace, database, observed, &accounts, seed, archive.as_ref());
-    let config = Config { certificates: certificates.revision(), ..config.await? };
+    let config = config.await?;
+    let aliases = aliases::ensure(namespace, database, observed, last.as_ref()).await;
+    let config = Config {
+        certificates: certificates.revision(),
+        aliases: aliases.own.clone(),
+        routes: aliases.routes.clone(),
+        ..config
+    };
     // One step that fails must neither hold up the others nor hide the database's state.
     let exposed = supporting::ensure_services(namespace, database, observed).await;
     let mut trouble = exposed.err().map(|error| Verdict::no("ApplyFailed", format!("{error:#}")));
@@ -283,7 +291,8 @@ async fn converge(
         }
     }
     let maintained =
-        instances::maintain(namespace, database, observed, fleet.serving().is_some()).await;
+        instances::maintain(namespace, database, observed, &aliases, fleet.serving().is_some())
+            .await;
     let growth = growth.and_then(|growth| maintained.map(|()| growth));
     let growth = growth.unwrap_or_else(|error| Some(storage::refused(format!("{error:#}"))));
     let pooling = poolers::ensure(context, namespace, database).await;
@@ -297,8 +306,9 @@ async fn converge(
     // These wait for their turn while a change is under way. One that is held back hides only a wait.
     let is_up_to_date = plan.progressing.reason == fleet::UP_TO_DATE;
     let is_unwatched = growth.is_some()
+        || aliases.verdict.is_some()
         || pooling.as_ref().is_some_and(|one| one.reason != fleet::WAITING_FOR_WINDOW);
-    let lesser = [growth, accounts.trouble, certificates.verdict, pooling, teams];
+    let lesser = [growth, accounts.trouble, certificates.verdict, aliases.verdict, pooling, teams];
     let lesser = lesser.into_iter().flatten().find(|one| {
         let waits =
             [certificates::WAITING_FOR_CLIENTS, fleet::WAITING_FOR_WINDOW, teams::UNAVAILABLE];

@@ -40,11 +40,18 @@ pub async fn resolve(
         Ok(goal) => goal,
         Err(why) => return Ok(Err(Verdict::no(REFUSED, why))),
     };
+    if choice.file.is_some() && database.etcd.is_none() {
+        return Ok(Err(Verdict::no(
+            REFUSED,
+            "only etcd is restored from a file: remove that field",
+        )));
+    }
     let Some(name) = &choice.backup else {
         let database = choice.source.as_ref().map(|source| own.resolve(source)).unwrap_or(own);
         let query = Query {
             lineage: choice.lineage.clone(),
             backup_id: choice.backup_id.clone(),
+            file: choice.file.clone(),
             ..Query::new(database, goal)
         };
         return Ok(Ok(Question { repository: choice.repository.clone(), query, found: None }));

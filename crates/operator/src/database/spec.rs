@@ -6,6 +6,7 @@ use std::time::Duration;
 use holdfast_api::access::admission::{Admission, HostRule};
 use holdfast_api::access::mysql::User;
 use holdfast_api::access::{Access, Password};
+use holdfast_api::alias::{Destination, RoleLabels};
 use holdfast_api::condition::Verdict;
 use holdfast_api::database::{DatabaseSpec, DeletionPolicy, Kind};
 use holdfast_api::etcd::{EtcdSpec, Release, Tls};
@@ -169,7 +170,7 @@ impl Database {
         });
         let mut owner = Owner::new(&kind.to_string(), object, label::DATABASE);
         owner.heir = prepares.as_ref().and(object.owner_references().first().cloned());
-        Ok(Database {
+        let database = Database {
             kind,
             engine,
             name: object.name_any(),
@@ -211,7 +212,22 @@ impl Database {
             standby,
             clone,
             upgrade: None,
-        })
+        };
+        database.check_aliases().map(|()| database)
+    }
+
+    fn check_aliases(&self) -> Result<(), String> {
+        let (mut offered, mut own) = (vec![Destination::Instances], self.service_names());
+        if self.etcd.is_none() {
+            offered.extend([Destination::Primary, Destination::Replicas]);
+        }
+        let poolers = self.names().poolers().into_iter().zip(&self.poolers);
+        for ((name, pooler), to) in poolers.zip([Destination::Pooler, Destination::ReadPooler]) {
+            offered.extend(pooler.as_ref().map(|_| to));
+            own.extend(pooler.as_ref().map(|_| name));
+        }
+        self.spec.aliases.iter().try_for_each(|alias| alias.check(&offered, &own))?;
+        self.spec.role_labels.iter().try_for_each(RoleLabels::check)
     }
 
     /// Goes on with the last image if the data cannot follow the spec's version, and says why.

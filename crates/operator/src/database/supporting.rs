@@ -71,10 +71,12 @@ fn services(database: &Database) -> Vec<DynamicObject> {
         labels.insert(name.into(), value.into());
         labels
     };
+    let mut write_ports = ports.clone();
+    objects::append(&mut write_ports, super::aliases::ports_in_dns(database));
     let specs = match database.etcd {
         // The primary's agent owns the write Service's selector, and no probe may delay or undo it.
         None => [
-            json!({"ports": ports, "publishNotReadyAddresses": true}),
+            json!({"ports": write_ports, "publishNotReadyAddresses": true}),
             json!({"ports": ports, "selector": with(label::ROLE, "replica")}),
         ],
         Some(_) => [
@@ -137,7 +139,11 @@ fn rights(database: &Database, config: &Config) -> [DynamicObject; 2] {
         rule("configmaps", vec![names.record()], &["get", "list", "watch", "patch"]),
         rule(
             "services",
-            Vec::from_iter(has_logins.then(|| names.write_service())),
+            has_logins
+                .then(|| names.write_service())
+                .into_iter()
+                .chain(config.routes.clone())
+                .collect(),
             &["get", "list", "watch", "patch"],
         ),
         rule("secrets", secrets.into_iter().collect(), &["get"]),

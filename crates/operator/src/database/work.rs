@@ -16,7 +16,7 @@ use crate::Context;
 use crate::cluster::Namespace;
 use crate::repository::{self, Known};
 
-/// `archive` is the Repository that the spec names, if it exists. The caller adds `certificates`.
+/// `archive` is the Repository that the spec names, if it exists. The caller adds `certificates` and the aliases.
 pub async fn config(
     context: &Context,
     namespace: Namespace<'_>,
@@ -53,6 +53,8 @@ pub async fn config(
         accounts: accounts.revision.clone(),
         proven_parameters: Default::default(),
         certificates: String::new(),
+        aliases: Vec::new(),
+        routes: Vec::new(),
         seed: None,
         shared_seed: None,
         standby: None,

@@ -5,6 +5,7 @@ mod rights;
 
 use anyhow::Result;
 use holdfast_api::names::port;
+use holdfast_compat::Family;
 use kube::api::DynamicObject;
 use serde_json::{Value, json};
 
@@ -18,6 +19,8 @@ use crate::snapshot_controller::workload;
 pub const NAME: &str = "holdfast";
 /// That of its Role in each namespace that it is confined to.
 const CONFINED_ROLE: &str = "holdfast-operator";
+/// And in the snapshot controller's, where that is another.
+const SNAPSHOT_ROLE: &str = "holdfast-snapshot-lease";
 
 /// What differs between installs.
 pub struct Install<'a> {
@@ -38,8 +41,14 @@ pub fn fixed_parts() -> Result<Value> {
             "lease": [rights::lease()],
             "snapshotController": rights::snapshot_controller(),
             "snapshotControllerLease": [workload::lease_rule()],
+            "older": by_family(|family| rights::older(family).into()),
+            "olderCRDs": by_family(rights::older_crds),
         },
     }))
+}
+
+fn by_family(rules: fn(Family) -> Value) -> Value {
+    Family::ALL.into_iter().map(|family| (family.to_string(), rules(family))).collect()
 }
 
 pub fn crds() -> Result<Vec<DynamicObject>> {
@@ -62,13 +71,27 @@ pub fn operator(install: &Install) -> Result<Vec<DynamicObject>> {
             object(RBAC, &format!("{kind}Binding"), name, within, binding),
         ]
     };
+    settings.check()?;
+    let older = &settings.older;
+    let served = Vec::from_iter(
+        rights::namespaced().into_iter().chain(older.families().flat_map(rights::older)),
+    );
     let (mut everywhere, mut at_home) =
-        ([rights::namespaced(), rights::cluster_wide()].concat(), vec![rights::lease()]);
+        ([served.clone(), rights::cluster_wide()].concat(), vec![rights::lease()]);
     // They are part of the same roles, so that an install without them takes them away again.
+    let elsewhere =
+        settings.snapshot_controller_namespace.as_deref().filter(|other| *other != namespace);
     if settings.manage_snapshot_controller {
         everywhere.extend(rights::snapshot_controller());
-        at_home.push(workload::lease_rule());
+        at_home.extend(elsewhere.is_none().then(workload::lease_rule));
     }
+    everywhere.extend(older.families().filter(|_| !older.skip_older_crds).map(rights::older_crds));
+    everywhere.extend(
+        older
+            .serve
+            .contains(&Family::OpenShift)
+            .then(|| rights::cluster_operator(older.cluster_operator())),
+    );
     at_home.extend(settings.teams.teams_secret.as_deref().map(rights::secret));
     let mut objects = vec![
         object("v1", "Namespace", namespace, None, json!({})),
@@ -77,8 +100,11 @@ pub fn operator(install: &Install) -> Result<Vec<DynamicObject>> {
     if !settings.is_confined() {
         objects.extend(grant("ClusterRole", NAME, None, everywhere));
     }
-    for served in &settings.namespaces {
-        objects.extend(grant("Role", CONFINED_ROLE, Some(served), rights::namespaced()));
+    for within in &settings.namespaces {
+        objects.extend(grant("Role", CONFINED_ROLE, Some(within), served.clone()));
+    }
+    if elsewhere.is_some() {
+        objects.extend(grant("Role", SNAPSHOT_ROLE, elsewhere, vec![workload::lease_rule()]));
     }
     objects.extend(grant("Role", NAME, Some(namespace), at_home));
     objects.extend(policies::all());

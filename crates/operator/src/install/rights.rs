@@ -1,9 +1,11 @@
 //! What the operator may do.
 
 use holdfast_api::{GROUP, csi};
+use holdfast_compat::{Family, OlderKind};
 use serde_json::{Value, json};
 
 use super::rule;
+use crate::older;
 use crate::snapshot_controller::{crds, workload};
 
 /// In each namespace that it serves.
@@ -57,6 +59,7 @@ pub fn namespaced() -> Vec<Value> {
             MANAGE,
         ),
         rule(csi::GROUP, &["volumesnapshots"], &["get", "list", "create", "patch", "delete"]),
+        rule("discovery.k8s.io", &["endpointslices"], &["get", "create", "patch", "delete"]),
         rule("", &["events"], &["create"]),
         rule("apps", &["deployments"], MANAGE),
         rule("policy", &["poddisruptionbudgets"], MANAGE),
@@ -84,13 +87,54 @@ pub fn secret(name: &str) -> Value {
     json!({"apiGroups": [""], "resources": ["secrets"], "resourceNames": [name], "verbs": ["get"]})
 }
 
+fn named(group: &str, resources: &[&str], verbs: &[&str], names: Value) -> Value {
+    let mut rule = rule(group, resources, verbs);
+    rule["resourceNames"] = names;
+    rule
+}
+
+/// Wherever it serves a family's manifests.
+pub fn older(family: Family) -> Vec<Value> {
+    let plurals = Vec::from_iter(family.kinds().map(|kind| kind.resource().plural));
+    let statuses = Vec::from_iter(plurals.iter().map(|plural| format!("{plural}/status")));
+    let [plurals, statuses] =
+        [&plurals, &statuses].map(|all| Vec::from_iter(all.iter().map(String::as_str)));
+    let natives: &[&str] = match family {
+        Family::Etcd => &["etcds", "backupschedules", "repositories", "restores"],
+        Family::Zalando => &["postgreses", "backupschedules", "repositories"],
+        Family::Grtl => &["mysqls", "backupschedules", "repositories", "backups"],
+        Family::OpenShift => &["snapshotcontrollers"],
+    };
+    let mut rules = vec![
+        // Where their CRD has no subresource for it, the status is written as part of the whole.
+        rule(family.group(), &plurals, &["get", "list", "watch", "patch"]),
+        rule(family.group(), &statuses, &["patch"]),
+        rule(GROUP, natives, &["create", "patch", "delete"]),
+    ];
+    rules.extend(
+        (family == Family::Grtl)
+            .then(|| rule(family.group(), &["mysqlbackupinstances"], &["create"])),
+    );
+    rules
+}
+
+pub fn older_crds(family: Family) -> Value {
+    let names = Vec::from_iter(family.kinds().map(OlderKind::crd_name));
+    named(
+        "apiextensions.k8s.io",
+        &["customresourcedefinitions"],
+        &["get", "create", "patch"],
+        json!(names),
+    )
+}
+
+pub fn cluster_operator(name: &str) -> Value {
+    let resources = ["clusteroperators", "clusteroperators/status"];
+    named(&older::cluster_operators().group, &resources, &["get", "create", "patch"], json!([name]))
+}
+
 /// The operator can grant only what it holds itself.
 pub fn snapshot_controller() -> Vec<Value> {
-    let named = |group: &str, resources: &[&str], verbs: &[&str], names: Value| {
-        let mut rule = rule(group, resources, verbs);
-        rule["resourceNames"] = names;
-        rule
-    };
     let (rbac, roles) = ("rbac.authorization.k8s.io", ["clusterroles", "clusterrolebindings"]);
     let install = ["get", "list", "watch", "create", "patch"];
     let mut rules = vec![

@@ -83,7 +83,7 @@ impl<'a> StandIn<'a> {
     ) -> Result<DynamicObject, String> {
         let (name, mut spec) = (&restore.spec.target.name, target.object.data["spec"].clone());
         let mut choice: Choice = restore.spec.choice.clone();
-        if choice.backup.is_none() {
+        if choice.backup.is_none() && choice.file.is_none() {
             let own = spec["backup"]["repository"].as_str().map(str::to_owned);
             // In its own repository, it is clear which history is this database's.
             if choice.source.is_none() && (choice.repository.is_none() || choice.repository == own)

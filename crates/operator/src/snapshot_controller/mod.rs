@@ -144,7 +144,11 @@ impl Manager<'_> {
 
     fn home(&self, resource: &ApiResource) -> Namespace<'_> {
         let is_global = resource.kind.starts_with("Cluster");
-        self.context.cluster.namespace(if is_global { "" } else { &self.context.namespace })
+        self.context.cluster.namespace(if is_global {
+            ""
+        } else {
+            self.context.snapshot_namespace()
+        })
     }
 
     async fn deploy(&self) -> Result<()> {
@@ -152,7 +156,7 @@ impl Manager<'_> {
         let nodes = cluster.list(&resource::<Node>(), &ListParams::default().limit(2)).await?;
         let all = workload::build(
             &self.owner,
-            &self.context.namespace,
+            self.context.snapshot_namespace(),
             &self.spec,
             plan::replicas(nodes.len()),
         );

@@ -29,7 +29,9 @@ pub struct Foreign {
 
 pub async fn find(context: &Context, crds: &[Option<DynamicObject>]) -> Result<Option<Foreign>> {
     let cluster = context.cluster.namespace("");
-    let is_here = |object: &DynamicObject| object.namespace().as_ref() == Some(&context.namespace);
+    let is_here = |object: &DynamicObject| {
+        object.namespace().as_deref() == Some(context.snapshot_namespace())
+    };
     let name = |object: &DynamicObject| {
         format!("{}/{}", object.namespace().unwrap_or_default(), object.name_any())
     };

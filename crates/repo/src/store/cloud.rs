@@ -10,12 +10,14 @@ use anyhow::{Context, Result, ensure};
 use holdfast_api::cloud::{Azure, Cloud, Gcs, Oss, S3};
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Aws};
 use object_store::azure::{AzureConfigKey, MicrosoftAzureBuilder};
-use object_store::gcp::GoogleCloudStorageBuilder;
+use object_store::gcp::{GcpCredential, GoogleCloudStorageBuilder};
 use object_store::prefix::PrefixStore;
-use object_store::{Certificate, ClientOptions, ObjectStore, RetryConfig};
+use object_store::{
+    Certificate, ClientOptions, ObjectStore, RetryConfig, StaticCredentialProvider,
+};
 use url::Url;
 
-use super::{Keys, Objects, Patience, Store, workload};
+use super::{Keys, Objects, Patience, Store, older_keys, workload};
 
 /// `authority` is the PEM of a private one to trust.
 pub fn open(
@@ -45,7 +47,7 @@ pub fn open(
     }
     let access = cloud.access();
     let client = Client {
-        keys,
+        keys: &older_keys::complete(keys)?,
         authority,
         workload: access.credentials.workload_identity,
         endpoint: access.endpoint.as_deref().map(endpoint).transpose()?,
@@ -65,7 +67,7 @@ pub fn open(
     let prefix = access.prefix.as_deref().unwrap_or_default().trim_matches('/');
     let prefix = object_store::path::Path::parse(prefix)
         .context("the prefix must be a plain path, such as team/backups")?;
-    Ok(Arc::new(Objects(Box::new(PrefixStore::new(store, prefix)))))
+    Ok(Arc::new(Objects(Arc::new(PrefixStore::new(store, prefix)))))
 }
 
 struct Client<'a> {
@@ -79,7 +81,11 @@ struct Client<'a> {
 
 impl Client<'_> {
     fn s3(&self, s3: &S3) -> Result<Box<dyn ObjectStore>> {
-        let region = s3.region.as_deref().unwrap_or("us-east-1");
+        let region = s3
+            .region
+            .as_deref()
+            .or(self.keys.optional_line(older_keys::REGION)?)
+            .unwrap_or("us-east-1");
         let mut builder = self.s3_api(&s3.bucket, region, self.endpoint.clone(), s3.path_style)?;
         const POD_IDENTITY: &str = "AWS_CONTAINER_CREDENTIALS_FULL_URI";
         let needed = match self.workload {
@@ -166,6 +172,10 @@ impl Client<'_> {
                     .build()?,
             ));
         }
+        if let Some(token) = self.keys.optional_line(older_keys::GOOGLE_TOKEN)? {
+            let token = StaticCredentialProvider::new(GcpCredential { bearer: token.into() });
+            return Ok(Box::new(builder.with_credentials(Arc::new(token)).build()?));
+        }
         // The parser's own error could quote the key.
         let store =
             builder.with_service_account_key(self.keys.text("credentials.json")?).build().ok();
@@ -187,9 +197,15 @@ impl Client<'_> {
             ),
             false => ("access_key", &[(AzureConfigKey::AccessKey, "AZURE_STORAGE_KEY")]),
         };
-        let public = || format!("https://{}.blob.core.windows.net", azure.account);
+        let account =
+            azure.account.as_deref().map_or_else(|| self.keys.line("AZURE_STORAGE_ACCOUNT"), Ok)?;
+        let plain = |letter: char| letter.is_ascii_alphanumeric() || "._-".contains(letter);
+        ensure!(account.chars().all(plain), "the storage account must be its name alone");
+        let cloud = self.keys.optional_line(older_keys::AZURE_CLOUD)?;
+        let domain = older_keys::azure_domain(cloud.unwrap_or("AzurePublicCloud"))?;
+        let public = || format!("https://{account}.blob.{domain}");
         let mut builder = MicrosoftAzureBuilder::new()
-            .with_account(&azure.account)
+            .with_account(account)
             .with_container_name(&azure.container)
             .with_endpoint(self.endpoint.clone().unwrap_or_else(public))
             .with_credential_type(kind)

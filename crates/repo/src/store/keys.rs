@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 
+#[derive(Clone)]
 pub struct Keys {
     pub source: KeySource,
     pub values: BTreeMap<String, Vec<u8>>,
 }
 
 /// Where they came from, which is where a missing one has to be added.
+#[derive(Clone)]
 pub enum KeySource {
     Secret(String),
     /// The variables that a cloud's webhook gives a pod.
@@ -38,6 +40,10 @@ impl Keys {
         let text =
             str::from_utf8(value).ok().with_context(|| format!("{name} is not UTF-8 text"))?;
         Ok(text.trim_start_matches('\u{feff}'))
+    }
+
+    pub(super) fn optional_line(&self, name: &str) -> Result<Option<&str>> {
+        self.has(name).then(|| self.line(name)).transpose()
     }
 
     /// A Secret made from a file ends in a newline, which is no part of the key.

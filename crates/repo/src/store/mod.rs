@@ -2,9 +2,12 @@
 
 mod cloud;
 mod keys;
+mod older_keys;
 pub mod volume;
 mod workload;
 
+use std::fs::File;
+use std::io::{Read, Write};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -13,11 +16,17 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures::TryStreamExt;
 use futures::stream::BoxStream;
+use object_store::buffered::BufWriter;
 use object_store::local::LocalFileSystem;
-use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
+use object_store::{GetResult, ObjectMeta, ObjectStore, ObjectStoreExt};
+use tokio::io::AsyncWriteExt;
 
 pub use cloud::open;
 pub use keys::{KeySource, Keys};
+
+const NO_FILES: &str = "only a bucket holds files beside Holdfast's own: name such a Repository";
+/// Of an upload. The stores take at most 10,000 parts.
+const PART_BYTES: u64 = 16 << 20;
 
 /// Is given one name after another.
 pub type Visitor<'a> = &'a mut (dyn FnMut(&str) + Send);
@@ -51,6 +60,14 @@ pub trait Store: Send + Sync {
     }
     /// The names of the folders in a folder.
     async fn folders(&self, folder: &str) -> Result<Vec<String>>;
+    /// As `put`, for the rest of a file that may not fit in memory.
+    async fn upload(&self, _path: &str, _file: &mut File) -> Result<()> {
+        bail!(NO_FILES)
+    }
+    /// As `get`. Returns whether there is such an object.
+    async fn download(&self, _path: &str, _file: &mut File) -> Result<bool> {
+        bail!(NO_FILES)
+    }
 }
 
 pub(crate) struct ReadOnly(pub Arc<dyn Store>);
@@ -80,23 +97,72 @@ impl Store for ReadOnly {
     async fn folders(&self, folder: &str) -> Result<Vec<String>> {
         self.0.folders(folder).await
     }
+
+    async fn download(&self, path: &str, file: &mut File) -> Result<bool> {
+        self.0.download(path, file).await
+    }
 }
 
 pub(crate) fn in_memory() -> Arc<dyn Store> {
-    Arc::new(Objects(Box::new(object_store::memory::InMemory::new())))
+    Arc::new(Objects(Arc::new(object_store::memory::InMemory::new())))
 }
 
 /// A folder of this machine.
 pub fn folder(root: &Path) -> Result<Arc<dyn Store>> {
     let files =
         LocalFileSystem::new_with_prefix(root)?.with_fsync(true).with_automatic_cleanup(true);
-    Ok(Arc::new(Objects(Box::new(files))))
+    Ok(Arc::new(Objects(Arc::new(files))))
 }
 
-struct Objects(Box<dyn ObjectStore>);
+struct Objects(Arc<dyn ObjectStore>);
+
+impl Objects {
+    async fn find(&self, path: &str) -> Result<Option<GetResult>> {
+        match self.0.get(&object_store::path::Path::parse(path)?).await {
+            Err(object_store::Error::NotFound { source, .. })
+                if !["NoSuchBucket", "ContainerNotFound"]
+                    .iter()
+                    .any(|code| source.to_string().contains(code)) =>
+            {
+                Ok(None)
+            }
+            other => other.map(Some).map_err(flatten),
+        }
+    }
+}
 
 #[async_trait]
 impl Store for Objects {
+    async fn upload(&self, path: &str, file: &mut File) -> Result<()> {
+        let path = object_store::path::Path::parse(path)?;
+        let mut writer = BufWriter::with_capacity(self.0.clone(), path, PART_BYTES as usize)
+            .with_max_concurrency(2);
+        let send = async {
+            loop {
+                let mut part = Vec::new();
+                match file.take(PART_BYTES).read_to_end(&mut part)? {
+                    0 => return anyhow::Ok(()),
+                    _ => writer.put(part.into()).await.map_err(flatten)?,
+                }
+            }
+        };
+        if let Err(error) = send.await {
+            // A store charges for the parts that it keeps, but the first error is the one to tell.
+            let _ = writer.abort().await;
+            return Err(error);
+        }
+        writer.shutdown().await.map_err(|error| anyhow::anyhow!(shorten(&error.to_string())))
+    }
+
+    async fn download(&self, path: &str, file: &mut File) -> Result<bool> {
+        let Some(found) = self.find(path).await? else { return Ok(false) };
+        let mut content = found.into_stream();
+        while let Some(piece) = content.try_next().await.map_err(flatten)? {
+            file.write_all(&piece)?;
+        }
+        Ok(true)
+    }
+
     async fn put(&self, path: &str, content: Bytes) -> Result<()> {
         self.0
             .put(&object_store::path::Path::parse(path)?, content.into())
@@ -106,16 +172,7 @@ impl Store for Objects {
     }
 
     async fn get(&self, path: &str, limit: u64) -> Result<Option<Bytes>> {
-        let found = match self.0.get(&object_store::path::Path::parse(path)?).await {
-            Err(object_store::Error::NotFound { source, .. })
-                if !["NoSuchBucket", "ContainerNotFound"]
-                    .iter()
-                    .any(|code| source.to_string().contains(code)) =>
-            {
-                return Ok(None);
-            }
-            other => other.map_err(flatten)?,
-        };
+        let Some(found) = self.find(path).await? else { return Ok(None) };
         check_size(found.meta.size, limit)?;
         Ok(Some(found.bytes().await.map_err(flatten)?))
     }

@@ -9,7 +9,7 @@ use serde_json::json;
 use xtask::lab::Node;
 
 use crate::median;
-use crate::patroni::Patroni;
+use holdfast_tests::patroni::Patroni;
 
 /// kube-proxy applies one change a second, so a fault must not inherit the wait of the last one.
 const QUIET: Duration = Duration::from_secs(2);
@@ -75,7 +75,8 @@ pub async fn run(runs: usize, only: Option<Peer>) {
     let outcome = |met: bool| if met { "met" } else { "missed" };
     if only != Some(Peer::Mysql) {
         let sandbox = Sandbox::alone().await;
-        let patroni = measure("Patroni", &sandbox, &Patroni::start(&sandbox).await, runs).await;
+        let patroni =
+            measure("Patroni", &sandbox, &Patroni::start(&sandbox, 3, false).await, runs).await;
         println!("\n| Fault | Holdfast | Patroni | Share | Target |\n|---|---|---|---|---|");
         for (((fault, divisor), ours), theirs) in TARGETS.iter().zip(&postgres).zip(patroni) {
             let (share, outcome) =

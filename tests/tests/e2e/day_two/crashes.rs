@@ -88,6 +88,8 @@ mod long_tail {
         let sandbox = Sandbox::alone().await;
         sandbox.change_operator(0, None).await;
         let settings = Settings {
+            older: Default::default(),
+            snapshot_controller_namespace: None,
             max_backups: 8,
             max_drills: 4,
             manage_snapshot_controller: false,

@@ -60,6 +60,25 @@ fn the_chart_and_the_command_install_the_same() {
         ),
         (
             &[
+                "--set=manageSnapshotController=true,snapshotControllerNamespace=csi",
+                "--set-json",
+                r#"older={"serve": ["openshift", "grtl"], "selector": "a in (b,c)", "defaultRepository": "r", "clusterOperator": "co"}"#,
+            ],
+            &[
+                "--manage-snapshot-controller",
+                "--snapshot-controller-namespace=csi",
+                "--serve=grtl,openshift,grtl",
+                "--serve-selector=a in (b,c)",
+                "--default-repository=r",
+                "--cluster-operator=co",
+            ],
+        ),
+        (
+            &["--set=namespaces={a},older.serve={zalando,coreos},older.installCRDs=false"],
+            &["--namespaces=a", "--serve=zalando,coreos", "--skip-older-crds"],
+        ),
+        (
+            &[
                 "--set-json",
                 r#"teams={"url": "https://t.test", "secret": "t", "interval": 9, "tokenInfoUrl": "https://i.test/?t=", "tokenRequire": {"realm": "/a $(B)"}}"#,
             ],

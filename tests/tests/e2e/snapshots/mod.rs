@@ -33,7 +33,7 @@ async fn install(sandbox: &Sandbox) {
 }
 
 /// Leaves a cluster that has never heard of snapshots, now and when the test ends.
-fn uninstall(sandbox: &Sandbox) {
+pub fn uninstall(sandbox: &Sandbox) {
     let remove = || {
         let delete = || cmd!("kubectl", "delete", "--ignore-not-found", "--cascade=foreground");
         delete().arg("snapshotcontroller/cluster").run()?;

@@ -7,6 +7,7 @@ mod wanted;
 
 use anyhow::{Error, Result};
 use holdfast_api::access::Roster;
+pub use holdfast_api::access::postgres::MEMBERS;
 use holdfast_api::access::postgres::POOLER;
 use tokio_postgres::Client;
 use tokio_postgres::error::{Severity, SqlState};
@@ -15,9 +16,6 @@ use super::instance::Instance;
 use super::{primary, sql};
 use crate::Passwords;
 use wanted::Wanted;
-
-/// The group whose members sign in with a token. A leaver stays in it, locked.
-pub const MEMBERS: &str = "holdfast_members";
 
 /// What the server has refused, each with what it was about.
 #[derive(Default)]

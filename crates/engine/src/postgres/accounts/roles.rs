@@ -40,6 +40,8 @@ pub struct Role {
     pub attributes: BTreeSet<Attribute>,
     pub connection_limit: Option<i32>,
     pub member_of: BTreeSet<String>,
+    /// As SQL.
+    pub search_path: Option<String>,
     /// Of a role that the server has: its verifier.
     pub password: Option<String>,
     pub mark: Option<Mark>,
@@ -62,7 +64,10 @@ pub struct Grant {
 pub async fn held(session: &Client) -> Result<BTreeMap<String, Held>> {
     let flags = ATTRIBUTES.map(|(_, column, _)| column).join(", ");
     let query = format!(
-        "SELECT rolname::text, rolcanlogin, ARRAY[{flags}], nullif(rolconnlimit, -1), rolpassword, shobj_description(oid, 'pg_authid') FROM pg_authid"
+        "SELECT rolname::text, rolcanlogin, ARRAY[{flags}], nullif(rolconnlimit, -1), rolpassword, shobj_description(oid, 'pg_authid'),
+                (SELECT option_value FROM pg_db_role_setting, pg_options_to_table(setconfig)
+                 WHERE setrole = pg_authid.oid AND setdatabase = 0 AND option_name = 'search_path')
+         FROM pg_authid"
     );
     let mut held = BTreeMap::new();
     for row in session.query_typed(&query, &[]).await? {
@@ -72,6 +77,7 @@ pub async fn held(session: &Client) -> Result<BTreeMap<String, Held>> {
             attributes: flags.filter(|(_, is_set)| *is_set).map(|(known, _)| known.0).collect(),
             connection_limit: row.try_get(3)?,
             member_of: BTreeSet::new(),
+            search_path: row.try_get(6)?,
             password: row.try_get(4)?,
             mark: row
                 .try_get::<_, Option<&str>>(5)?
@@ -191,6 +197,11 @@ fn definition(name: &str, wanted: &Role, held: Option<&Role>) -> Vec<String> {
     if is_new || !options.is_empty() {
         let verb = if is_new { "CREATE" } else { "ALTER" };
         statements.push(format!("{verb} ROLE {name} {}", options.join(" ")));
+    }
+    // The server quotes a name only where it must.
+    let unquoted = |role: &Role| role.search_path.as_ref().map(|path| path.replace('"', ""));
+    if let Some(path) = wanted.search_path.as_ref().filter(|_| unquoted(wanted) != unquoted(held)) {
+        statements.push(format!("ALTER ROLE {name} SET search_path = {path}"));
     }
     if let Some(mark) = wanted.mark.as_ref().filter(|_| wanted.mark != held.mark) {
         let text = serde_json::to_string(mark).unwrap_or_default();

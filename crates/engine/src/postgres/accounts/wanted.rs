@@ -3,8 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use holdfast_api::access::postgres::{
-    self as spec, AccessSpec, Attribute, Extension, POOLER, Team, TeamAccess, group_names,
+    self as spec, AccessSpec, Attribute, Extension, POOLER, SUPERUSER, Team, TeamAccess,
+    group_names,
 };
+use postgres_protocol::escape::escape_identifier;
 
 use super::MEMBERS;
 use super::roles::{Held, Mark, Role};
@@ -100,6 +102,7 @@ impl Wanted {
             };
             wanted.roles.insert(POOLER.into(), role);
         }
+        wanted.add_superuser(passwords, held);
         let mut stems = Stems { used: BTreeSet::new(), held };
         spec.databases.iter().for_each(|database| wanted.add_database(database, &mut stems));
         for groups in wanted.databases.iter_mut().flat_map(|database| &mut database.groups) {
@@ -138,10 +141,25 @@ impl Wanted {
             login: user.login,
             attributes: user.attributes.iter().copied().collect(),
             connection_limit: user.connection_limit.map(i32::from),
+            search_path: user
+                .search_path
+                .iter()
+                .map(|name| escape_identifier(name))
+                .reduce(|all, one| all + ", " + &one),
             password: passwords.get(&user.name).cloned(),
             mark: Some(Mark::User),
         };
         self.roles.insert(user.name.clone(), role);
+    }
+
+    /// Only its password is Holdfast's, and only once a spec has given it one.
+    fn add_superuser(&mut self, passwords: &Passwords, held: &BTreeMap<String, Held>) {
+        let password = passwords.get(SUPERUSER).cloned();
+        let is_managed = |one: &&Held| password.is_some() || one.role.mark == Some(Mark::User);
+        if let Some(Held { role, .. }) = held.get(SUPERUSER).filter(is_managed) {
+            let role = Role { password, mark: Some(Mark::User), ..role.clone() };
+            self.roles.insert(SUPERUSER.into(), role);
+        }
     }
 
     fn add_database(&mut self, given: &spec::Database, stems: &mut Stems) {

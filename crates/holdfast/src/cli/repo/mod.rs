@@ -184,11 +184,9 @@ async fn extract(
         .and_then(|choice| Ok((choice.goal(|text| engine.parse_position(text))?, choice)));
     let query = match asked {
         Ok((goal, choice)) => Query {
-            snapshot: None,
-            database: database.clone(),
             lineage: choice.lineage,
             backup_id: choice.backup_id,
-            goal,
+            ..Query::new(database.clone(), goal)
         },
         Err(why) => {
             let lineages = repository.lineages(database).await?;

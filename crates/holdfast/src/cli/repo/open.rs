@@ -84,7 +84,11 @@ impl Place {
             "azure" => {
                 let (container, prefix) = split_name(prefix)?;
                 open(
-                    Cloud::Azure(&Azure { account: bucket, container, access: access(prefix) }),
+                    Cloud::Azure(&Azure {
+                        account: Some(bucket),
+                        container,
+                        access: access(prefix),
+                    }),
                     &keys,
                 )
             }

@@ -1,0 +1,79 @@
+//! The manifests in a file, as people really have them.
+
+use serde_json::Value;
+
+pub const LARGEST_FILE: usize = 64 << 20;
+
+pub struct Document {
+    pub manifest: Value,
+    /// As it was written, where it stood by itself in YAML.
+    pub text: Option<String>,
+}
+
+/// Reads YAML as kubectl does, with `on` for true and `0644` for 420.
+pub(crate) fn parse(text: &str) -> Result<Value, String> {
+    let mut options = serde_saphyr::Options::default();
+    // A snippet could show a Secret.
+    (options.with_snippet, options.legacy_octal_numbers) = (false, true);
+    if let Some(budget) = &mut options.budget {
+        (budget.max_nodes, budget.max_events) = (5_000_000, 10_000_000);
+        budget.enforce_alias_anchor_ratio = false;
+    }
+    serde_saphyr::from_str_with_options(text, options)
+        .map_err(|error| format!("it is not YAML: {error}"))
+}
+
+/// Each with the number of lines before it.
+fn split(text: &str) -> Vec<(usize, String)> {
+    let (mut all, mut current) = (Vec::new(), (0, String::new()));
+    for (number, line) in text.lines().enumerate() {
+        // Files that were joined have a byte order mark each.
+        let mut line = line.trim_start_matches('\u{feff}');
+        let marked = line.strip_prefix("---").or(line.strip_prefix("..."));
+        if let Some(rest) = marked.filter(|rest| rest.is_empty() || rest.starts_with([' ', '\t'])) {
+            all.push(std::mem::replace(&mut current, (number, String::new())));
+            line = rest.trim_start();
+        }
+        current.1.extend([if line.starts_with("%YAML") { "" } else { line }, "\n"]);
+    }
+    all.push(current);
+    all
+}
+
+pub fn read(bytes: &[u8]) -> Result<Vec<Document>, String> {
+    if bytes.len() > LARGEST_FILE {
+        return Err(format!("it has more than {} MiB: split it", LARGEST_FILE >> 20));
+    }
+    let (text, _, is_damaged) = encoding_rs::UTF_8.decode(bytes);
+    if is_damaged {
+        return Err("it is not text: save it as UTF-8".into());
+    }
+    let mut documents = Vec::new();
+    for (before, text) in split(&text) {
+        let place = |why: String| format!("in the document at line {}, {why}", before + 1);
+        // YAML has no place for the tabs of JSON, or for one object after another.
+        match serde_json::Deserializer::from_str(&text).into_iter().collect() {
+            Ok(objects) => unpack(Value::Array(objects), None, &mut documents).map_err(place)?,
+            Err(_) => {
+                // Once more with the lines before it, for the number of the one at fault.
+                let manifest = parse(&text).or_else(|_| parse(&("\n".repeat(before) + &text)))?;
+                unpack(manifest, Some(text), &mut documents).map_err(place)?;
+            }
+        }
+    }
+    Ok(documents)
+}
+
+fn unpack(mut value: Value, text: Option<String>, into: &mut Vec<Document>) -> Result<(), String> {
+    let is_list = value["kind"].as_str().is_some_and(|kind| kind.ends_with("List"));
+    match value {
+        Value::Null => Ok(()),
+        Value::Array(items) => items.into_iter().try_for_each(|item| unpack(item, None, into)),
+        _ if is_list && value.get("items").is_some() => unpack(value["items"].take(), None, into),
+        _ if value["kind"].is_string() && value["apiVersion"].is_string() => {
+            into.push(Document { manifest: value, text });
+            Ok(())
+        }
+        _ => Err("something has no apiVersion or no kind: give only manifests".into()),
+    }
+}
