@@ -25,17 +25,8 @@ impl<P: Protocol> Archiver<'_, P> {
         let mut last_empty: Option<Chunk> = None;
         while self.agent.read(revision) == session.revision {
             let (round, leaving) = (Instant::now(), self.agent.read(|world| world.leaving));
-            if let Some((end, time)) = P::acknowledged(self.agent).await
-                && let Some(chunk) = self.ship_up_to(&session, end, time, &mut last_empty).await?
-                && let Some(outdated) =
-                    std::mem::replace(&mut last_empty, Some(chunk).filter(is_empty))
-            {
-                // Left behind it is merely useless, as it is where deleting is not allowed.
-                let _ = tokio::time::timeout(
-                    PERIOD,
-                    session.repository.delete_chunk(&session.folder, &outdated),
-                )
-                .await;
+            if let Some((end, time)) = P::acknowledged(self.agent).await {
+                self.ship_up_to(&session, end, time, &mut last_empty).await?;
             }
             if leaving {
                 self.agent.update(|world| world.progress.shipping = false);
@@ -64,21 +55,21 @@ impl<P: Protocol> Archiver<'_, P> {
         Ok(from.unwrap_or(end).min(end))
     }
 
-    /// Returns the last chunk that it stored, if there was cause for one.
+    /// `last_empty` is the empty chunk that the next one outdates.
     async fn ship_up_to(
         &self,
         session: &Session,
         end: u64,
         time: Option<Timestamp>,
         last_empty: &mut Option<Chunk>,
-    ) -> Result<Option<Chunk>> {
+    ) -> Result<()> {
         let last = self.state.lock().shipped.last().copied();
         let (mut start, known) = match last {
             Some(span) => (span.end, span.until),
             None => (self.resume_at(session, end).await?, Timestamp::UNIX_EPOCH),
         };
         if start > end || start == end && !time.is_some_and(|time| self.is_due(known, time)) {
-            return Ok(None);
+            return Ok(());
         }
         loop {
             let read = match start < end {
@@ -119,7 +110,13 @@ impl<P: Protocol> Archiver<'_, P> {
             }
             self.agent.update(|world| world.archived = Position { offset: reached, ..from });
             if reached == end {
-                return Ok(Some(chunk));
+                let empty = (chunk.start == chunk.end).then_some(chunk);
+                if let Some(outdated) = std::mem::replace(last_empty, empty) {
+                    // Left behind it is merely useless, as it is where deleting is not allowed.
+                    let deleting = session.repository.delete_chunk(&session.folder, &outdated);
+                    let _ = tokio::time::timeout(PERIOD, deleting).await;
+                }
+                return Ok(());
             }
             start = reached;
         }
@@ -136,8 +133,4 @@ impl<P: Protocol> Archiver<'_, P> {
 
 async fn promptly<T>(storing: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::time::timeout(STORE_PATIENCE, storing).await.ok().context("the store does not answer")?
-}
-
-fn is_empty(chunk: &Chunk) -> bool {
-    chunk.start == chunk.end
 }
