@@ -13,9 +13,32 @@ mod long_tail {
     use crate::older::{Older, wait_for_pods};
 
     const THEIRS: &str = "application=spilo,!holdfast.dev/kind";
+    const ENDS_IN_A_SHUTDOWN: &str = "CHECKPOINT; SELECT checkpoint_lsn = redo_lsn \
+        AND pg_last_wal_replay_lsn() - checkpoint_lsn < 200 FROM pg_control_checkpoint()";
 
     async fn run(sandbox: &Sandbox, command: &str) {
         sandbox.kubectl(&Vec::from_iter(command.split(' '))).await.unwrap();
+    }
+
+    async fn patroni_confirms(sandbox: &Sandbox, query: &str) {
+        let password = format!("PGPASSWORD={PASSWORD}");
+        let psql = [
+            "exec",
+            "patroni-0",
+            "--",
+            "env",
+            &password,
+            "psql",
+            "-XAtqc",
+            query,
+            "-hlocalhost",
+            "-Upostgres",
+        ];
+        eventually(query, async || {
+            ensure!(sandbox.kubectl(&psql).await?.trim() == "t");
+            Ok(())
+        })
+        .await;
     }
 
     /// Patroni keeps its settings in an annotation.
@@ -112,20 +135,13 @@ mod long_tail {
         wait_for_pods(&sandbox, "application=spilo", &[]).await;
         set_standby_cluster(&sandbox, json!({"host": "new-rw", "port": 5432})).await;
         run(&sandbox, "scale statefulset/patroni --replicas=1").await;
-        eventually("Patroni to follow", async || {
-            ensure!(
-                patroni
-                    .login
-                    .query("SELECT state FROM pg_stat_replication WHERE usename = 'standby'")
-                    .await?
-                    == ["streaming"]
-            );
-            Ok(())
-        })
-        .await;
+        let position = db.sql("SELECT pg_current_wal_lsn()").await.remove(0);
+        patroni_confirms(&sandbox, &format!("SELECT pg_last_wal_replay_lsn() >= '{position}'"))
+            .await;
         let started = Instant::now();
         older.patch(json!({"spec": {"numberOfInstances": 0}})).await;
         wait_for_pods(&sandbox, "holdfast.dev/database=new", &[]).await;
+        patroni_confirms(&sandbox, ENDS_IN_A_SHUTDOWN).await;
         let labels = json!({"holdfast.dev/database": null, "holdfast.dev/kind": null});
         sandbox.patch("Service", NAME, json!({"metadata": {"labels": labels, "ownerReferences": null}, "spec": {"selector": null}})).await;
         run(&sandbox, "delete endpointslices --selector kubernetes.io/service-name=patroni").await;
