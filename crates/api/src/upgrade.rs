@@ -60,6 +60,9 @@ pub struct Needs {
     /// Each with a database that has it.
     pub extensions: BTreeMap<String, String>,
     pub collations: Vec<Collation>,
+    /// Only a copy of an outside server brings one along, so it is never stored.
+    #[serde(skip)]
+    pub time_zone: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

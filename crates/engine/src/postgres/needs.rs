@@ -1,4 +1,4 @@
-//! The extensions and the collations that data needs, and whether this image has them.
+//! The extensions, the collations and the time zone that data needs, and whether this image has them.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::Ordering;
@@ -55,7 +55,8 @@ pub async fn of(connection: &str) -> Result<Needs> {
     let collations: Vec<Collation> = ask(connection, HOME, &defaults).await?;
     let mut needs = Needs { collations: collations.clone(), ..Needs::default() };
     for database in BTreeSet::from_iter(collations.into_iter().map(|one| one.database)) {
-        if let Ok(Needs { extensions, collations }) = ask(connection, &database, &within).await {
+        if let Ok(Needs { extensions, collations, .. }) = ask(connection, &database, &within).await
+        {
             needs.extensions.extend(extensions);
             needs.collations.extend(collations);
         }
@@ -112,6 +113,15 @@ async fn lacking(session: &Client, needs: &Needs, any_order: bool) -> Result<Vec
             }
             _ => {}
         }
+    }
+    if let Some(zone) = &needs.time_zone
+        && let Err(error) =
+            session.execute("SELECT set_config('TimeZone', $1, true)", &[zone]).await
+    {
+        ensure!(error.as_db_error().is_some(), error);
+        lacking.push(format!(
+            "it has the time zone {zone}, which the image lacks: give the source its present name, such as America/New_York for US/Eastern"
+        ));
     }
     Ok(lacking)
 }

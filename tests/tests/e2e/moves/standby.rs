@@ -82,9 +82,15 @@ mod long_tail {
 
     #[tokio::test]
     async fn a_source_that_will_not_do_is_named_before_anything_is_copied() {
+        const ZONES: &str = "/usr/share/zoneinfo";
         let sandbox = Sandbox::shared().await;
         let mut fields = copyable(1);
         fields["version"] = json!("18");
+        let mount = json!({"name": "zones", "mountPath": format!("{ZONES}/Old")});
+        fields["podTemplate"] = json!({"spec": {
+            "volumes": [{"name": "zones", "emptyDir": {}}],
+            "containers": [{"name": "database", "volumeMounts": [mount]}],
+        }});
         let source = sandbox.settled_database("source", fields).await;
         let clone = json!({"host": "source-rw", "port": 1, "secret": "missing"});
         let db = sandbox.start_database("db", json!({"instances": 1, "clone": clone})).await;
@@ -106,9 +112,18 @@ mod long_tail {
             source.sql_in("source-1", &statements).await.unwrap();
         };
         pretend("postgis", "'2.17'").await;
+        let keep_time_in = async |zone: &str| {
+            let statement = format!("ALTER ROLE ALL SET timezone = '{zone}'");
+            source.sql_in("source-1", &statement).await.unwrap();
+        };
+        let zones = source.agent("source-1").await.path(ZONES);
+        std::fs::copy(zones.join("Europe/Berlin"), zones.join("Old/Berlin")).unwrap();
+        keep_time_in("Old/Berlin").await;
         db.edit(json!({"version": "18"})).await;
         refused("has the extension postgis, which the image lacks").await;
         refused("in collation version 2.17").await;
+        refused("the time zone Old/Berlin, which the image lacks").await;
+        keep_time_in("Europe/Berlin").await;
         pretend("plpgsql", "pg_database_collation_actual_version(oid)").await;
         db.settled().await;
     }

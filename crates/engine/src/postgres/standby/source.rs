@@ -6,6 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use holdfast_api::quantity;
 use holdfast_api::standby::{Remote, SslMode};
+use holdfast_api::upgrade::Needs;
 use holdfast_net::INTERNAL_NAME;
 use holdfast_repo::store::Keys;
 use serde::Deserialize;
@@ -165,7 +166,9 @@ impl Link {
             bytes < capacity,
             "it holds {size}, and the volume {room}: raise spec.storage.size"
         );
-        needs::check(instance, &needs::of(&self.connection).await?).await.map(|()| settings)
+        let time_zone = settings.get("TimeZone").cloned();
+        let needs = Needs { time_zone, ..needs::of(&self.connection).await? };
+        needs::check(instance, &needs).await.map(|()| settings)
     }
 }
 
