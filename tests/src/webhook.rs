@@ -20,7 +20,7 @@ pub struct Webhook {
 }
 
 impl Webhook {
-    /// Answers after `delay`, with the JSON patch that `change` gives for an object.
+    /// Answers after `delay`, with the JSON patch that `change` gives for an object. Text refuses it.
     pub async fn start(
         sandbox: &Sandbox,
         operation: &str,
@@ -31,8 +31,11 @@ impl Webhook {
         let routes = Router::new().fallback(async move |Json(mut review): Json<Value>| {
             tokio::time::sleep(delay).await;
             let request = review["request"].take();
-            let patch = BASE64_STANDARD.encode(change(&request["object"]).to_string());
-            review["response"] = json!({"uid": request["uid"], "allowed": true, "patchType": "JSONPatch", "patch": patch});
+            review["response"] = match change(&request["object"]) {
+                Value::String(why) => json!({"allowed": false, "status": {"message": why}}),
+                patch => json!({"allowed": true, "patchType": "JSONPatch", "patch": BASE64_STANDARD.encode(patch.to_string())}),
+            };
+            review["response"]["uid"] = request["uid"].clone();
             Json(review)
         });
         let identity = Authority::generate().unwrap().issue(&[HUB.into()]).unwrap();

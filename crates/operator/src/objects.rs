@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use holdfast_api::condition::Verdict;
 use holdfast_api::database::Storage;
 use holdfast_api::names::{annotation, label};
 use holdfast_api::{csi, fingerprint};
@@ -16,6 +17,10 @@ use crate::cluster::{Namespace, parse, resource};
 
 /// The user of Holdfast's own image.
 pub const OWN_USER: i64 = 65532;
+
+pub fn apply_failed(error: &anyhow::Error) -> Verdict {
+    Verdict::no("ApplyFailed", format!("{error:#}"))
+}
 
 /// The resource on whose behalf objects are made.
 pub struct Owner {

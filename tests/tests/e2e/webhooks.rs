@@ -1,6 +1,8 @@
 //! Other people's admission webhooks, which change Holdfast's objects and hold its writes up.
 
 mod long_tail {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicBool, Ordering};
     use std::time::Duration;
 
     use holdfast_tests::Sandbox;
@@ -44,6 +46,36 @@ mod long_tail {
             sandbox.get("Service", "db-rw").await.unwrap()["metadata"]["labels"]["team"],
             "shop"
         );
+    }
+
+    #[tokio::test]
+    async fn one_that_protects_an_unwanted_pooler_holds_up_no_repair() {
+        let sandbox = Sandbox::shared().await;
+        let fields = json!({"instances": 1, "pooler": {"instances": 1}});
+        let db = sandbox.settled_database("db", fields).await;
+        let has_relented = Arc::new(AtomicBool::new(false));
+        let asked = has_relented.clone();
+        let protect = move |_: &Value| match asked.load(Ordering::SeqCst) {
+            true => json!([]),
+            false => json!("it is protected"),
+        };
+        let _webhook =
+            Webhook::start(&sandbox, "DELETE", &["services"], Duration::ZERO, protect).await;
+        holdfast_tests::eventually("the webhook to be called", async || {
+            let trial = ["delete", "service/db-pooler", "--dry-run=server"];
+            anyhow::ensure!(sandbox.kubectl(&trial).await.is_err());
+            Ok(())
+        })
+        .await;
+
+        db.edit(json!({"pooler": null})).await;
+        db.wait_for("Progressing", "ApplyFailed", "it is protected").await;
+        sandbox.delete("pod", "db-1").await;
+        holdfast_tests::eventually("a new pod", async || db.sql_in("db-1", "SELECT 1").await).await;
+
+        has_relented.store(true, Ordering::SeqCst);
+        sandbox.gone("Deployment", "db-pooler").await;
+        db.settled().await;
     }
 
     #[tokio::test]

@@ -54,7 +54,7 @@ pub(super) async fn advance(run: &Run<'_>, status: &mut BackupStatus) -> Result<
             {
                 fail(&mut drill, format!("its pod was refused: {error:#}"))
             }
-            Err(error) => Verdict::no("ApplyFailed", format!("{error:#}")),
+            Err(error) => objects::apply_failed(&error),
         }
     };
     status.drill = Some(drill);

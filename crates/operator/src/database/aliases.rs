@@ -40,7 +40,7 @@ pub async fn ensure(
     last: Option<&Config>,
 ) -> Aliases {
     let (wanted, mut found) = (&database.spec.aliases, Aliases::default());
-    let failed = |error: anyhow::Error| Some(Verdict::no("ApplyFailed", format!("{error:#}")));
+    let failed = |error: anyhow::Error| Some(objects::apply_failed(&error));
     let earlier = last.map_or(&[][..], |last| &last.aliases);
     for name in earlier.iter().filter(|name| !wanted.iter().any(|alias| alias.name == **name)) {
         if let Err(error) = remove(namespace, database, name).await {

@@ -40,6 +40,7 @@ use serde_json::json;
 use crate::account::Account;
 use crate::cluster::Namespace;
 use crate::controllers::{RESTING, Recheck, Subject};
+use crate::objects::apply_failed;
 use crate::{Context, errand, repository};
 use first_data::Inquiry;
 use observe::Observed;
@@ -117,7 +118,7 @@ pub async fn reconcile(
     }
     match converge(context, namespace, &mut database, &mut observed, &status, refusal).await {
         Err(error) => {
-            status.blocked(Verdict::no("ApplyFailed", format!("{error:#}"))).await?;
+            status.blocked(apply_failed(&error)).await?;
             Err(error)
         }
         recheck => recheck,
@@ -192,7 +193,7 @@ async fn advance_upgrade(
 ) -> Result<Option<Verdict>> {
     let progressing = status.condition(PROGRESSING);
     let was_upgrading =
-        status.last_reason(PROGRESSING).is_some_and(|reason| reason.starts_with("Upgrad"));
+        status.last(PROGRESSING).is_some_and(|one| one.reason.starts_with("Upgrad"));
     if database.upgrade.is_none() && observed.board.upgrade.is_none() && !was_upgrading {
         return Ok(None);
     }
@@ -280,10 +281,12 @@ async fn converge(
         ..config
     };
     // One step that fails must neither hold up the others nor hide the database's state.
-    let exposed = supporting::ensure_services(namespace, database, observed).await;
-    let mut trouble = exposed.err().map(|error| Verdict::no("ApplyFailed", format!("{error:#}")));
-    if database.kind == Kind::Postgres && observed.has_data() {
-        poolers::remove_unwanted(namespace, database, last.as_ref()).await?;
+    let mut trouble = supporting::ensure_services(namespace, database, observed).await.err();
+    if database.kind == Kind::Postgres
+        && observed.has_data()
+        && poolers::may_exist(last.as_ref(), status.last(PROGRESSING))
+    {
+        trouble = trouble.or(poolers::remove_unwanted(namespace, database).await.err());
     }
     supporting::ensure(namespace, database, observed, &config).await?;
 
@@ -295,11 +298,10 @@ async fn converge(
     };
     let (plan, refusal) = (fleet::plan(&fleet), objection.or(refusal).or(unfollowed).or(upgrading));
     for action in &plan.actions {
-        if let Err(error) = instances::perform(context, namespace, database, observed, action).await
-        {
-            trouble = trouble.or(Some(Verdict::no("ApplyFailed", format!("{error:#}"))));
-        }
+        let performed = instances::perform(context, namespace, database, observed, action).await;
+        trouble = trouble.or(performed.err());
     }
+    let trouble = trouble.as_ref().map(apply_failed);
     let maintained =
         instances::maintain(namespace, database, observed, &aliases, fleet.serving().is_some())
             .await;

@@ -3,12 +3,12 @@
 use anyhow::Result;
 use futures::future::try_join_all;
 use holdfast_api::access::postgres::POOLER;
-use holdfast_api::condition::Verdict;
+use holdfast_api::condition::{Condition, Verdict};
 use holdfast_api::fingerprint;
 use holdfast_api::instance::Config;
 use holdfast_api::names::{CONTAINER, annotation, label, path};
 use holdfast_api::pooler::{DEFAULT_IMAGE, Pooler};
-use holdfast_plan::fleet::WAITING_FOR_WINDOW;
+use holdfast_plan::fleet::{UP_TO_DATE, WAITING_FOR_WINDOW};
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{Pod, Service};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
@@ -19,7 +19,7 @@ use serde_json::{Value, json};
 use super::spec::Database;
 use super::{pod, supporting};
 use crate::cluster::{Namespace, resource};
-use crate::objects::{self, from_field};
+use crate::objects::{self, apply_failed, from_field};
 use crate::{Context, pod_state, server_pod};
 
 /// Where `kubectl rollout restart` leaves its mark.
@@ -44,15 +44,14 @@ async fn objects_named(namespace: Namespace<'_>, name: &str) -> Result<Vec<Optio
     try_join_all(resources.iter().map(|resource| namespace.get(resource, name))).await
 }
 
-/// It comes before a new config is written, since only the `last` one tells that there may be any.
-pub async fn remove_unwanted(
-    namespace: Namespace<'_>,
-    database: &Database,
-    last: Option<&Config>,
-) -> Result<()> {
-    if last.is_some_and(|last| !last.roster.logins.iter().any(|login| login.user == POOLER)) {
-        return Ok(());
-    }
+/// Most databases have none, and are spared the search. The `last` config tells of one, until the
+/// next is written; after that, only `progressing` shows that a removal may have been refused.
+pub fn may_exist(last: Option<&Config>, progressing: Option<&Condition>) -> bool {
+    last.is_none_or(|last| last.roster.logins.iter().any(|login| login.user == POOLER))
+        || progressing.is_some_and(|one| one.status != "True" && one.reason != UP_TO_DATE)
+}
+
+pub async fn remove_unwanted(namespace: Namespace<'_>, database: &Database) -> Result<()> {
     let named = database.names().poolers().into_iter().zip(&database.poolers);
     for (name, _) in named.filter(|(_, spec)| spec.is_none()) {
         for live in objects_named(namespace, &name).await?.iter().flatten() {
@@ -76,9 +75,7 @@ pub async fn ensure(
         let Some(spec) = spec else { continue };
         let outcome =
             Wanted { database, name, spec, is_for_reads }.ensure(context, namespace).await;
-        verdict = verdict
-            .or(outcome
-                .unwrap_or_else(|error| Some(Verdict::no("ApplyFailed", format!("{error:#}")))));
+        verdict = verdict.or(outcome.unwrap_or_else(|error| Some(apply_failed(&error))));
     }
     verdict
 }

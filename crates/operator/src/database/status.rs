@@ -44,13 +44,12 @@ impl<'a> Writer<'a> {
 
     /// A condition, if it is about the present spec.
     pub fn condition(&self, name: &str) -> Option<&Condition> {
-        condition::find(&self.previous.conditions, name)
-            .filter(|one| one.observed_generation == self.object.metadata.generation)
+        self.last(name).filter(|one| one.observed_generation == self.object.metadata.generation)
     }
 
     /// Whichever spec it was about.
-    pub fn last_reason(&self, name: &str) -> Option<&str> {
-        condition::find(&self.previous.conditions, name).map(|one| &*one.reason)
+    pub fn last(&self, name: &str) -> Option<&Condition> {
+        condition::find(&self.previous.conditions, name)
     }
 
     /// Says why the controller goes no further. A database that runs is then of unknown health.
@@ -195,7 +194,7 @@ impl<'a> Writer<'a> {
             ));
         }
         let progressing = condition::find(&status.conditions, PROGRESSING);
-        let is_news = self.last_reason(PROGRESSING) != Some(upgrade::FAILED);
+        let is_news = self.last(PROGRESSING).is_none_or(|one| one.reason != upgrade::FAILED);
         if let Some(failed) = progressing.filter(|one| one.reason == upgrade::FAILED && is_news) {
             all.push((true, upgrade::FAILED, failed.message.clone()));
         }

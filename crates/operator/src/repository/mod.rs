@@ -16,6 +16,7 @@ use crate::Context;
 use crate::cluster::{Namespace, parse, resource};
 use crate::controllers::{Recheck, Subject};
 use crate::objects::Owner;
+use crate::objects::apply_failed;
 
 /// A Repository, as the other controllers need it.
 pub struct Known {
@@ -74,9 +75,7 @@ pub async fn reconcile(context: &Context, namespace: &str, name: &str) -> Result
             None => check::run(context, namespace, &owner, &location, &previous, note).await,
         }
     };
-    let (verdict, checked) = attempt
-        .await
-        .unwrap_or_else(|error| (Verdict::no("ApplyFailed", format!("{error:#}")), None));
+    let (verdict, checked) = attempt.await.unwrap_or_else(|error| (apply_failed(&error), None));
     let generation = object.metadata.generation;
     let conditions =
         vec![verdict.to_condition(READY, &previous.conditions, generation, Timestamp::now())];

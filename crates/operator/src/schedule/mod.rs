@@ -25,6 +25,7 @@ use crate::backup::external;
 use crate::cluster::{Namespace, erase, parse, resource};
 use crate::controllers::{ANY, Recheck, Subject};
 use crate::metrics::Facts;
+use crate::objects::apply_failed;
 use crate::repository::{self, Known};
 use crate::{Context, pruning};
 
@@ -69,10 +70,7 @@ pub async fn reconcile(context: &Context, namespace: &str, name: &str) -> Result
     let mut schedule =
         Schedule { context, namespace, object: &object, name, spec, status, backups, now };
 
-    let ready = schedule
-        .advance()
-        .await
-        .unwrap_or_else(|error| Verdict::no("ApplyFailed", format!("{error:#}")));
+    let ready = schedule.advance().await.unwrap_or_else(|error| apply_failed(&error));
     schedule.set(READY, &ready);
     let (mut status, generation) = (schedule.status, object.metadata.generation);
     status.conditions.iter_mut().for_each(|condition| condition.observed_generation = generation);
@@ -139,9 +137,7 @@ impl Schedule<'_> {
             Some(repository) => retention::advance(self, &database, repository).await,
             None => snapshots::prune(self, &database).await.map(Some),
         };
-        if let Some(verdict) =
-            pruned.unwrap_or_else(|error| Some(Verdict::no("ApplyFailed", format!("{error:#}"))))
-        {
+        if let Some(verdict) = pruned.unwrap_or_else(|error| Some(apply_failed(&error))) {
             self.set(PRUNED, &verdict);
         }
         Ok(late.unwrap_or_else(|| self.on_time(repository.as_ref())))
