@@ -101,13 +101,11 @@ mod long_tail {
         wait_for_pods(&sandbox, THEIRS, &["patroni-0"]).await;
         judge.writes_flow().await;
         let db = sandbox.database("new");
-        eventually("the standby to follow the last pod", async || {
-            ensure!(
-                patroni.login.query("SELECT state FROM pg_stat_replication").await?
-                    == ["streaming"]
-            );
-            Ok(())
-        })
+        let position = patroni.login.query("SELECT pg_current_wal_lsn()").await.unwrap().remove(0);
+        patroni_confirms(
+            &sandbox,
+            &format!("SELECT flush_lsn >= '{position}' FROM pg_stat_replication"),
+        )
         .await;
         let started = Instant::now();
         run(&sandbox, "scale statefulset/patroni --replicas=0").await;
