@@ -9,6 +9,9 @@ use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
 use holdfast_agent::{drill, errands, external, pooler, rehearsal};
 use serde_json::from_str;
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
 /// Runs databases on Kubernetes. Linked as `kubectl-holdfast`, it is also `kubectl holdfast`.
 #[derive(Parser)]
@@ -98,13 +101,18 @@ fn main() -> ExitCode {
 
 fn run(Arguments { global, command }: Arguments) -> Result<()> {
     if !matches!(command, Command::Cli(_)) {
+        // That client warns with the whole of an answer that it cannot decode, be it a Secret.
+        let wanted = Targets::new()
+            .with_default(Level::INFO)
+            .with_target("kube_client::client", Level::ERROR);
         tracing_subscriber::fmt()
             .json()
             .flatten_event(true)
             .with_current_span(false)
             .with_span_list(false)
             .with_target(false)
-            .with_max_level(tracing::Level::INFO)
+            .finish()
+            .with(wanted)
             .init();
     }
     let namespace = global.namespace.clone().context("--namespace is required");

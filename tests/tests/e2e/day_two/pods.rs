@@ -153,9 +153,22 @@ async fn an_object_that_cannot_be_decoded_holds_up_no_other() {
     let stored = sandbox.get("Backup", "broken").await.unwrap();
     assert!(serde_json::from_value::<holdfast_api::Backup>(stored).is_err());
     sandbox.apply(backup("sound")).await;
-    let deep = (0..140).fold(json!({}), |inner, _| json!({"a": inner}));
-    sandbox.start_database("deep", json!({"podTemplate": {"spec": {"affinity": deep}}})).await;
-    let next = sandbox.start_database("next", json!({"restore": {"backup": "none"}})).await;
+    let nested = |levels: usize| {
+        let affinity = (4..levels).fold(json!("its content"), |inner, _| json!({"a": inner}));
+        json!({"restore": {"backup": "none"}, "podTemplate": {"spec": {"affinity": affinity}}})
+    };
+    sandbox.start_database("deep", nested(140)).await;
+    let next = sandbox.start_database("next", nested(120)).await;
     next.wait_for("Ready", "WaitingForBackup", "").await;
     sandbox.wait_for("Backup", "sound", "Completed", "WaitingForDatabase", "").await;
+
+    let log = eventually("the operator's log to name it", async || {
+        let log = sandbox
+            .kubectl(&["logs", "--namespace=holdfast-system", "deployment/holdfast"])
+            .await?;
+        let place = format!(r#""namespace":"{}","name":"deep""#, sandbox.namespace);
+        ensure!(log.contains(&place));
+        Ok(log)
+    });
+    assert!(!log.await.contains("its content"));
 }
