@@ -140,6 +140,10 @@ impl Controllers {
         self.queues[&subject].0.lock().overdue(Instant::now())
     }
 
+    fn has_first_looks(&self) -> bool {
+        self.queues.values().any(|(queue, _)| queue.lock().has_first_looks())
+    }
+
     /// For a change outside of Kubernetes.
     pub fn remind(&self, subject: Subject, key: Key) {
         self.wake(subject, key, Lane::Routine);
@@ -172,9 +176,10 @@ async fn work(context: &Context, subject: Subject) {
     let (queue, added) = &context.controllers.queues[&subject];
     let mut running = FuturesUnordered::new();
     loop {
+        let first_looks_wait = context.controllers.has_first_looks();
         let next_start = {
             let mut queue = queue.lock();
-            let keys = std::iter::from_fn(|| queue.start(Instant::now()));
+            let keys = std::iter::from_fn(|| queue.start(Instant::now(), first_looks_wait));
             running.extend(keys.map(|key| reconcile(context, subject, key)));
             queue.next_start()
         };
