@@ -70,6 +70,9 @@ pub struct Config {
     pub aliases: Vec<String>,
     #[serde(default)]
     pub routes: Vec<String>,
+    /// The poolers that are wanted, or not yet removed.
+    #[serde(default)]
+    pub poolers: Vec<String>,
     /// Where the first data comes from. With none, no database may be created.
     pub seed: Option<Seed>,
     /// Where it came from, if the replicas' volumes are made from the same snapshot.

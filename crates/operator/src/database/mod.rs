@@ -274,20 +274,17 @@ async fn converge(
         work::config(context, namespace, database, observed, &accounts, seed, archive.as_ref());
     let config = config.await?;
     let aliases = aliases::ensure(namespace, database, observed, last.as_ref()).await;
+    let (poolers, unremoved) = poolers::remove_unwanted(namespace, database, last.as_ref()).await;
     let config = Config {
         certificates: certificates.revision(),
         aliases: aliases.own.clone(),
         routes: aliases.routes.clone(),
+        poolers,
         ..config
     };
     // One step that fails must neither hold up the others nor hide the database's state.
-    let mut trouble = supporting::ensure_services(namespace, database, observed).await.err();
-    if database.kind == Kind::Postgres
-        && observed.has_data()
-        && poolers::may_exist(last.as_ref(), status.last(PROGRESSING))
-    {
-        trouble = trouble.or(poolers::remove_unwanted(namespace, database).await.err());
-    }
+    let mut trouble =
+        supporting::ensure_services(namespace, database, observed).await.err().or(unremoved);
     supporting::ensure(namespace, database, observed, &config).await?;
 
     let objection =

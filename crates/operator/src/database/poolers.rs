@@ -2,13 +2,13 @@
 
 use anyhow::Result;
 use futures::future::try_join_all;
-use holdfast_api::access::postgres::POOLER;
-use holdfast_api::condition::{Condition, Verdict};
+use holdfast_api::condition::Verdict;
+use holdfast_api::database::Kind;
 use holdfast_api::fingerprint;
 use holdfast_api::instance::Config;
 use holdfast_api::names::{CONTAINER, annotation, label, path};
 use holdfast_api::pooler::{DEFAULT_IMAGE, Pooler};
-use holdfast_plan::fleet::{UP_TO_DATE, WAITING_FOR_WINDOW};
+use holdfast_plan::fleet::WAITING_FOR_WINDOW;
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{Pod, Service};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
@@ -44,20 +44,31 @@ async fn objects_named(namespace: Namespace<'_>, name: &str) -> Result<Vec<Optio
     try_join_all(resources.iter().map(|resource| namespace.get(resource, name))).await
 }
 
-/// Most databases have none, and are spared the search. The `last` config tells of one, until the
-/// next is written; after that, only `progressing` shows that a removal may have been refused.
-pub fn may_exist(last: Option<&Config>, progressing: Option<&Condition>) -> bool {
-    last.is_none_or(|last| last.roster.logins.iter().any(|login| login.user == POOLER))
-        || progressing.is_some_and(|one| one.status != "True" && one.reason != UP_TO_DATE)
+/// Returns the names of those that may exist from now on, and why one could not be removed.
+/// Only those that the `last` config names are searched for, since most databases have none.
+pub async fn remove_unwanted(
+    namespace: Namespace<'_>,
+    database: &Database,
+    last: Option<&Config>,
+) -> (Vec<String>, Option<anyhow::Error>) {
+    let (mut remaining, mut trouble) = (Vec::new(), None);
+    for (name, spec) in database.names().poolers().into_iter().zip(&database.poolers) {
+        let may_exist =
+            last.map_or(database.kind == Kind::Postgres, |last| last.poolers.contains(&name));
+        if spec.is_some() {
+            remaining.push(name);
+        } else if may_exist && let Err(error) = remove(namespace, database, &name).await {
+            remaining.push(name);
+            trouble = Some(error);
+        }
+    }
+    (remaining, trouble)
 }
 
-pub async fn remove_unwanted(namespace: Namespace<'_>, database: &Database) -> Result<()> {
-    let named = database.names().poolers().into_iter().zip(&database.poolers);
-    for (name, _) in named.filter(|(_, spec)| spec.is_none()) {
-        for live in objects_named(namespace, &name).await?.iter().flatten() {
-            if database.owner.conflict(live).is_none() {
-                namespace.delete(live, false).await?;
-            }
+async fn remove(namespace: Namespace<'_>, database: &Database, name: &str) -> Result<()> {
+    for live in objects_named(namespace, name).await?.iter().flatten() {
+        if database.owner.conflict(live).is_none() {
+            namespace.delete(live, false).await?;
         }
     }
     Ok(())

@@ -16,7 +16,7 @@ use crate::Context;
 use crate::cluster::Namespace;
 use crate::repository::{self, Known};
 
-/// `archive` is the Repository that the spec names, if it exists. The caller adds `certificates` and the aliases.
+/// `archive` is the Repository that the spec names, if it exists. The caller adds `certificates`, the aliases and the poolers.
 pub async fn config(
     context: &Context,
     namespace: Namespace<'_>,
@@ -56,6 +56,7 @@ pub async fn config(
         certificates: String::new(),
         aliases: Vec::new(),
         routes: Vec::new(),
+        poolers: Vec::new(),
         seed: None,
         shared_seed: None,
         standby: None,

@@ -15,8 +15,7 @@ use jiff::Timestamp;
 use crate::Context;
 use crate::cluster::{Namespace, parse, resource};
 use crate::controllers::{Recheck, Subject};
-use crate::objects::Owner;
-use crate::objects::apply_failed;
+use crate::objects::{Owner, apply_failed};
 
 /// A Repository, as the other controllers need it.
 pub struct Known {
