@@ -81,5 +81,5 @@ impl Repository {
 
 /// How many parts are in memory at once. More than the cores keeps them busy during uploads.
 fn parts_in_flight() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from).min(4) + 2
+    std::thread::available_parallelism().map_or(1, usize::from).min(2) * 3
 }

@@ -49,8 +49,8 @@ pub async fn of(connection: &str) -> Result<Needs> {
                                 'version', coalesce(collversion, pg_collation_actual_version(c.oid), ''),
                                 'database', current_database(), 'locale', coalesce(j->>'colllocale', j->>'colliculocale', collcollate))), '[]')
                             FROM pg_collation c, to_jsonb(c) j, CAST(collprovider AS text) provider
-                            WHERE provider <> 'd' AND EXISTS (SELECT FROM pg_attribute WHERE attcollation = c.oid UNION ALL
-                                SELECT FROM pg_depend WHERE refclassid = 'pg_collation'::regclass AND refobjid = c.oid)))"
+                            WHERE provider <> 'd' AND c.oid IN (SELECT attcollation FROM pg_attribute UNION
+                                SELECT refobjid FROM pg_depend WHERE refclassid = 'pg_collation'::regclass)))"
     );
     let collations: Vec<Collation> = ask(connection, HOME, &defaults).await?;
     let mut needs = Needs { collations: collations.clone(), ..Needs::default() };
