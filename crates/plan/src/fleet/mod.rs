@@ -148,6 +148,7 @@ impl Fleet<'_> {
             (Some(pod), _) if pod.deleting => "its pod is being deleted".into(),
             (Some(Pod { problem: Some(problem), .. }), _) => problem.clone(),
             (Some(_), None) => "starting".into(),
+            (Some(_), Some(report)) if report.message.is_empty() => "starting".into(),
             (Some(_), Some(report)) => {
                 let claims_to_be_well =
                     matches!(report.activity, Activity::Serving | Activity::Streaming);

@@ -187,6 +187,13 @@ fn an_instance_is_removed_only_once_it_is_no_voter() {
 }
 
 #[test]
+fn an_agent_that_has_yet_to_take_a_step_is_starting() {
+    let mut case = Case::new();
+    case.report(2).activity = Activity::Other;
+    assert_eq!(case.fleet().state(&case.instances[1]), "starting");
+}
+
+#[test]
 fn a_dead_primarys_last_report_is_not_believed() {
     let mut case = Case::new();
     case.report(2).lost_primary = true;
