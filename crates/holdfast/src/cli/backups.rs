@@ -37,9 +37,11 @@ impl ListBackups {
             writeln!(text, "{}\n", timeline::LEGEND)?;
         }
         match rows(&databases, &backups) {
-            rows if rows.is_empty() => {
-                write!(text, "No backups found in the namespace {}.", session.namespace)?
-            }
+            rows if rows.is_empty() => write!(
+                text,
+                "The namespace {} knows of no backup. To look into a repository itself: holdfast repo list URL",
+                session.namespace
+            )?,
             rows => write!(
                 text,
                 "NAME\tDATABASE\tREPOSITORY\tID\tPHASE\tFINISHED\tSIZE\tMETHOD\tDRILL\tMESSAGE\n{}",
