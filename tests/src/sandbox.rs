@@ -137,6 +137,10 @@ impl Sandbox {
         self.kubectl(&["get", "--namespace=holdfast-system", "lease", "holdfast", holder]).await
     }
 
+    pub async fn operator_log(&self) -> Result<String> {
+        self.kubectl(&["logs", "--namespace=holdfast-system", "deployment/holdfast"]).await
+    }
+
     pub async fn try_apply(&self, manifest: Value, options: &[&str]) -> Result<String> {
         let mut command = self.command("kubectl", &[&["apply", "--filename=-"], options].concat());
         blocking(move || command.feed(&manifest.to_string())).await

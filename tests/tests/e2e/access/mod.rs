@@ -37,10 +37,10 @@ async fn turned_away(login: &Login, text: &str) {
 
 /// The logs of the namespace's pods and of the operator, the Events, and the status.
 async fn assert_never_told(sandbox: &Sandbox, secrets: &[&str]) {
-    let mut told = String::new();
+    let mut told = sandbox.operator_log().await.unwrap();
+    assert!(!told.is_empty());
     for command in [
         &["logs", "--selector=holdfast.dev/kind", "--tail=-1"][..],
-        &["logs", "--namespace=holdfast-system", "deployment/holdfast"],
         &["get", "events,postgres,configmaps", "--output=json"],
     ] {
         let text = sandbox.kubectl(command).await.unwrap();

@@ -163,9 +163,7 @@ async fn an_object_that_cannot_be_decoded_holds_up_no_other() {
     sandbox.wait_for("Backup", "sound", "Completed", "WaitingForDatabase", "").await;
 
     let log = eventually("the operator's log to name it", async || {
-        let log = sandbox
-            .kubectl(&["logs", "--namespace=holdfast-system", "deployment/holdfast"])
-            .await?;
+        let log = sandbox.operator_log().await?;
         let place = format!(r#""namespace":"{}","name":"deep""#, sandbox.namespace);
         ensure!(log.contains(&place));
         Ok(log)

@@ -12,11 +12,10 @@ mod long_tail {
         for command in [
             "get holdfast,events,pods,deployments,configmaps,services --output=json",
             "logs --selector=holdfast.dev/kind --all-containers --tail=-1 --ignore-errors --max-log-requests=20",
-            "logs --namespace=holdfast-system deployment/holdfast",
         ] {
             text += &sandbox.kubectl(&Vec::from_iter(command.split(' '))).await.unwrap();
         }
-        text
+        text + &sandbox.operator_log().await.unwrap()
     }
 
     #[tokio::test]

@@ -13,8 +13,8 @@ mod long_tail {
     use crate::older::{Older, wait_for_pods};
 
     const THEIRS: &str = "application=spilo,!holdfast.dev/kind";
-    const ENDS_IN_A_SHUTDOWN: &str = "CHECKPOINT; SELECT checkpoint_lsn = redo_lsn \
-        AND pg_last_wal_replay_lsn() - checkpoint_lsn < 200 FROM pg_control_checkpoint()";
+    const ENDS_IN_A_SHUTDOWN: &str = "CHECKPOINT; SELECT (checkpoint_lsn = redo_lsn \
+        AND pg_last_wal_replay_lsn() - checkpoint_lsn < 200) FROM pg_control_checkpoint()";
 
     async fn run(sandbox: &Sandbox, command: &str) {
         sandbox.kubectl(&Vec::from_iter(command.split(' '))).await.unwrap();
@@ -136,6 +136,7 @@ mod long_tail {
         let position = db.sql("SELECT pg_current_wal_lsn()").await.remove(0);
         patroni_confirms(&sandbox, &format!("SELECT pg_last_wal_replay_lsn() >= '{position}'"))
             .await;
+        patroni_confirms(&sandbox, &ENDS_IN_A_SHUTDOWN.replace("SELECT", "SELECT NOT")).await;
         let started = Instant::now();
         older.patch(json!({"spec": {"numberOfInstances": 0}})).await;
         wait_for_pods(&sandbox, "holdfast.dev/database=new", &[]).await;
