@@ -143,13 +143,18 @@ async fn after_bases_and_log_expire_the_earliest_advertised_time_restores(kind: 
     db.sql("INSERT INTO t VALUES (2)").await;
     db.archived().await;
 
-    let stored = db.archive().await.unwrap().manifests.len();
-    let earliest = eventually("status to follow", async || {
+    // The last retention may have removed only log, so the number of backups does not tell of it.
+    let stored = db.archive().await.unwrap();
+    let earliest = stored.lineage.windows()[0].from.0.to_string();
+    eventually("status to follow", async || {
         let recovery = db.status().await["recovery"].take();
-        ensure!(recovery["backups"].as_array().map(Vec::len) == Some(stored), "{recovery}");
-        Ok(recovery["windows"][0]["from"].as_str().context("no window")?.to_owned())
-    });
-    let copy = db.copy("earliest", &["--time", &earliest.await]).await.unwrap();
+        let backups = recovery["backups"].as_array().map(Vec::len);
+        ensure!(backups == Some(stored.manifests.len()), "{recovery}");
+        ensure!(recovery["windows"][0]["from"] == earliest, "{recovery}");
+        Ok(())
+    })
+    .await;
+    let copy = db.copy("earliest", &["--time", &earliest]).await.unwrap();
     assert_eq!(copy.sql("TABLE t").await, ["1"]);
     db.repo("verify", &[]).await.unwrap();
 }
