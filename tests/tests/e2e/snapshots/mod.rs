@@ -37,6 +37,9 @@ pub async fn uninstall(sandbox: &Sandbox) {
     let remove = || {
         let delete = || cmd!("kubectl", "delete", "--ignore-not-found", "--cascade=foreground");
         delete().arg("snapshotcontroller/cluster").run()?;
+        // Its owner goes first, and until it follows the controller counts as installed.
+        let selector = "--selector=holdfast.dev/snapshot-controller";
+        delete().args(["deployment", "--all-namespaces", selector]).run()?;
         delete()
             .arg("crd")
             .args(csi::crds().map(|crd| crd["metadata"]["name"].as_str().unwrap().to_owned()))
