@@ -119,6 +119,11 @@ impl<P: Protocol> World<P> {
         }
     }
 
+    /// The volume has refused a write, or has not finished one in `failover.after`.
+    pub fn disk_stalls(&self) -> bool {
+        self.disk_failed || self.disk_unanswered.length(self.now) >= self.config.failover_after()
+    }
+
     pub fn me(&self) -> Member {
         Member { ordinal: self.ordinal, nonce: self.volume.nonce }
     }

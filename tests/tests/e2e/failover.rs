@@ -227,6 +227,7 @@ mod long_tail {
             the_primary_dies_while_a_third_voter_joins,
             an_old_primary_with_a_longer_log_does_not_undo_its_successors_commits,
             the_primary_crashes_while_a_replica_is_down_and_restarts_intact,
+            a_hung_primary_that_cannot_be_replaced_is_started_again,
             of_two_strict_instances_the_diverged_one_is_rewound_so_that_it_can_acknowledge,
         ],
     }
@@ -387,6 +388,19 @@ mod long_tail {
         assert_eq!(db.tables().await, ["ledger"]);
         let kept = sandbox.kubectl(&["exec", "db-1", "--", "ls", "/data/diverged"]).await.unwrap();
         assert!(kept.starts_with(db.by_engine("00000001", "binlog.000001")), "{kept}");
+    }
+
+    async fn a_hung_primary_that_cannot_be_replaced_is_started_again(kind: Kind) {
+        let sandbox = Sandbox::shared().await.of(kind);
+        let db = sandbox.settled_database("db", json!({})).await;
+        let (judge, hung) = (db.judge().await, db.server("db-1").await);
+        db.agent("db-3").await.pause(&sandbox);
+        hung.pause(&sandbox);
+        db.wait_for("Ready", "NoPrimary", "server hung").await;
+        db.wait_for("Ready", "Serving", "").await;
+        assert_ne!(db.server("db-1").await, hung);
+        assert_eq!(db.epoch().await, 1);
+        judge.assert_nothing_lost().await;
     }
 
     async fn the_primary_crashes_while_a_replica_is_down_and_restarts_intact(kind: Kind) {

@@ -162,7 +162,7 @@ impl World {
     pub fn fault(&self) -> Option<Cause> {
         let record = self.record().filter(|record| record.primary == self.me())?;
         let (watch, now, after) = (&self.own.watch, self.now, self.config.failover_after());
-        if self.disk_failed || self.disk_unanswered.length(now).max(watch.flush_stalled) >= after {
+        if self.disk_stalls() || watch.flush_stalled >= after {
             return Some(Cause::DiskFailed);
         }
         match self.own.role {

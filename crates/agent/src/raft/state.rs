@@ -145,8 +145,9 @@ impl World {
     /// The server's last answer, unless that is old or its disk takes no writes.
     fn answer(&self) -> Option<&Answer> {
         let after = self.config.failover_after();
-        let is_stuck = self.disk_failed || self.disk_unanswered.length(self.now) >= after;
-        self.own.run.answer.as_ref().filter(|answer| self.now - answer.came_at < after && !is_stuck)
+        let recent =
+            self.own.run.answer.as_ref().filter(|answer| self.now - answer.came_at < after);
+        recent.filter(|_| !self.disk_stalls())
     }
 
     pub fn status(&self) -> Option<&Status> {

@@ -73,6 +73,18 @@ mod long_tail {
     }
 
     #[tokio::test]
+    async fn a_replica_whose_server_hangs_is_started_again() {
+        let sandbox = sandbox().await;
+        let db = sandbox.settled_database("db", json!({"instances": 2})).await;
+        let (judge, hung) = (db.judge().await, db.server("db-2").await);
+        hung.pause(&sandbox);
+        db.wait_for("Healthy", "Degraded", "db-2").await;
+        db.settled().await;
+        assert_ne!(db.server("db-2").await, hung);
+        judge.assert_nothing_lost().await;
+    }
+
+    #[tokio::test]
     async fn a_replica_whose_server_cannot_start_is_cloned_afresh() {
         let sandbox = sandbox().await;
         let db = sandbox.settled_database("db", json!({"instances": 2})).await;
