@@ -10,6 +10,8 @@ pub const HEADER_BYTES: usize = 19;
 pub const PEEK_BYTES: usize = 96;
 const FLAGS_AT: usize = 17;
 const CHECKSUM_BYTES: usize = 4;
+/// Those that a server gives out.
+const GTID_NUMBERS: std::ops::Range<u64> = 1..1 << 63;
 const DAMAGED: &str = "the binary log is damaged";
 const TAGGED: &str = "the binary log has a tagged GTID, which cannot be archived";
 
@@ -69,6 +71,7 @@ impl Event {
 
     fn transaction(mut fields: Fields, size: u64) -> Result<(Event, u64)> {
         let (_, server, number) = (fields.number(1)?, fields.uuid()?, fields.number(8)?);
+        ensure!(GTID_NUMBERS.contains(&number), DAMAGED);
         fields.bytes(9)?;
         let sequence = fields.number(8)?;
         // On a replica, the time on the server that first committed it follows the replica's own.
@@ -151,6 +154,16 @@ pub mod tests {
         let mut all = event(33, &body.concat());
         all.resize(length, 0xee);
         all
+    }
+
+    #[test]
+    fn a_number_that_no_server_gives_out_is_damage() {
+        const NUMBER_AT: usize = HEADER_BYTES + 17;
+        for number in [0, 1 << 63, u64::MAX] {
+            let mut damaged = transaction(3, 100);
+            damaged[NUMBER_AT..][..8].copy_from_slice(&number.to_le_bytes());
+            assert_eq!(Event::read(&damaged).unwrap_err().to_string(), DAMAGED);
+        }
     }
 
     #[test]
