@@ -15,6 +15,8 @@ use crate::chores::PERIOD;
 use crate::peers;
 
 const PATIENCE: Duration = Duration::from_secs(5);
+/// How long a newcomer waits for the first of its data.
+const STARVATION: Duration = Duration::from_secs(30);
 const WHILE_STARTING: Duration = Duration::from_millis(50);
 
 pub async fn watch_server(agent: &Arc<Agent>) {
@@ -34,11 +36,27 @@ pub async fn watch_server(agent: &Arc<Agent>) {
         {
             agent.update(|world| world.own.run.misconfigured |= world.own.runs == run);
         }
+        if is_starved(agent).await && agent.read(|world| world.own.runs == run) {
+            tracing::warn!("the leader's data does not come, so this member joins anew");
+            agent.update(|world| world.own.starved = true);
+        }
         let pause = agent.read(|world| {
             if world.own.run.answer.is_some() { peers::interval(world) } else { WHILE_STARTING }
         });
         tokio::time::sleep(pause).await;
     }
+}
+
+/// The leader sends its snapshot with no time limit, perhaps on a connection that it has kept to
+/// an earlier pod of this name, whose node is dead. Only the member's removal ends that.
+async fn is_starved(agent: &Agent) -> bool {
+    let has_waited = |world: &World| {
+        let is_newcomer = matches!(world.volume.content, Volume::Copied(_))
+            && world.volume.seat.is_some_and(|seat| seat.id.is_some());
+        let is_late = world.own.run.since.is_some_and(|since| world.now - since > STARVATION);
+        is_newcomer && is_late && !world.own.starved
+    };
+    agent.read(has_waited) && agent.server.is_bare().await.unwrap_or(false)
 }
 
 /// Brings the world up to date with the server. One that does not answer shows by its age there.

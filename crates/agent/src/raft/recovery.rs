@@ -42,7 +42,8 @@ pub async fn refound(agent: &Arc<Agent>) -> Result<()> {
     }
     agent.save(|volume| volume.seat = Some(Seat::of_founder(record.founded()))).await?;
     agent.update(|world| {
-        (world.failed_starts, world.own.crashes, world.own.outvoted) = (0, 0, false);
+        (world.failed_starts, world.own.crashes) = (0, 0);
+        (world.own.outvoted, world.own.starved) = (false, false);
         (world.progress.seed_failed, world.progress.error) = (false, None);
     });
     Ok(())

@@ -38,6 +38,8 @@ pub struct Raft {
     pub crashes: u32,
     /// The majority's data differs from this member's.
     pub outvoted: bool,
+    /// It has joined, and the leader's data does not come.
+    pub starved: bool,
     pub sealed: Option<Sealed>,
     pub handed_over: Option<(Cause, Duration)>,
     pub defragmenting: bool,
@@ -172,7 +174,7 @@ impl World {
 
     pub fn is_broken(&self) -> bool {
         let keeps_failing = self.failed_starts.max(self.own.crashes) >= FAILURES_OF_THE_BROKEN;
-        self.own.outvoted || keeps_failing && self.own.run.since.is_none()
+        self.own.outvoted || self.own.starved || keeps_failing && self.own.run.since.is_none()
     }
 
     fn defragmentation(&self) -> Defragmentation {

@@ -155,7 +155,7 @@ async fn stop(agent: &Agent, patience: Duration) {
 async fn wipe(agent: &Arc<Agent>) -> Result<()> {
     let forget = |world: &mut World| {
         world.end_run();
-        (world.own.crashes, world.own.outvoted) = (0, false);
+        (world.own.crashes, world.own.outvoted, world.own.starved) = (0, false, false);
     };
     agent.wipe(forget).await
 }

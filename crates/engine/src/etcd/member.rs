@@ -1,5 +1,6 @@
 //! One etcd server: its process, and what its agent asks of it.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -98,6 +99,20 @@ impl Member {
     /// Returns once the process runs. Only a newcomer is told the `members`.
     pub async fn start(&self, members: &[Ordinal]) -> Result<()> {
         self.spawn(members, &["--initial-cluster-state=existing".into()]).await
+    }
+
+    /// Whether it has next to no data, not even in a snapshot that is on its way.
+    pub async fn is_bare(&self) -> Result<bool> {
+        const BLOCK_BYTES: u64 = 512;
+        const BARE_BYTES: u64 = 1 << 20;
+        let folder = self.data.join("member/snap");
+        files::blocking(move || {
+            // The files are longer than what they hold.
+            let blocks = |name: &String| Ok(folder.join(name).metadata()?.blocks());
+            let blocks = files::list(&folder)?.iter().map(blocks).sum::<Result<u64>>()?;
+            Ok(blocks * BLOCK_BYTES < BARE_BYTES)
+        })
+        .await
     }
 
     pub(super) async fn spawn(&self, members: &[Ordinal], more: &[String]) -> Result<()> {

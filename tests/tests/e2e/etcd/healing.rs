@@ -72,10 +72,37 @@ async fn the_leaders_node_loses_power_and_its_member_is_rebuilt_elsewhere() {
 }
 
 mod long_tail {
-    use holdfast_tests::Subject;
+    use anyhow::{Context, ensure};
+    use holdfast_tests::{Subject, eventually};
     use xtask::lab::Node;
 
     use super::*;
+
+    #[tokio::test]
+    async fn a_newcomer_whose_snapshot_does_not_come_joins_anew() {
+        let sandbox = Sandbox::shared().await;
+        let db = sandbox.etcd("kv", json!({})).await;
+        // After so many, the log's start is gone, and a newcomer needs a snapshot.
+        let kv = db.kv().await;
+        for count in 0..600 {
+            kv.put("count", &count.to_string()).await;
+        }
+        let (leader, followers) = db.roles().await;
+        let (pod, old) = (&followers[0], db.member_id(&followers[0]).await.unwrap());
+        let (from, to) = (db.address_of(&leader).await, db.address_of(pod).await);
+        let block = sandbox.block(db.node_of(pod).await, &from, &to, "--dport 2380").await;
+        tamper(&db, pod, |file| file[..8192].fill(0xee)).await;
+        eventually("a second admission", async || {
+            let log = sandbox.kubectl(&["logs", pod]).await?;
+            let (_, since) = log.split_once("joins anew").context("it still waits")?;
+            ensure!(since.contains("joining as a learner"), "it has only given up");
+            Ok(())
+        })
+        .await;
+        block.lift().await;
+        db.replaced(pod, old).await;
+        assert_eq!(db.member(pod).await.show("count").await, "count=599");
+    }
 
     #[tokio::test]
     async fn a_stopped_server_a_stopped_agent_and_a_frozen_disk_lose_nothing() {
