@@ -14,6 +14,7 @@ use crate::access::admission::Admission;
 use crate::archive::Recovery;
 use crate::backup::Stored;
 use crate::database::{Kind, Progress};
+use crate::hazard::Hazard;
 use crate::names::key;
 use crate::postgres::Initdb;
 use crate::record::{self, Epoch, Expiry, Member, Ordinal, Record, Request};
@@ -73,6 +74,9 @@ pub struct Config {
     /// The poolers that are wanted, or not yet removed.
     #[serde(default)]
     pub poolers: Vec<String>,
+    /// The node of each instance whose pod has one.
+    #[serde(default)]
+    pub nodes: BTreeMap<Ordinal, String>,
     /// Where the first data comes from. With none, no database may be created.
     pub seed: Option<Seed>,
     /// Where it came from, if the replicas' volumes are made from the same snapshot.
@@ -217,6 +221,7 @@ pub struct Report {
     pub slots: Vec<Slot>,
     /// The databases whose indexes were sorted by another library than its image has.
     pub sorted_otherwise: Option<String>,
+    pub hazards: Vec<Hazard>,
 }
 
 /// A logical replication slot on one server.

@@ -11,6 +11,7 @@ pub mod csi;
 pub mod database;
 pub mod etcd;
 pub mod export;
+pub mod hazard;
 pub mod instance;
 pub mod maintenance;
 pub mod mysql;

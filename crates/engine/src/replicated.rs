@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use async_trait::async_trait;
 use holdfast_api::access::Roster;
+use holdfast_api::hazard::Hazard;
 use holdfast_api::instance::Slot;
 use holdfast_api::record::{Epoch, Member, Ordinal, Position, Quorum};
 use holdfast_repo::Recovery;
@@ -90,6 +91,10 @@ pub trait Replicated: Server {
 
     /// Its logical replication slots.
     async fn slots(&self) -> Result<Vec<Slot>> {
+        Ok(Vec::new())
+    }
+    /// What the guarantee does not cover just now. It is asked every few seconds.
+    async fn hazards(&self) -> Result<Vec<Hazard>> {
         Ok(Vec::new())
     }
     fn standby(&self) -> Option<Standby<'_>> {

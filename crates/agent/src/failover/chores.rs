@@ -12,6 +12,7 @@ use crate::repository;
 
 /// How soon the part of the roster that the server refused is tried again.
 const REFUSAL_PAUSE: Duration = Duration::from_secs(5);
+const HAZARDS_PAUSE: Duration = Duration::from_secs(4);
 const REFUSALS_TOLD: usize = 10;
 /// A segment of PostgreSQL's log.
 const SHIPPED_STRIDE: u64 = 16 << 20;
@@ -25,6 +26,7 @@ pub async fn run(agent: &Agent) {
         repeat(agent, async || look_after_replicas(agent).await),
         repeat(agent, async || look_after_server(agent).await),
         repeat(agent, async || note_slots(agent).await),
+        repeat(agent, async || note_hazards(agent).await),
         repeat(agent, async || upgrade::analyze(agent).await),
         repeat(agent, async || unarchived.retain(agent).await),
     );
@@ -95,6 +97,17 @@ async fn note_slots(agent: &Agent) -> Result<()> {
             agent.update(|world| world.own.slots = slots);
         }
     }
+    Ok(())
+}
+
+async fn note_hazards(agent: &Agent) -> Result<()> {
+    let term =
+        agent.until(|world| world.own.watch.vitals.as_ref().map(|_| world.own.watch.term)).await;
+    let hazards = agent.server.hazards().await?;
+    if agent.read(|world| world.own.hazards != hazards) {
+        agent.update(|world| world.own.hazards = hazards);
+    }
+    agent.until_or(HAZARDS_PAUSE, |world| world.own.watch.term != term).await;
     Ok(())
 }
 

@@ -131,6 +131,7 @@ impl Protocol for Failover {
             standby: world.standby_report(),
             upgrade_failure: world.own.upgrade.failure.clone(),
             slots: world.own.slots.clone(),
+            hazards: world.own.hazards.clone(),
             sorted_otherwise: world
                 .own
                 .watch

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use holdfast_api::hazard::Hazard;
 use holdfast_api::instance::{Restart, Slot};
 use holdfast_api::record::{Cause, Epoch, Member, Position};
 use holdfast_engine::Upstream;
@@ -42,6 +43,7 @@ pub struct Failover {
     /// How long writes were away when it took over in this epoch.
     pub outage: Option<(Epoch, Duration)>,
     pub slots: Vec<Slot>,
+    pub hazards: Vec<Hazard>,
     pub standby: standby::State,
     pub upgrade: upgrade::State,
 }

@@ -57,6 +57,7 @@ pub async fn config(
         aliases: Vec::new(),
         routes: Vec::new(),
         poolers: Vec::new(),
+        nodes: Default::default(),
         seed: None,
         shared_seed: None,
         standby: None,
@@ -71,6 +72,9 @@ pub async fn config(
     config
         .proven_parameters
         .extend(primary.into_iter().flat_map(|report| report.proven_parameters.clone()));
+    config.nodes.extend(observed.pods.iter().filter_map(|(ordinal, pod)| {
+        Some((*ordinal, pod.data["spec"]["nodeName"].as_str()?.to_owned()))
+    }));
     config.standby = board.standby.clone();
     let build = board.build.clone().filter(|_| config.standby.is_none());
     let archive = database.spec.backup.as_ref().and(build).map(|image| ArchiveTask {

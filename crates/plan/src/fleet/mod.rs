@@ -3,6 +3,7 @@
 mod disks;
 mod health;
 mod recoverable;
+mod removal;
 mod rollout;
 mod slots;
 pub mod standby;

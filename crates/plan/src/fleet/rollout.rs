@@ -5,6 +5,7 @@ use holdfast_api::instance::{Activity, Pressure, Report, Restart};
 use holdfast_api::record::{Cause, Ordinal, Record, Request};
 use jiff::Timestamp;
 
+use super::removal::{self, is_replaceable, scale_down};
 use super::{Fleet, HIBERNATED, Instance, Pod, standby, upgrade};
 
 /// The reason of Progressing when there is nothing to change.
@@ -87,31 +88,8 @@ pub(super) fn volume_deleted(instance: &Instance) -> bool {
 /// What one instance needs, whatever the state of the others.
 fn upkeep(fleet: &Fleet, instance: &Instance, actions: &mut Vec<Action>) -> Option<Verdict> {
     let ordinal = instance.ordinal;
-    let name = fleet.names.instance(ordinal);
-    if let Some(lost_for) =
-        instance.lost_for.filter(|_| instance.claim.is_some() || instance.pod.is_some())
-    {
-        let due = lost_for >= fleet.rebuild_after;
-        let begun = instance.claim.as_ref().is_none_or(|claim| claim.deleting);
-        if begun || due && is_replaceable(fleet, instance) {
-            actions.extend((!begun).then_some(Action::DeleteClaim(ordinal)));
-            actions.extend(instance.pod.as_ref().map(|_| Action::AbandonPod(ordinal)));
-            return Some(Verdict::yes(
-                "Rebuilding",
-                format!("{name} is being rebuilt on a new volume"),
-            ));
-        }
-        let when = if due {
-            "once a primary is known to have all its data".to_owned()
-        } else {
-            format!("after {}s (spec.failover.rebuildAfter)", fleet.rebuild_after.as_secs())
-        };
-        if instance.pod.is_some() {
-            return Some(Verdict::yes(
-                "WaitingForNode",
-                format!("{name} has lost its node or volume, and is rebuilt {when}"),
-            ));
-        }
+    if let Some(verdict) = removal::rebuild(fleet, instance, actions) {
+        return Some(verdict);
     }
     match (&instance.claim, &instance.pod) {
         (None, None) => {
@@ -181,42 +159,6 @@ fn may_try_image(fleet: &Fleet, ordinal: Ordinal, planned: &[Action]) -> bool {
     let being_tried = others.any(|pod| pod.image == fleet.image)
         || planned.iter().any(|action| matches!(action, Action::CreatePod { .. }));
     known || !being_tried
-}
-
-/// Whether a live primary has every acknowledged write, so that this volume is not the last copy.
-fn is_replaceable(fleet: &Fleet, instance: &Instance) -> bool {
-    if let Some(task) = fleet.standby() {
-        return standby::is_replaceable(fleet, task, instance);
-    }
-    let (Some(record), Some(primary)) = (fleet.record(), fleet.primary()) else { return false };
-    let alive = primary.lost_for.is_none()
-        && primary.claim.as_ref().is_some_and(|claim| !claim.deleting)
-        && primary.pod.as_ref().is_some_and(|pod| pod.ready)
-        && fleet.report(primary).is_some_and(|report| report.member == Some(record.primary));
-    alive && record.claim.is_none() && !fleet.is_primary(instance)
-}
-
-fn scale_down(fleet: &Fleet, record: &Record, actions: &mut Vec<Action>) -> Option<Verdict> {
-    let mut surplus = fleet.instances.iter().rev().filter(|instance| instance.ordinal > fleet.last);
-    let instance = surplus.clone().find(|one| !fleet.is_primary(one)).or(surplus.next())?;
-    let name = fleet.names.instance(instance.ordinal);
-    let waiting =
-        |what: &str| Some(Verdict::yes("ScalingDown", format!("{name} is removed once {what}")));
-
-    if fleet.is_primary(instance) {
-        actions.extend(hand_over(fleet, record));
-        return waiting("another instance is the primary");
-    }
-    // The primary must have seen this size, or it could give the seat back.
-    let informed = fleet.serving().is_some_and(|report| report.revision == fleet.revision);
-    if !informed
-        || !is_replaceable(fleet, instance)
-        || record.voters().any(|voter| voter.ordinal == instance.ordinal)
-    {
-        return waiting("commits no longer rely on it");
-    }
-    remove(instance, actions);
-    waiting("it has stopped")
 }
 
 /// The claim goes first: one that is being deleted gets no new pod.
@@ -362,7 +304,7 @@ fn is_voter(fleet: &Fleet, record: &Record, instance: &Instance) -> bool {
     member.is_some_and(|member| record.quorums.iter().all(|quorum| quorum.voters.contains(&member)))
 }
 
-fn hand_over(fleet: &Fleet, record: &Record) -> Option<Action> {
+pub(super) fn hand_over(fleet: &Fleet, record: &Record) -> Option<Action> {
     let fit = |one: &&Instance| {
         one.ordinal <= fleet.last && fleet.is_ready(one) && is_voter(fleet, record, one)
     };

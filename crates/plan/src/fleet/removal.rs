@@ -1,0 +1,83 @@
+//! When an instance's volume may be deleted: to rebuild the instance, or to scale down.
+
+use holdfast_api::condition::Verdict;
+use holdfast_api::record::Record;
+
+use super::rollout::{Action, hand_over, remove};
+use super::{Fleet, Instance, standby};
+
+/// `None` unless the instance has lost its node or its volume.
+pub(super) fn rebuild(
+    fleet: &Fleet,
+    instance: &Instance,
+    actions: &mut Vec<Action>,
+) -> Option<Verdict> {
+    let ordinal = instance.ordinal;
+    let name = fleet.names.instance(ordinal);
+    if let Some(lost_for) =
+        instance.lost_for.filter(|_| instance.claim.is_some() || instance.pod.is_some())
+    {
+        let due = lost_for >= fleet.rebuild_after;
+        let begun = instance.claim.as_ref().is_none_or(|claim| claim.deleting);
+        if begun || due && is_replaceable(fleet, instance) {
+            actions.extend((!begun).then_some(Action::DeleteClaim(ordinal)));
+            actions.extend(instance.pod.as_ref().map(|_| Action::AbandonPod(ordinal)));
+            return Some(Verdict::yes(
+                "Rebuilding",
+                format!("{name} is being rebuilt on a new volume"),
+            ));
+        }
+        let when = if due {
+            "once a primary is known to have all its data".to_owned()
+        } else {
+            format!("after {}s (spec.failover.rebuildAfter)", fleet.rebuild_after.as_secs())
+        };
+        if instance.pod.is_some() {
+            return Some(Verdict::yes(
+                "WaitingForNode",
+                format!("{name} has lost its node or volume, and is rebuilt {when}"),
+            ));
+        }
+    }
+    None
+}
+
+/// Whether a live primary has every acknowledged write, so that this volume is not the last copy.
+pub(super) fn is_replaceable(fleet: &Fleet, instance: &Instance) -> bool {
+    if let Some(task) = fleet.standby() {
+        return standby::is_replaceable(fleet, task, instance);
+    }
+    let (Some(record), Some(primary)) = (fleet.record(), fleet.primary()) else { return false };
+    let alive = primary.lost_for.is_none()
+        && primary.claim.as_ref().is_some_and(|claim| !claim.deleting)
+        && primary.pod.as_ref().is_some_and(|pod| pod.ready)
+        && fleet.report(primary).is_some_and(|report| report.member == Some(record.primary));
+    alive && record.claim.is_none() && !fleet.is_primary(instance)
+}
+
+pub(super) fn scale_down(
+    fleet: &Fleet,
+    record: &Record,
+    actions: &mut Vec<Action>,
+) -> Option<Verdict> {
+    let mut surplus = fleet.instances.iter().rev().filter(|instance| instance.ordinal > fleet.last);
+    let instance = surplus.clone().find(|one| !fleet.is_primary(one)).or(surplus.next())?;
+    let name = fleet.names.instance(instance.ordinal);
+    let waiting =
+        |what: &str| Some(Verdict::yes("ScalingDown", format!("{name} is removed once {what}")));
+
+    if fleet.is_primary(instance) {
+        actions.extend(hand_over(fleet, record));
+        return waiting("another instance is the primary");
+    }
+    // The primary must have seen this size, or it could give the seat back.
+    let informed = fleet.serving().is_some_and(|report| report.revision == fleet.revision);
+    if !informed
+        || !is_replaceable(fleet, instance)
+        || record.voters().any(|voter| voter.ordinal == instance.ordinal)
+    {
+        return waiting("commits no longer rely on it");
+    }
+    remove(instance, actions);
+    waiting("it has stopped")
+}
