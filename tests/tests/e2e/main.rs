@@ -42,6 +42,7 @@ mod older;
 mod operator;
 mod rejoin;
 mod rollout;
+mod safety;
 mod schedules;
 mod snapshots;
 mod stores;

@@ -1,0 +1,5 @@
+//! What could break the failover's promises, or keep a database from healing, on real servers.
+
+mod mysql;
+mod operator;
+mod postgres;
