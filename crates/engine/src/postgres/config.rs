@@ -9,6 +9,7 @@ use anyhow::{Result, ensure};
 use holdfast_api::record::{Epoch, Member, Ordinal, Quorum};
 use holdfast_net::INTERNAL_NAME;
 
+use super::preload::{self, Preload};
 use super::standby::Link;
 use crate::{Settings, Upstream};
 
@@ -41,6 +42,7 @@ pub struct Config {
     pub joined_at: Option<Instant>,
     /// The server was started with `wal_level = logical`. Otherwise it dies of syncing slots.
     pub started_logical: bool,
+    pub preload: Option<Preload>,
     pub revision: u64,
 }
 
@@ -210,6 +212,8 @@ impl Config {
             // A new primary's first commit would wait while its replica fills a segment with zeros.
             values.extend(self.joined_at.map(|_| ("wal_init_zero", "off".into())));
         }
+        let given = self.parameter(preload::SETTING);
+        values.extend(self.preload.as_ref().map(|own| (preload::SETTING, own.list(given))));
         values.extend(self.for_source());
         values.extend(self.for_slots());
         values

@@ -14,6 +14,7 @@ use tokio_postgres::Client;
 
 use super::config::{self, Config, Duty};
 use super::control::Control;
+use super::preload::Preload;
 use super::wal::Wal;
 use super::{SUPERUSER, sql};
 use crate::process::{self, Pause, Process};
@@ -213,9 +214,20 @@ impl Instance {
         files::remove(&self.home.run.join(format!(".s.PGSQL.{}.lock", super::PORT)))
     }
 
-    pub async fn start(&self, options: &[&str]) -> Result<()> {
+    /// Stops the server, and writes the files that the next one starts with.
+    async fn prepare_start(&self) -> Result<()> {
         self.tidy().await?;
-        self.change(|config| config.started_logical = config.is_logical()).await?;
+        self.change(|_| {}).await?;
+        let preload = Some(Preload::prepare(self).await);
+        self.change(|config| {
+            (config.preload, config.started_logical) = (preload, config.is_logical())
+        })
+        .await
+        .map(drop)
+    }
+
+    pub async fn start(&self, options: &[&str]) -> Result<()> {
+        self.prepare_start().await?;
         let _starting = self.starting.lock().await;
         self.process.spawn(self.command(None).args(options))?;
         self.restart_unknown.store(true, Ordering::SeqCst);
@@ -246,7 +258,7 @@ impl Instance {
     /// Replays the log, runs `statements` and shuts down cleanly, without a port.
     pub async fn run_alone(&self, options: &[&str], statements: &str) -> Result<()> {
         self.change(|config| config.duty = Duty::Sealed).await?;
-        self.tidy().await?;
+        self.prepare_start().await?;
         files::remove(&self.data.join(STANDBY_SIGNAL))?;
         let mut command = self.command(Some("--single"));
         command.args([

@@ -11,6 +11,7 @@ pub mod hba;
 mod instance;
 mod needs;
 pub mod pgbouncer;
+mod preload;
 mod primary;
 mod recovery;
 mod replica;

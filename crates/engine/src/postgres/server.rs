@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use async_trait::async_trait;
 use holdfast_api::access::Roster;
+use holdfast_api::hazard::Hazard;
 use holdfast_api::instance::{Pressure, Restart, Slot};
 use holdfast_api::record::{Epoch, Ordinal, Position, Quorum};
 use holdfast_net::{INTERNAL_NAME, Keyring};
@@ -22,7 +23,8 @@ use super::instance::Instance;
 use super::standby::Standby;
 use super::upgrade::{self, Upgrade};
 use super::{
-    accounts, archive, backup, drill, dump, needs, primary, recovery, replica, slots, snapshot,
+    accounts, archive, backup, drill, dump, needs, preload, primary, recovery, replica, slots,
+    snapshot,
 };
 use crate::{Log, Passwords, Replicated, Server, Settings, Upstream, Vitals, files, process};
 
@@ -225,7 +227,17 @@ impl Server for Instance {
     }
 
     async fn stop(&self, patience: Duration) {
-        self.process.stop(Signal::SIGINT, patience).await;
+        let stopped = self.process.stop(Signal::SIGINT, patience);
+        let waits = matches!(self.duty(), Duty::Primary { quorum, .. } if quorum.acks > 0);
+        let Some(server) = self.process.pid().filter(|_| waits) else { return stopped.await };
+        tokio::select! {
+            () = stopped => {}
+            // Ending only its wait would show the commit to others. Every acknowledged one is on the quorum.
+            () = preload::commit_is_stuck(server) => {
+                tracing::warn!("a commit waits for replicas that do not answer, so the server is killed");
+                self.process.kill().await;
+            }
+        }
     }
 
     async fn kill(&self) {
@@ -234,7 +246,7 @@ impl Server for Instance {
 }
 
 /// The first message in a stretch of the server's log, without its time and level.
-fn complaint(log: &str) -> String {
+pub fn complaint(log: &str) -> String {
     let message = ["LOG:  ", "FATAL:  ", "PANIC:  "].iter().find_map(|level| log.split_once(level));
     let message = message.map_or(log, |(_, message)| message);
     let ends =
@@ -356,6 +368,10 @@ impl Replicated for Instance {
 
     async fn slots(&self) -> Result<Vec<Slot>> {
         slots::list(self).await
+    }
+
+    async fn hazards(&self) -> Result<Vec<Hazard>> {
+        Ok(self.config.lock().preload.iter().filter_map(preload::Preload::hazard).collect())
     }
 
     fn standby(&self) -> Option<Standby<'_>> {
