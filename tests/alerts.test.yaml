@@ -34,6 +34,24 @@ tests:
         exp_alerts:
           - exp_labels: {namespace: shop, kind: Postgres, database: far, condition: Following, severity: critical}
             exp_annotations: {summary: The standby shop/far does not follow its source}
+  # `chosen` has one instance or is Async, `mended` is durable again in time, and `far` is a standby.
+  - interval: 1m
+    input_series:
+      - {series: 'holdfast_database_condition{namespace="shop",kind="Postgres",database="exposed",condition="Durable"}', values: 0+0x20}
+      - {series: 'holdfast_database_replicated{namespace="shop",kind="Postgres",database="exposed"}', values: 1+0x20}
+      - {series: 'holdfast_database_condition{namespace="shop",kind="Postgres",database="chosen",condition="Durable"}', values: 0+0x20}
+      - {series: 'holdfast_database_replicated{namespace="shop",kind="Postgres",database="chosen"}', values: 0+0x20}
+      - {series: 'holdfast_database_condition{namespace="shop",kind="Postgres",database="mended",condition="Durable"}', values: 0+0x10 1+0x9}
+      - {series: 'holdfast_database_replicated{namespace="shop",kind="Postgres",database="mended"}', values: 1+0x20}
+      - {series: 'holdfast_database_condition{namespace="shop",kind="Postgres",database="far",condition="Durable"}', values: 0+0x20}
+      - {series: 'holdfast_database_condition{namespace="shop",kind="Postgres",database="far",condition="Following"}', values: 1+0x20}
+      - {series: 'holdfast_database_replicated{namespace="shop",kind="Postgres",database="far"}', values: 1+0x20}
+    alert_rule_test:
+      - eval_time: 16m
+        alertname: HoldfastNotDurable
+        exp_alerts:
+          - exp_labels: {namespace: shop, kind: Postgres, database: exposed, condition: Durable, severity: warning}
+            exp_annotations: {summary: "Commits of shop/exposed may not survive the loss of a node, and its status says why"}
   # The clock starts at 0. `sick` is just past each of the other limits, and `well` just within.
   - interval: 1m
     input_series:

@@ -31,6 +31,16 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.database }} has an instance that is not ready"
+      - alert: HoldfastNotDurable
+        expr: >-
+          holdfast_database_condition{condition="Durable"} == 0
+          and on (namespace, kind, database) holdfast_database_replicated == 1
+          unless on (namespace, kind, database) holdfast_database_hibernated == 1
+          unless on (namespace, kind, database) holdfast_database_condition{condition="Following"}
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Commits of {{ $labels.namespace }}/{{ $labels.database }} may not survive the loss of a node, and its status says why"
       - alert: HoldfastStandbyNotFollowing
         expr: >-
           holdfast_database_condition{condition="Following"} == 0

@@ -62,6 +62,7 @@ struct Context {
     settings: Settings,
     controllers: Controllers,
     running: backup::Running,
+    shortages: database::Shortages,
     teams: teams::Directory,
     /// Held from counting what runs until one more is recorded as running.
     admitting: tokio::sync::Mutex<()>,
@@ -97,6 +98,7 @@ impl Operator {
             namespace: options.lease_namespace,
             controllers: Controllers::new(),
             running: backup::Running::default(),
+            shortages: database::Shortages::default(),
             teams: teams::Directory::default(),
             admitting: tokio::sync::Mutex::new(()),
         });

@@ -36,6 +36,7 @@ pub struct Facts {
     /// `None` unless it is a database.
     hibernated: Option<bool>,
     pub archived: Option<bool>,
+    pub replicated: Option<bool>,
     /// In seconds since 1970, and 0 for never.
     last_backup: i64,
     last_drill: i64,
@@ -136,6 +137,13 @@ fn page(Context { metrics, controllers, settings, .. }: &Context) -> Page {
     page.gauges("database_hibernated", "Whether it is stopped on purpose", hibernated);
     let archived = labelled().filter_map(|(labels, facts)| Some((labels, facts.archived?.into())));
     page.gauges("database_archived", "Whether its spec names a repository for the log", archived);
+    let replicated =
+        labelled().filter_map(|(labels, facts)| Some((labels, facts.replicated?.into())));
+    page.gauges(
+        "database_replicated",
+        "Whether its spec has commits wait for a replica",
+        replicated,
+    );
     page.gauges(
         "last_backup_timestamp_seconds",
         "When the last backup completed, or 0",

@@ -140,7 +140,7 @@ mod long_tail {
         db.block_log("db-1", "db-2").await;
         db.wait_for("Ready", "NoPrimary", "writes wait for a replica").await;
         let waiting = std::time::Instant::now();
-        db.wait_for("Durable", "Replicated", "").await;
+        db.wait_for("Durable", "TooFewReplicas", "db-2").await;
         assert_eq!(judge.acknowledged_since(waiting), 0);
 
         db.edit(json!({"durability": "Available"})).await;

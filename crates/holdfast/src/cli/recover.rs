@@ -11,7 +11,7 @@ use holdfast_api::instance::{Activity, Board};
 use holdfast_api::names::Names;
 use holdfast_api::record::{Cause, Epoch, Record, Request, Switch};
 use holdfast_api::restore::{Choice, RestoreSpec};
-use holdfast_plan::fleet::{QUOTA_FULL, VOLUMES_LOST};
+use holdfast_plan::fleet::{QUOTA_FULL, TOO_FEW_REPLICAS, VOLUMES_LOST};
 use holdfast_plan::wait::Wait;
 use kube::ResourceExt;
 use kube::api::PostParams;
@@ -47,7 +47,8 @@ impl Recover {
         let reason =
             condition::find(&database.status.conditions, READY).map_or("", |ready| &ready.reason);
         ensure!(
-            !["Serving", QUOTA_FULL].contains(&reason) || is_leader_refuted(&board),
+            !["Serving", QUOTA_FULL, TOO_FEW_REPLICAS].contains(&reason)
+                || is_leader_refuted(&board),
             "{name} has a quorum, and replaces lost members by itself: see `holdfast status {name}`"
         );
         ensure!(

@@ -10,7 +10,7 @@ use holdfast_api::instance::{BackupOutcome, Board, Report};
 use holdfast_api::names::Names;
 use holdfast_api::record::Record;
 use holdfast_api::{Backup, quantity};
-use holdfast_plan::fleet::QUOTA_FULL;
+use holdfast_plan::fleet::{QUOTA_FULL, TOO_FEW_REPLICAS};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -103,8 +103,9 @@ pub(super) fn taker(
         return Err(for_database(target, state));
     }
     let ready = objects::condition(database, READY);
-    let is_ready =
-        (ready["status"] == "True" || ready["reason"] == QUOTA_FULL) && board.build.is_some();
+    // These keep clients from writing, and are the worst time to go without a backup.
+    let is_readable = [QUOTA_FULL, TOO_FEW_REPLICAS].iter().any(|one| ready["reason"] == *one);
+    let is_ready = (ready["status"] == "True" || is_readable) && board.build.is_some();
     let primary = board.record.as_ref().map(|record| record.primary.ordinal).filter(|_| is_ready);
     // Always the same replica, since no two have the same blocks for an incremental backup.
     let replica =

@@ -13,6 +13,7 @@ mod poolers;
 mod quota;
 mod record;
 mod secrets;
+mod shortages;
 mod source;
 mod spec;
 mod standby;
@@ -44,6 +45,7 @@ use crate::objects::apply_failed;
 use crate::{Context, errand, repository};
 use first_data::Inquiry;
 use observe::Observed;
+pub use shortages::Shortages;
 use spec::Database;
 
 /// A database that waits for something unwatched looks again the less often, the longer nothing
@@ -78,6 +80,7 @@ pub async fn reconcile(
         depend(Vec::new());
         enrol(None);
         context.metrics.forget(namespace.name, kind.into(), name);
+        context.shortages.note(namespace.name, kind, name, false);
         return Ok(None);
     };
     let status = status::Writer::new(context, namespace, kind, &object);
@@ -114,7 +117,7 @@ pub async fn reconcile(
     let refusal = refusal.or(database.bad_window.clone().map(|why| Verdict::no(INVALID, why)));
     if database.spec.paused {
         instances::retain_data(namespace, kind, &object).await?;
-        return look_on(context, namespace, &database, &observed, &status).await.map(|()| None);
+        return look_on(context, namespace, &database, &observed, &status).await;
     }
     match converge(context, namespace, &mut database, &mut observed, &status, refusal).await {
         Err(error) => {
@@ -170,7 +173,7 @@ async fn look_on(
     database: &Database,
     observed: &Observed,
     status: &status::Writer<'_>,
-) -> Result<()> {
+) -> Result<Recheck> {
     let (config, instances) =
         (observed.last_config(database), instances::describe(context, database, observed).await?);
     let fleet = fleet(database, observed, config.as_ref(), instances);
@@ -333,7 +336,7 @@ async fn converge(
         && !is_unwatched;
     let progressing = trouble.or(refusal).or(lesser).unwrap_or(plan.progressing);
     let archive = archive.map(|known| known.location);
-    status
+    let postponed = status
         .report(database, observed, &fleet, health, [progressing, pressure], archive.as_ref())
         .await?;
 
@@ -344,5 +347,5 @@ async fn converge(
     let rebuilds =
         fleet.instances.iter().filter_map(|one| database.rebuild_after.checked_sub(one.lost_for?));
     let usual = if settled { RESTING } else { pace(observed, status.object, WAITING[2]) };
-    Ok(deadlines.chain(rebuilds).chain([usual]).min())
+    Ok(deadlines.chain(rebuilds).chain(postponed).chain([usual]).min())
 }

@@ -4,7 +4,7 @@ use holdfast_api::database::OriginKind;
 use holdfast_api::names::INSTALLER;
 use holdfast_api::record::Record;
 use holdfast_api::restore::Choice;
-use holdfast_plan::fleet::Fleet;
+use holdfast_plan::fleet::{self, Fleet};
 use kube::ResourceExt;
 use kube::api::DynamicObject;
 
@@ -87,5 +87,6 @@ pub fn of(
             kept.join(", ")
         ));
     }
+    notes.extend(fleet::notices(fleet));
     notes
 }

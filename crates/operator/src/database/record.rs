@@ -95,9 +95,9 @@ fn changes(
             data.insert(key::IMAGE.into(), serde_json::to_string(&build)?.into());
         }
     }
-    let ordinals = observed.ordinals(database);
-    let is_gone =
-        |ordinal: &&u8| !ordinals.contains(ordinal) && !observed.outgoing.contains_key(ordinal);
+    // A report that stayed would be taken to be about the instance's next volume.
+    let holders = [&observed.claims, &observed.pods, &observed.outgoing];
+    let is_gone = |ordinal: &&u8| !holders.iter().any(|objects| objects.contains_key(ordinal));
     data.extend(
         board.reports.keys().filter(is_gone).map(|ordinal| (key::report(*ordinal), Value::Null)),
     );

@@ -7,6 +7,7 @@ use holdfast_api::condition::{
 };
 use holdfast_api::database::{DatabaseStatus, InstanceStatus, Kind, Origin, OriginKind};
 use holdfast_api::names::annotation;
+use holdfast_api::replication::Durability;
 use holdfast_api::repository::Location;
 use holdfast_api::standby::StandbyStatus;
 use holdfast_plan::fleet::{self, Fleet, Health};
@@ -20,6 +21,7 @@ use super::spec::{Database, held_major};
 use super::{notes, upgrade};
 use crate::Context;
 use crate::cluster::Namespace;
+use crate::controllers::Recheck;
 use crate::events::{self, News};
 use crate::metrics::Facts;
 
@@ -74,7 +76,10 @@ impl<'a> Writer<'a> {
     async fn write(&self, status: &DatabaseStatus) -> Result<()> {
         let note = |facts: &mut Facts| {
             facts.set_conditions(&status.conditions);
-            facts.archived = Some(self.object.data["spec"]["backup"].is_object());
+            let spec = &self.object.data["spec"];
+            facts.archived = Some(spec["backup"].is_object());
+            let is_async = spec["durability"] == json!(Durability::Async);
+            facts.replicated = Some(spec["instances"].as_u64() > Some(1) && !is_async);
             let last = status.recovery.as_ref().and_then(|recovery| recovery.backups.last());
             facts.backed_up(last.map(|backup| &backup.finished_at));
         };
@@ -86,6 +91,7 @@ impl<'a> Writer<'a> {
         self.namespace.set_status(&self.kind.resource(), self.object, status).await
     }
 
+    /// Returns when to come back, if it is too early to tell.
     pub async fn report(
         &self,
         database: &Database,
@@ -94,7 +100,13 @@ impl<'a> Writer<'a> {
         health: Health,
         [progressing, pressure]: [Verdict; 2],
         archive: Option<&Location>,
-    ) -> Result<()> {
+    ) -> Result<Recheck> {
+        let (shortages, is_short) = (&self.context.shortages, fleet.shortage().is_some());
+        if let Some(delay) =
+            shortages.note(self.namespace.name, self.kind, &database.name, is_short)
+        {
+            return Ok(Some(delay));
+        }
         let record = fleet.record();
         let instances = fleet.instances.iter().map(|instance| InstanceStatus {
             name: fleet.names.instance(instance.ordinal),
@@ -175,7 +187,7 @@ impl<'a> Writer<'a> {
             occasional.into_iter().filter_map(|(name, verdict)| Some((name, verdict?)));
         let status = self.status(verdicts.into_iter().chain(occasional), facts);
         self.announce_moves(&status).await;
-        self.write(&status).await
+        self.write(&status).await.map(|()| None)
     }
 
     /// A promotion, and an upgrade that is done or has failed.

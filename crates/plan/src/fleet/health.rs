@@ -2,16 +2,18 @@
 
 use holdfast_api::condition::Verdict;
 use holdfast_api::instance::{Activity, Report};
-use holdfast_api::record::{Ordinal, Record};
+use holdfast_api::record::Record;
 use holdfast_api::replication::Mode;
 
 use super::Fleet;
+use super::durable::durable;
 use crate::wait::Wait;
 
 /// Reasons of Ready that others act on.
 pub const HIBERNATED: &str = "Hibernated";
 pub const QUOTA_FULL: &str = "QuotaFull";
 pub const QUORUM_LOST: &str = "QuorumLost";
+pub const TOO_FEW_REPLICAS: &str = "TooFewReplicas";
 pub const VOLUMES_LOST: &str = "VolumesLost";
 
 #[derive(Debug)]
@@ -54,6 +56,7 @@ fn ready(fleet: &Fleet) -> Verdict {
     };
     let primary = fleet.names.instance(record.primary.ordinal);
     match (fleet.serving(), record.claim) {
+        (Some(_), _) if let Some(why) = fleet.shortage() => Verdict::no(TOO_FEW_REPLICAS, why),
         (Some(report), _) if report.accounts.is_empty() => Verdict::no(
             "ApplyingPasswords",
             format!("{primary} has yet to apply the Secrets' passwords"),
@@ -92,41 +95,6 @@ fn healthy(fleet: &Fleet) -> Verdict {
         Verdict::yes("Healthy", "every instance is ready")
     } else {
         Verdict::no("Degraded", down.join("; "))
-    }
-}
-
-fn durable(fleet: &Fleet, record: &Record) -> Verdict {
-    let quorum = record.quorum();
-    if quorum.is_async() {
-        return Verdict::no("Async", "commits wait for no replica, so a failover can lose them");
-    }
-    if quorum.voters.is_empty() || record.quorums.iter().any(|leaving| leaving.acks == 0) {
-        return Verdict::no("OneCopy", "commits are on the primary's volume only");
-    }
-    let node_of = |ordinal: Ordinal| {
-        fleet
-            .instances
-            .iter()
-            .find(|instance| instance.ordinal == ordinal)?
-            .pod
-            .as_ref()?
-            .node
-            .as_ref()
-    };
-    let members = quorum.voters.iter().chain([&record.primary]);
-    let nodes: Vec<_> = members.filter_map(|member| node_of(member.ordinal)).collect();
-    let held_by = |node: &String| nodes.iter().filter(|other| **other == node).count();
-    match nodes.iter().find(|node| held_by(node) > quorum.acks) {
-        Some(node) => Verdict::no(
-            "SharedNode",
-            format!(
-                "node {node} holds {} instances, so its loss could leave no safe failover",
-                held_by(node)
-            ),
-        ),
-        None => {
-            Verdict::yes("Replicated", format!("each commit is on {} volumes", quorum.acks + 1))
-        }
     }
 }
 

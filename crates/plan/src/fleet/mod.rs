@@ -1,6 +1,7 @@
 //! The operator's decisions about one database's pods and volumes, for every engine.
 
 mod disks;
+mod durable;
 mod health;
 mod recoverable;
 mod removal;
@@ -18,7 +19,10 @@ use holdfast_api::replication::Mode;
 use jiff::Timestamp;
 
 pub use disks::disk_pressure;
-pub use health::{HIBERNATED, Health, QUORUM_LOST, QUOTA_FULL, VOLUMES_LOST, health};
+pub use durable::notices;
+pub use health::{
+    HIBERNATED, Health, QUORUM_LOST, QUOTA_FULL, TOO_FEW_REPLICAS, VOLUMES_LOST, health,
+};
 pub use recoverable::recoverable;
 pub use rollout::{Action, Plan, UP_TO_DATE, WAITING_FOR_WINDOW, plan};
 pub use slots::slots_synced;
@@ -91,7 +95,10 @@ impl Fleet<'_> {
     }
 
     pub fn primary(&self) -> Option<&Instance> {
-        let ordinal = self.record()?.primary.ordinal;
+        self.instance(self.record()?.primary.ordinal)
+    }
+
+    fn instance(&self, ordinal: Ordinal) -> Option<&Instance> {
         self.instances.iter().find(|instance| instance.ordinal == ordinal)
     }
 
@@ -105,8 +112,13 @@ impl Fleet<'_> {
         self.board.reports.get(&instance.ordinal).filter(|report| report.pod_uid == pod.uid)
     }
 
-    /// The primary's report, while it takes writes.
+    /// The primary's report, while it lets clients in and no commit of theirs has stalled.
     pub fn serving(&self) -> Option<&Report> {
+        self.leading().filter(|report| report.activity == Activity::Serving)
+    }
+
+    /// The primary's report, while it runs in its role.
+    fn leading(&self) -> Option<&Report> {
         let (record, primary) = (self.record()?, self.primary()?);
         let report = self.report(primary)?;
         // A dead primary leaves its last report behind. A live one would not list a replica that lost it.
@@ -118,7 +130,25 @@ impl Fleet<'_> {
         });
         let up = primary.pod.as_ref().is_some_and(|pod| pod.ready);
         let current = record.claim.is_none() && report.epoch == record.epoch;
-        (up && current && !refuted && report.activity == Activity::Serving).then_some(report)
+        (up && current && !refuted).then_some(report)
+    }
+
+    /// Says that too few voters stream for a commit to be acknowledged. An idle primary has no
+    /// stalled commit to notice that by.
+    pub fn shortage(&self) -> Option<String> {
+        let (report, quorum) = (self.leading()?, self.record()?.quorum());
+        let streams = |ordinal: Ordinal| report.streaming.contains(&ordinal);
+        let streaming = quorum.voters.iter().filter(|voter| streams(voter.ordinal)).count();
+        if streaming >= quorum.acks {
+            return None;
+        }
+        let away =
+            self.instances.iter().filter(|one| !self.is_primary(one) && !streams(one.ordinal));
+        let away = String::from_iter(away.map(|one| format!("; {}", self.describe(one))));
+        Some(format!(
+            "writes wait for a replica: a commit needs {}, and {streaming} can acknowledge it{away}",
+            quorum.acks
+        ))
     }
 
     pub fn is_ready(&self, instance: &Instance) -> bool {
@@ -160,6 +190,10 @@ impl Fleet<'_> {
                 }
             }
         }
+    }
+
+    fn list(&self, ordinals: impl Iterator<Item = Ordinal>) -> String {
+        Vec::from_iter(ordinals.map(|ordinal| self.names.instance(ordinal))).join(", ")
     }
 
     fn describe(&self, instance: &Instance) -> String {

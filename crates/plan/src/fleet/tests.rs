@@ -205,13 +205,6 @@ fn a_dead_primarys_last_report_is_not_believed() {
 }
 
 #[test]
-fn two_of_three_on_one_node_are_not_durable() {
-    let mut case = Case::new();
-    case.pod(2).node = Some("n1".into());
-    assert_eq!(health(&case.fleet()).durable.reason, "SharedNode");
-}
-
-#[test]
 fn a_window_holds_back_changes_but_not_a_requested_restart_or_a_repair() {
     let mut case = Case { closed_until: Some(Timestamp::UNIX_EPOCH), ..Case::new() };
     assert_eq!(plan(&case.fleet()).progressing.reason, "UpToDate");
@@ -324,6 +317,7 @@ fn a_restart_that_clients_wait_for_waits_for_no_window() {
     assert_eq!(case.actions(), [Action::DeletePod(2)]);
 }
 
+mod conditions;
 mod moves;
 
 #[test]
