@@ -127,12 +127,12 @@ impl Namespace<'_> {
     pub async fn find(
         self,
         resource: &ApiResource,
-        wanted: impl Fn(&DynamicObject) -> bool,
+        mut wanted: impl FnMut(&DynamicObject) -> bool,
     ) -> Result<Option<DynamicObject>> {
         let mut selection = ListParams::default().limit(200);
         loop {
             let page = call(self.reader(resource).list(&selection)).await?;
-            let found = page.items.into_iter().find(&wanted);
+            let found = page.items.into_iter().find(&mut wanted);
             selection.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
             if found.is_some() || selection.continue_token.is_none() {
                 return Ok(found);

@@ -21,6 +21,7 @@ mod pruning;
 mod repository;
 mod restore;
 mod schedule;
+mod scheduling;
 mod server_pod;
 mod settings;
 mod snapshot_controller;

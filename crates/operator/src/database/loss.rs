@@ -6,14 +6,15 @@ use anyhow::Result;
 use holdfast_api::instance::Report;
 use k8s_openapi::api::core::v1::{Node, PersistentVolume};
 use kube::ResourceExt;
-use kube::api::{DynamicObject, ListParams};
-use serde_json::{Value, json};
+use kube::api::DynamicObject;
+use serde_json::json;
 
-use crate::Context;
-use crate::cluster::resource;
-use crate::objects::{age, condition};
+use crate::cluster::{Namespace, resource};
+use crate::objects::{age, condition, is_ready};
+use crate::{Context, scheduling};
 
-const HOSTNAME: &str = "kubernetes.io/hostname";
+/// On a claim: the node for which the scheduler has asked for a volume.
+const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 
 /// For how long a pod has been kept from its volume by the loss of that, or of its node.
 pub async fn lost_for(
@@ -35,63 +36,48 @@ pub async fn lost_for(
         let overdue = age(&json!(pod.metadata.deletion_timestamp));
         return Ok(waiting_for.filter(|_| overdue > Some(Duration::ZERO)));
     }
+    let cluster = context.cluster.namespace("");
     let node = match (pod.data["spec"]["nodeName"].as_str(), unscheduled.and(claim)) {
-        (Some(node), _) => Some(node.into()),
-        (None, Some(claim)) => tied_to(context, claim).await?,
+        (Some(node), _) => Some(node),
+        (None, Some(claim)) => match volume_of(context, claim).await? {
+            Some(volume) => return Ok(out_of_reach_for(cluster, &volume).await?.min(waiting_for)),
+            None => claim.annotations().get(SELECTED_NODE).map(String::as_str),
+        },
         (None, None) => None,
     };
     let Some(node) = node else { return Ok(None) };
-    Ok(match context.cluster.namespace("").get(&resource::<Node>(), &node).await? {
-        None => waiting_for,
-        Some(node) if condition(&node, "Ready")["status"] == "True" => None,
-        Some(node) => age(&condition(&node, "Ready")["lastTransitionTime"]).min(waiting_for),
-    })
+    let node = cluster.get(&resource::<Node>(), node).await?;
+    Ok(node.as_ref().map_or(waiting_for, |node| down_for(node).min(waiting_for)))
 }
 
-/// The one node on which a claim can be used, if it is that kind of volume.
-async fn tied_to(context: &Context, claim: &DynamicObject) -> Result<Option<String>> {
-    let selected = claim.annotations().get("volume.kubernetes.io/selected-node");
-    let Some(volume) = claim.data["spec"]["volumeName"].as_str() else {
-        return Ok(selected.cloned());
-    };
-    let cluster = context.cluster.namespace("");
-    let Some(volume) = cluster.get(&resource::<PersistentVolume>(), volume).await? else {
+pub async fn volume_of(context: &Context, claim: &DynamicObject) -> Result<Option<DynamicObject>> {
+    match claim.data["spec"]["volumeName"].as_str() {
+        Some(name) => {
+            context.cluster.namespace("").get(&resource::<PersistentVolume>(), name).await
+        }
+        None => Ok(None),
+    }
+}
+
+/// For how long no node has been up on which the volume can be used: its host, or any in its zone.
+async fn out_of_reach_for(
+    cluster: Namespace<'_>,
+    volume: &DynamicObject,
+) -> Result<Option<Duration>> {
+    let (reach, mut shortest) = (scheduling::reach(volume), Some(Duration::MAX));
+    if reach.is_null() {
         return Ok(None);
+    }
+    let is_up_and_in_reach = |node: &DynamicObject| {
+        if scheduling::selects(reach, node) {
+            shortest = shortest.min(down_for(node));
+        }
+        shortest.is_none()
     };
-    let affinity = &volume.data["spec"]["nodeAffinity"];
-    if let Some(node) = selected {
-        // A network volume was also made for one node, but outlives it.
-        return Ok(affinity.to_string().contains(&json!([node]).to_string()).then(|| node.clone()));
-    }
-    // The scheduler notes no node for a volume that was there before its claim.
-    let Some(hostname) = only_hostname(affinity) else { return Ok(None) };
-    let selection = ListParams::default().labels(&format!("{HOSTNAME}={hostname}"));
-    let nodes = cluster.list(&resource::<Node>(), &selection).await?;
-    Ok(Some(nodes.first().map_or(hostname.into(), ResourceExt::name_any)))
+    cluster.find(&resource::<Node>(), is_up_and_in_reach).await?;
+    Ok(shortest)
 }
 
-fn only_hostname(affinity: &Value) -> Option<&str> {
-    let [term] = &affinity["required"]["nodeSelectorTerms"].as_array()?[..] else { return None };
-    let mut expressions = term["matchExpressions"].as_array()?.iter();
-    let of_host = expressions.find(|one| one["key"] == HOSTNAME && one["operator"] == "In")?;
-    let [hostname] = &of_host["values"].as_array()?[..] else { return None };
-    hostname.as_str()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_a_volume_of_one_host_is_tied_to_it() {
-        let tied = |terms: &[(&str, &[&str])]| {
-            let term = |(key, values): &(&str, &[&str])| json!({"matchExpressions": [{"key": key, "operator": "In", "values": values}]});
-            let terms = Vec::from_iter(terms.iter().map(term));
-            only_hostname(&json!({"required": {"nodeSelectorTerms": terms}})).map(str::to_owned)
-        };
-        assert_eq!(tied(&[(HOSTNAME, &["n1"])]).unwrap(), "n1");
-        assert_eq!(tied(&[(HOSTNAME, &["n1", "n2"])]), None);
-        assert_eq!(tied(&[(HOSTNAME, &["n1"]), (HOSTNAME, &["n2"])]), None);
-        assert_eq!(tied(&[("topology.kubernetes.io/zone", &["a"])]), None);
-    }
+fn down_for(node: &DynamicObject) -> Option<Duration> {
+    age(&condition(node, "Ready")["lastTransitionTime"]).filter(|_| !is_ready(node))
 }
