@@ -302,6 +302,17 @@ pub enum BackupOutcome {
     Failed(String),
 }
 
+/// The moves of replicas off a shared node, since the last one that worked.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Moves {
+    /// A fingerprint of what the spec asked of the pods and their volumes.
+    pub revision: String,
+    /// How many pairs of instances shared a node before the last.
+    pub crowding: usize,
+    /// For each, a fingerprint of the nodes that it was hoped to lead to.
+    pub offers: Vec<String>,
+}
+
 /// The content of `NAME-record`.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Board {
@@ -322,6 +333,7 @@ pub struct Board {
     pub volumes: Option<VolumeSet>,
     pub switched_by: Option<String>,
     pub pruned: Option<String>,
+    pub moves: Option<Moves>,
     pub kept: Vec<Kept>,
     pub reports: BTreeMap<Ordinal, Report>,
 }
@@ -354,6 +366,7 @@ impl Board {
             volumes: decode(map, key::VOLUMES),
             switched_by: text(key::SWITCHED_BY),
             pruned: text(key::PRUNED),
+            moves: decode(map, key::MOVES),
             kept: kept.filter_map(|name| decode(map, name)).collect(),
             reports: ordinals
                 .filter_map(|ordinal| Some((ordinal, decode(map, &key::report(ordinal))?)))

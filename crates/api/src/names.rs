@@ -75,6 +75,8 @@ pub mod key {
     pub const SWITCHED_BY: &str = "switchedBy";
     /// Changes when something has been removed from a repository, which the primary then lists afresh.
     pub const PRUNED: &str = "pruned";
+    /// The moves of replicas off a shared node that have yet to lead anywhere.
+    pub const MOVES: &str = "moves";
     pub const KEPT_PREFIX: &str = "kept-";
     pub const REPORT_PREFIX: &str = "report-";
     /// The one key of the ConfigMap `NAME-config`.

@@ -127,9 +127,18 @@ impl Namespace<'_> {
     pub async fn find(
         self,
         resource: &ApiResource,
+        wanted: impl FnMut(&DynamicObject) -> bool,
+    ) -> Result<Option<DynamicObject>> {
+        self.find_among(resource, ListParams::default(), wanted).await
+    }
+
+    pub async fn find_among(
+        self,
+        resource: &ApiResource,
+        selection: ListParams,
         mut wanted: impl FnMut(&DynamicObject) -> bool,
     ) -> Result<Option<DynamicObject>> {
-        let mut selection = ListParams::default().limit(200);
+        let mut selection = selection.limit(200);
         loop {
             let page = call(self.reader(resource).list(&selection)).await?;
             let found = page.items.into_iter().find(&mut wanted);

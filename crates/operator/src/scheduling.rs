@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use holdfast_api::quantity;
 use kube::ResourceExt;
-use kube::api::DynamicObject;
+use kube::api::{DynamicObject, ListParams};
 use serde_json::{Value, json};
 
 const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
@@ -57,6 +57,13 @@ pub fn selects(selector: &Value, node: &DynamicObject) -> bool {
 /// The nodes on which a PersistentVolume can be used, for [`selects`].
 pub fn reach(volume: &DynamicObject) -> &Value {
     &volume.data["spec"]["nodeAffinity"]["required"]
+}
+
+/// The nodes that the pod's node selector leaves.
+pub fn pool_of(pod: &DynamicObject) -> ListParams {
+    let labels = pod.data["spec"]["nodeSelector"].as_object().into_iter().flatten();
+    let terms = labels.filter_map(|(key, value)| Some(format!("{key}={}", value.as_str()?)));
+    ListParams::default().labels(&Vec::from_iter(terms).join(","))
 }
 
 /// Whether the pod may be on the node, whatever runs there.

@@ -68,6 +68,7 @@ fn describe_pod(database: &Database, pod: &DynamicObject) -> fleet::Pod {
         ready: is_ready(pod),
         agent_runs: pod_state::container_status(pod, CONTAINER)["state"]["running"].is_object(),
         problem: pod_state::problem(pod),
+        ..fleet::Pod::default()
     }
 }
 

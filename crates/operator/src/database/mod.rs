@@ -16,6 +16,7 @@ mod secrets;
 mod shortages;
 mod source;
 mod spec;
+mod spread;
 mod standby;
 mod status;
 mod storage;
@@ -292,15 +293,22 @@ async fn converge(
 
     let objection =
         instances::try_successor(context, namespace, database, observed, &mut instances).await?;
-    let fleet = Fleet {
+    let mut fleet = Fleet {
         can_make_pods: objection.is_none(),
         ..fleet(database, observed, Some(&config), instances)
     };
+    let survey = spread::Survey { context, database, observed };
+    let offers = survey.complete(&mut fleet).await;
     let (plan, refusal) = (fleet::plan(&fleet), objection.or(refusal).or(unfollowed).or(upgrading));
+    let mut performed = Ok(());
     for action in &plan.actions {
-        let performed = instances::perform(context, namespace, database, observed, action).await;
-        trouble = trouble.or(performed.err());
+        performed =
+            performed.and(instances::perform(context, namespace, database, observed, action).await);
     }
+    if performed.is_ok() {
+        performed = survey.remember(namespace, &fleet, &plan, offers).await;
+    }
+    trouble = trouble.or(performed.err());
     let trouble = trouble.as_ref().map(apply_failed);
     let maintained =
         instances::maintain(namespace, database, observed, &aliases, fleet.serving().is_some())
@@ -318,6 +326,7 @@ async fn converge(
     // These wait for their turn while a change is under way. One that is held back hides only a wait.
     let is_up_to_date = plan.progressing.reason == fleet::UP_TO_DATE;
     let is_unwatched = growth.is_some()
+        || fleet.crowding() > Some(0)
         || aliases.verdict.is_some()
         || pooling.as_ref().is_some_and(|one| one.reason != fleet::WAITING_FOR_WINDOW);
     let lesser = [growth, accounts.trouble, certificates.verdict, aliases.verdict, pooling, teams];

@@ -88,5 +88,6 @@ pub fn of(
         ));
     }
     notes.extend(fleet::notices(fleet));
+    notes.extend(fleet::spread::notes(fleet));
     notes
 }

@@ -7,6 +7,7 @@ mod recoverable;
 mod removal;
 mod rollout;
 mod slots;
+pub mod spread;
 pub mod standby;
 pub mod upgrade;
 
@@ -26,6 +27,7 @@ pub use health::{
 pub use recoverable::recoverable;
 pub use rollout::{Action, Plan, UP_TO_DATE, WAITING_FOR_WINDOW, plan};
 pub use slots::slots_synced;
+use spread::Relocation;
 
 /// A database, as observed.
 #[derive(Clone, Debug)]
@@ -87,6 +89,7 @@ pub struct Pod {
     pub agent_runs: bool,
     /// What keeps it from running, in Kubernetes' words.
     pub problem: Option<String>,
+    pub relocation: Relocation,
 }
 
 impl Fleet<'_> {

@@ -6,7 +6,7 @@ use holdfast_api::record::{Cause, Ordinal, Record, Request};
 use jiff::Timestamp;
 
 use super::removal::{self, is_replaceable, scale_down};
-use super::{Fleet, HIBERNATED, Instance, Pod, standby, upgrade};
+use super::{Fleet, HIBERNATED, Instance, Pod, spread, standby, upgrade};
 
 /// The reason of Progressing when there is nothing to change.
 pub const UP_TO_DATE: &str = "UpToDate";
@@ -54,6 +54,10 @@ pub fn plan(fleet: &Fleet) -> Plan {
         shrinking.or_else(|| fleet.can_make_pods.then(|| roll(fleet, record, &mut voluntary))?)
     });
     let change = change.or_else(|| Some(standby::change(fleet, fleet.standby()?, &mut voluntary)));
+    let is_at_rest = change.as_ref().is_none_or(|change| change.reason == UP_TO_DATE);
+    let spreading =
+        (is_at_rest && fleet.can_make_pods).then(|| spread::step(fleet, &mut voluntary));
+    let change = spreading.flatten().or(change);
     if actions.is_empty() {
         actions = voluntary;
     }
@@ -283,7 +287,7 @@ fn roll(fleet: &Fleet, record: &Record, actions: &mut Vec<Action>) -> Option<Ver
 }
 
 /// Why `next` may not be taken down yet.
-fn obstacle(fleet: &Fleet, record: &Record, next: &Instance) -> Option<String> {
+pub(super) fn obstacle(fleet: &Fleet, record: &Record, next: &Instance) -> Option<String> {
     let others = || fleet.instances.iter().filter(|instance| instance.ordinal != next.ordinal);
     if let Some(down) = others().find(|instance| !fleet.is_ready(instance)) {
         return Some(fleet.describe(down));

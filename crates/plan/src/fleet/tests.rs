@@ -319,6 +319,7 @@ fn a_restart_that_clients_wait_for_waits_for_no_window() {
 
 mod conditions;
 mod moves;
+mod spreading;
 
 #[test]
 fn an_image_that_sorts_differently_stops_at_one_replica_until_that_is_allowed_or_taken_back() {
