@@ -167,6 +167,15 @@ pub struct Build {
     pub resolved: String,
 }
 
+/// An image that sorts text in another order than the indexes have.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RefusedImage {
+    /// The image as the spec names it.
+    pub requested: String,
+    /// The databases of those indexes.
+    pub databases: String,
+}
+
 /// What an agent says of its instance. It is written only when it changes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
@@ -326,6 +335,7 @@ pub struct Board {
     pub founder: Option<Ordinal>,
     pub created_for: Option<String>,
     pub build: Option<Build>,
+    pub refused_image: Option<RefusedImage>,
     pub decision: Option<Decision>,
     pub is_seeded: bool,
     pub standby: Option<standby::Task>,
@@ -359,6 +369,7 @@ impl Board {
             founder: decode(map, key::FOUNDER),
             created_for: text(key::CREATED_FOR),
             build: decode(map, key::IMAGE),
+            refused_image: decode(map, key::REFUSED_IMAGE),
             decision: decode(map, key::DECISION),
             is_seeded: text(key::SEEDED).is_some(),
             standby: decode(map, key::STANDBY),

@@ -64,6 +64,8 @@ pub mod key {
     /// The UID of the resource for which the data was created.
     pub const CREATED_FOR: &str = "createdFor";
     pub const IMAGE: &str = "image";
+    /// The spec's image, once it has been found to sort text differently.
+    pub const REFUSED_IMAGE: &str = "refusedImage";
     /// Where the first data comes from, once a repository has been consulted.
     pub const DECISION: &str = "decision";
     /// No volume waits for that any more. Agents cannot remove this, and so never get its Secrets again.

@@ -18,7 +18,7 @@ use serde_json::json;
 use super::aliases::Aliases;
 use super::observe::Observed;
 use super::spec::Database;
-use super::{loss, pod, quota, storage, upgrade};
+use super::{image, loss, pod, quota, storage, upgrade};
 use crate::cluster::{Namespace, resource};
 use crate::objects::{self, Owner, age, is_ready};
 use crate::{Context, claims, pod_state, snapshots};
@@ -41,7 +41,10 @@ pub async fn describe(
                 outdated: storage::is_outdated(database, observed, ordinal),
                 unbound: claims::capacity(claim).is_none(),
             }),
-            pod: pod.map(|pod| describe_pod(database, pod)),
+            pod: pod.map(|pod| describe_pod(database, pod)).map(|pod| fleet::Pod {
+                outdated: pod.outdated || image::has_moved_tag(database, observed, ordinal),
+                ..pod
+            }),
             lost_for: match pod.filter(|pod| !is_ready(pod)) {
                 Some(pod) => {
                     loss::lost_for(context, pod, claim, observed.board.reports.get(&ordinal))

@@ -3,6 +3,7 @@
 mod aliases;
 pub mod certificates;
 pub mod first_data;
+mod image;
 mod instances;
 mod logins;
 mod loss;
@@ -111,10 +112,12 @@ pub async fn reconcile(
         let pause = pace(&observed, &object, WAITING[1]);
         return status.blocked(Verdict::no("NameTaken", conflict)).await.map(|()| Some(pause));
     }
-    if !upgrade::conclude(namespace, &database, &mut observed).await? {
+    if !upgrade::conclude(namespace, &database, &mut observed).await?
+        || !image::note_refusal(namespace, &database, &mut observed).await?
+    {
         return Ok(Some(Duration::ZERO));
     }
-    let refusal = database.hold_back(&observed.board);
+    let refusal = database.hold_back(&observed.board).or_else(|| database.go_back(&observed.board));
     let refusal = refusal.or(database.bad_window.clone().map(|why| Verdict::no(INVALID, why)));
     if database.spec.paused {
         instances::retain_data(namespace, kind, &object).await?;

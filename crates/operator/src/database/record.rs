@@ -2,20 +2,19 @@
 
 use anyhow::{Context, Result};
 use holdfast_api::instance::Build;
-use holdfast_api::names::{CONTAINER, annotation, key};
+use holdfast_api::names::key;
 use holdfast_api::volumes::VolumeSet;
+use holdfast_plan::fleet::image::proven;
 use holdfast_plan::storage::SIZE_STEP;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
-use kube::api::DynamicObject;
 use serde_json::{Map, Value, json};
 
 use super::first_data::FirstData;
 use super::observe::Observed;
-use super::pod;
 use super::spec::{Database, held_major};
+use super::{image, standby};
 use crate::cluster::{Namespace, has_code, resource};
-use crate::objects;
 
 pub async fn ensure(
     namespace: Namespace<'_>,
@@ -107,17 +106,8 @@ fn changes(
 /// The build that the spec's image has turned out to be.
 fn resolved(database: &Database, observed: &Observed) -> Option<Build> {
     let board = &observed.board;
-    // A database that has a build moves on only to one that has worked.
     let fits = held_major(board).is_none_or(|major| major.to_string() == database.series);
-    let proven = |pod: &&DynamicObject| {
-        board.build.is_none() && fits || board.record.is_none() || objects::is_ready(pod)
-    };
-    let tried = observed
-        .pods
-        .values()
-        .filter(|pod| pod.annotations().get(annotation::IMAGE) == Some(&database.image));
-    let resolved = tried
-        .filter(proven)
-        .find_map(|pod| pod::resolved_image(pod, CONTAINER, &database.image))?;
-    Some(Build { requested: database.image.clone(), resolved })
+    let is_empty = board.record.is_none() && !standby::has_copy(board);
+    let is_unproven = board.build.is_none() && fits || is_empty;
+    proven(board, &database.image, is_unproven, &image::trials(database, observed))
 }

@@ -10,7 +10,7 @@ use holdfast_api::alias::{Destination, RoleLabels};
 use holdfast_api::condition::Verdict;
 use holdfast_api::database::{DatabaseSpec, DeletionPolicy, Kind};
 use holdfast_api::etcd::{EtcdSpec, Release, Tls};
-use holdfast_api::instance::Board;
+use holdfast_api::instance::{Board, RefusedImage};
 use holdfast_api::mysql::{MySQLSpec, ROOT};
 use holdfast_api::names::{Names, annotation, label};
 use holdfast_api::pooler::Pooler;
@@ -23,6 +23,7 @@ use holdfast_api::service::Exposure;
 use holdfast_api::standby::{Remote, StandbySpec};
 use holdfast_api::{fingerprint, quantity};
 use holdfast_engine::Engine;
+use holdfast_plan::fleet::COLLATION_CHANGED;
 use holdfast_plan::maintenance;
 use holdfast_plan::raft::check_upgrade;
 use jiff::{SignedDuration, Timestamp};
@@ -263,6 +264,19 @@ impl Database {
             "VersionRefused",
             format!("spec.version is not applied, and it stays on {running}: {why}"),
         ))
+    }
+
+    /// Goes on with the last image if the spec's sorts text differently, and says so.
+    pub fn go_back(&mut self, board: &Board) -> Option<Verdict> {
+        let RefusedImage { requested, databases } = board.refused_image.as_ref()?;
+        let last = board.build.as_ref().filter(|_| *requested == self.image)?;
+        self.image = last.requested.clone();
+        let why = format!(
+            "it stays on {}, since {requested} may sort text in another order than the indexes of {databases} have: \
+             name a tag of the data's distribution, such as 17-bookworm, or set spec.allowCollationChange and rebuild them",
+            last.requested
+        );
+        Some(Verdict::no(COLLATION_CHANGED, why))
     }
 
     /// The objects that it reads, and that are not its own.

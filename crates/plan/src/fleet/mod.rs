@@ -3,6 +3,7 @@
 mod disks;
 mod durable;
 mod health;
+pub mod image;
 mod recoverable;
 mod removal;
 mod rollout;
@@ -25,7 +26,7 @@ pub use health::{
     HIBERNATED, Health, QUORUM_LOST, QUOTA_FULL, TOO_FEW_REPLICAS, VOLUMES_LOST, health,
 };
 pub use recoverable::recoverable;
-pub use rollout::{Action, Plan, UP_TO_DATE, WAITING_FOR_WINDOW, plan};
+pub use rollout::{Action, COLLATION_CHANGED, Plan, UP_TO_DATE, WAITING_FOR_WINDOW, plan};
 pub use slots::slots_synced;
 use spread::Relocation;
 
@@ -172,6 +173,11 @@ impl Fleet<'_> {
         Some(format!(
             "the image of {name} may sort text in another order than the indexes of {databases} have"
         ))
+    }
+
+    /// The same, unless the spec allows that.
+    fn misreading(&self, instance: &Instance) -> Option<String> {
+        self.collation_change(instance).filter(|_| !self.allow_collation_change)
     }
 
     /// What an instance is doing, or waiting for.

@@ -11,6 +11,7 @@ use super::{Fleet, HIBERNATED, Instance, Pod, spread, standby, upgrade};
 /// The reason of Progressing when there is nothing to change.
 pub const UP_TO_DATE: &str = "UpToDate";
 pub const WAITING_FOR_WINDOW: &str = "WaitingForWindow";
+pub const COLLATION_CHANGED: &str = "CollationChanged";
 const LAST_COPY: &str = "LastCopy";
 
 #[derive(Clone, Debug, PartialEq)]
@@ -113,7 +114,8 @@ fn upkeep(fleet: &Fleet, instance: &Instance, actions: &mut Vec<Action>) -> Opti
             let in_vain = claim.deleting && claim.unbound;
             let may_go = is_stuck(fleet, instance, pod)
                 && (!is_working(fleet, instance) || has_its_turn(fleet, instance, actions));
-            if pod.finished || in_vain || would_differ && may_go {
+            let is_closed = !pod.ready && !claim.deleting && fleet.misreading(instance).is_some();
+            if pod.finished || in_vain || would_differ && (may_go || is_closed) {
                 actions.push(Action::DeletePod(ordinal));
             }
         }
@@ -189,17 +191,14 @@ pub(super) fn refused_parameters(fleet: &Fleet) -> Option<Verdict> {
     Some(Verdict::no("ParametersRefused", message))
 }
 
-/// No other instance follows one that sorts differently. That one itself may still be replaced.
-fn refused_collation(fleet: &Fleet) -> Option<Verdict> {
-    let is_current = |one: &&Instance| one.pod.as_ref().is_some_and(|pod| !pod.outdated);
-    let mut current = fleet.instances.iter().filter(is_current);
-    let why = current
-        .find_map(|one| fleet.collation_change(one))
-        .filter(|_| !fleet.allow_collation_change)?;
+/// With no other image to go back to, each new pod would be closed too, so none is replaced.
+pub(super) fn refused_collation(fleet: &Fleet) -> Option<Verdict> {
+    let has_image = |one: &&Instance| one.pod.as_ref().is_some_and(|pod| pod.image == fleet.image);
+    let why = fleet.instances.iter().filter(has_image).find_map(|one| fleet.misreading(one))?;
     let message = format!(
         "{why}: name a tag of the data's distribution, such as 17-bookworm, or set spec.allowCollationChange and rebuild them"
     );
-    Some(Verdict::no("CollationChanged", message))
+    Some(Verdict::no(COLLATION_CHANGED, message))
 }
 
 pub(super) fn waiting_for_window(opening: Timestamp) -> Verdict {
@@ -238,13 +237,14 @@ fn roll(fleet: &Fleet, record: &Record, actions: &mut Vec<Action>) -> Option<Ver
         fleet.closed_until.is_none()
             || is_asked(one)
             || !fleet.is_ready(one)
+            || fleet.misreading(one).is_some()
             || restart(one) == Restart::Urgent
             || needs_room && restart(one) != Restart::NotNeeded
     });
-    // Replicas before the primary, and of them first one that is down anyway.
-    let Some(next) =
-        allowed.max_by_key(|one| (!fleet.is_primary(one), !fleet.is_ready(one), one.ordinal))
-    else {
+    // Replicas before the primary, and of them first one that is down anyway or reads wrongly.
+    let Some(next) = allowed.max_by_key(|one| {
+        (!fleet.is_primary(one), !fleet.is_ready(one), fleet.misreading(one).is_some(), one.ordinal)
+    }) else {
         return due.next().and(fleet.closed_until).map(waiting_for_window);
     };
     let name = fleet.names.instance(next.ordinal);

@@ -121,7 +121,8 @@ pub(super) fn change(fleet: &Fleet, task: &Task, actions: &mut Vec<Action>) -> V
     {
         return Verdict::yes("Promoting", ready(fleet, task).message);
     }
-    if let Some(refusal) = rollout::refused_parameters(fleet) {
+    if let Some(refusal) = rollout::refused_parameters(fleet).or(rollout::refused_collation(fleet))
+    {
         return refusal;
     }
     let name = |instance: &Instance| fleet.names.instance(instance.ordinal);

@@ -318,18 +318,6 @@ fn a_restart_that_clients_wait_for_waits_for_no_window() {
 }
 
 mod conditions;
+mod images;
 mod moves;
 mod spreading;
-
-#[test]
-fn an_image_that_sorts_differently_stops_at_one_replica_until_that_is_allowed_or_taken_back() {
-    let mut case = Case::new();
-    (1..=2).for_each(|ordinal| case.pod(ordinal).outdated = true);
-    case.report(3).sorted_otherwise = Some("shop".into());
-    let Plan { actions, progressing } = plan(&case.fleet());
-    assert_eq!((actions, progressing.reason), (Vec::new(), "CollationChanged"));
-    let allowed = Fleet { allow_collation_change: true, ..case.fleet() };
-    assert_eq!(plan(&allowed).actions, [Action::DeletePod(2)]);
-    (1..=3).for_each(|ordinal| case.pod(ordinal).outdated = ordinal == 3);
-    assert_eq!(case.actions(), [Action::DeletePod(3)]);
-}
