@@ -7,6 +7,7 @@ use holdfast_api::condition::{
 };
 use holdfast_api::database::{DatabaseStatus, InstanceStatus, Kind, Origin, OriginKind};
 use holdfast_api::names::annotation;
+use holdfast_api::record::Epoch;
 use holdfast_api::replication::Durability;
 use holdfast_api::repository::Location;
 use holdfast_api::standby::StandbyStatus;
@@ -128,8 +129,8 @@ impl<'a> Writer<'a> {
             .filter(|status| status.lineage == lineage)
             .unwrap_or_default();
         let epoch = fleet.serving().map(|report| report.epoch).or(earlier.epoch);
-        if earlier.epoch.is_some() && epoch != earlier.epoch {
-            self.announce(fleet).await;
+        if let Some(last) = earlier.epoch {
+            self.announce(fleet, last).await;
         }
         let wanted = database.spec.backup.as_ref().map(|backup| backup.repository.as_str());
         let report = fleet.primary().and_then(|primary| fleet.report(primary)?.archive.as_ref());
@@ -237,28 +238,16 @@ impl<'a> Writer<'a> {
         }
     }
 
-    async fn announce(&self, fleet: &Fleet<'_>) {
-        let Some((record, succession)) =
-            fleet.record().and_then(|record| Some((record, record.succession?)))
-        else {
-            return;
-        };
-        let [from, to] =
-            [succession.from, record.primary.ordinal].map(|ordinal| fleet.names.instance(ordinal));
-        let outage = fleet.serving().and_then(|report| report.outage_millis);
-        let outage = outage.map_or(String::new(), |millis| {
-            format!(" Writes were away for {:.2} s.", millis as f64 / 1000.0)
-        });
-        let (cause, epoch) = (succession.cause, record.epoch);
-        let news = News {
-            is_warning: !cause.is_planned(),
-            reason: if cause.is_planned() { "Switchover" } else { "Failover" },
-            id: &format!("{}.{epoch}", record.lineage),
-            message: &format!(
-                "{to} took over from {from} in epoch {epoch}, because {cause}.{outage}"
-            ),
-        };
-        events::record(self.namespace, self.object, news).await;
+    async fn announce(&self, fleet: &Fleet<'_>, last: Epoch) {
+        if let Some((record, told)) = fleet.record().zip(fleet::announcement(fleet, last)) {
+            let news = News {
+                is_warning: !told.is_planned,
+                reason: told.reason,
+                id: &format!("{}.{}", record.lineage, record.epoch),
+                message: &told.message,
+            };
+            events::record(self.namespace, self.object, news).await;
+        }
     }
 }
 

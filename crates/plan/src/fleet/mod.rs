@@ -10,6 +10,7 @@ mod rollout;
 mod slots;
 pub mod spread;
 pub mod standby;
+mod succession;
 pub mod upgrade;
 
 use std::time::Duration;
@@ -29,6 +30,7 @@ pub use recoverable::recoverable;
 pub use rollout::{Action, COLLATION_CHANGED, Plan, UP_TO_DATE, WAITING_FOR_WINDOW, plan};
 pub use slots::slots_synced;
 use spread::Relocation;
+pub use succession::{Announcement, announcement};
 
 /// A database, as observed.
 #[derive(Clone, Debug)]

@@ -1,4 +1,5 @@
 use holdfast_api::hazard::{Hazard, HazardKind};
+use holdfast_api::record::Succession;
 
 use super::*;
 
@@ -94,4 +95,30 @@ fn a_hazard_is_told_once_with_the_instances_that_have_it() {
     );
     case.quorum().acks = 0;
     assert_eq!(health(&case.fleet()).durable.message, "db-1: a table");
+}
+
+#[test]
+fn an_event_claims_only_what_the_record_knows() {
+    let mut case = Case::new();
+    (1..=3).for_each(|ordinal| case.report(ordinal).epoch = 5);
+    let mut told = |from, last, outage| {
+        let record = case.board.record.as_mut().unwrap();
+        (record.epoch, record.succession) = (5, Some(Succession { from, cause: Cause::Silent }));
+        case.report(1).outage_millis = outage;
+        announcement(&case.fleet(), last).map(|told| format!("{}: {}", told.reason, told.message))
+    };
+    assert_eq!(told(2, 5, None), None);
+    assert_eq!(
+        told(2, 4, Some(1500)).unwrap(),
+        "Failover: db-1 took over from db-2 in epoch 5, because the primary was silent. Writes were away for 1.50 s."
+    );
+    assert_eq!(
+        told(1, 4, None).unwrap(),
+        "Resumed: db-1 is the primary again in epoch 5, after the primary was silent."
+    );
+    for (from, last) in [(1, 3), (2, 3), (2, 6)] {
+        let message = told(from, last, None).unwrap();
+        assert!(message.contains(&format!("Epoch {last} was the last one seen")), "{message}");
+        assert!(!message.contains("took over") && !message.contains("away"), "{message}");
+    }
 }
