@@ -243,6 +243,26 @@ pub struct Slot {
     pub usable: bool,
 }
 
+/// What the operator remembers of a database's logical replication slots.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct SlotHistory {
+    /// The last primary that was seen to serve and its epoch, unless it had no slot.
+    pub holder: Option<(Member, Epoch)>,
+    pub held: Vec<String>,
+    pub lost: Vec<LostSlot>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct LostSlot {
+    pub name: String,
+    /// The first epoch whose primary was seen without it, and when that was.
+    pub epoch: Epoch,
+    pub since: jiff::Timestamp,
+    /// That primary has had time to list its slots.
+    pub is_certain: bool,
+}
+
 /// How full a volume is, roughly.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Disk {
@@ -344,6 +364,7 @@ pub struct Board {
     pub switched_by: Option<String>,
     pub pruned: Option<String>,
     pub moves: Option<Moves>,
+    pub slots: SlotHistory,
     pub kept: Vec<Kept>,
     pub reports: BTreeMap<Ordinal, Report>,
 }
@@ -378,6 +399,7 @@ impl Board {
             switched_by: text(key::SWITCHED_BY),
             pruned: text(key::PRUNED),
             moves: decode(map, key::MOVES),
+            slots: decode(map, key::SLOTS).unwrap_or_default(),
             kept: kept.filter_map(|name| decode(map, name)).collect(),
             reports: ordinals
                 .filter_map(|ordinal| Some((ordinal, decode(map, &key::report(ordinal))?)))

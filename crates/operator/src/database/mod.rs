@@ -15,6 +15,7 @@ mod quota;
 mod record;
 mod secrets;
 mod shortages;
+mod slots;
 mod source;
 mod spec;
 mod spread;
@@ -276,6 +277,10 @@ async fn converge(
     {
         record::amend(namespace, database, observed, data).await?;
     }
+    let now = Timestamp::now();
+    let history = fleet::slots::history(&fleet(database, observed, None, instances.clone()), now);
+    let slots_due = fleet::slots::deadline(&history, now);
+    slots::remember(namespace, status.object, database, observed, history).await?;
     instances::renew_for_snapshot(namespace, observed, seed.as_ref()).await?;
     let config =
         work::config(context, namespace, database, observed, &accounts, seed, archive.as_ref());
@@ -352,8 +357,9 @@ async fn converge(
         .report(database, observed, &fleet, health, [progressing, pressure], archive.as_ref())
         .await?;
 
-    let deadlines =
-        [database.closed_until, certificates.deadline, accounts.deadline].into_iter().flatten();
+    let deadlines = [database.closed_until, certificates.deadline, accounts.deadline, slots_due]
+        .into_iter()
+        .flatten();
     let deadlines =
         deadlines.map(|time| time.duration_since(Timestamp::now()).try_into().unwrap_or_default());
     let rebuilds =

@@ -182,7 +182,7 @@ impl<'a> Writer<'a> {
         ];
         let occasional = [
             (FOLLOWING, fleet::standby::following(fleet)),
-            (SLOTS_SYNCED, fleet::slots_synced(fleet)),
+            (SLOTS_SYNCED, fleet::slots::slots_synced(fleet, Timestamp::now())),
         ];
         let occasional =
             occasional.into_iter().filter_map(|(name, verdict)| Some((name, verdict?)));

@@ -7,7 +7,7 @@ pub mod image;
 mod recoverable;
 mod removal;
 mod rollout;
-mod slots;
+pub mod slots;
 pub mod spread;
 pub mod standby;
 mod succession;
@@ -28,7 +28,6 @@ pub use health::{
 };
 pub use recoverable::recoverable;
 pub use rollout::{Action, COLLATION_CHANGED, Plan, UP_TO_DATE, WAITING_FOR_WINDOW, plan};
-pub use slots::slots_synced;
 use spread::Relocation;
 pub use succession::{Announcement, announcement};
 
@@ -145,7 +144,9 @@ impl Fleet<'_> {
         let (report, quorum) = (self.leading()?, self.record()?.quorum());
         let streams = |ordinal: Ordinal| report.streaming.contains(&ordinal);
         let streaming = quorum.voters.iter().filter(|voter| streams(voter.ordinal)).count();
-        if streaming >= quorum.acks {
+        // etcd records a learner before it votes. A leader that did need it steps down by itself.
+        let is_etcd = self.record()?.cluster.is_some();
+        if streaming >= if is_etcd { quorum.voters.len() / 2 } else { quorum.acks } {
             return None;
         }
         let away =

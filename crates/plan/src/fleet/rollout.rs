@@ -308,14 +308,18 @@ fn is_voter(fleet: &Fleet, record: &Record, instance: &Instance) -> bool {
     member.is_some_and(|member| record.quorums.iter().all(|quorum| quorum.voters.contains(&member)))
 }
 
+/// The election chooses, unless some replica must not take over or would lose more slots than another.
 pub(super) fn hand_over(fleet: &Fleet, record: &Record) -> Option<Action> {
-    let fit = |one: &&Instance| {
-        one.ordinal <= fleet.last && fleet.is_ready(one) && is_voter(fleet, record, one)
+    let slots_lost = |one: &Instance| {
+        let is_fit =
+            one.ordinal <= fleet.last && fleet.is_ready(one) && is_voter(fleet, record, one);
+        is_fit.then(|| fleet.slots_lacking(one).count())
     };
-    let successor =
-        fleet.instances.iter().filter(fit).min_by_key(|one| fleet.slots_lacking(one).count())?;
-    let request =
-        Request { epoch: record.epoch, cause: Cause::Rollout, to: Some(successor.ordinal) };
+    let mut replicas = fleet.instances.iter().filter(|one| !fleet.is_primary(one));
+    let (least, best) =
+        replicas.clone().filter_map(|one| Some((slots_lost(one)?, one.ordinal))).min()?;
+    let to = replicas.any(|one| slots_lost(one) != Some(least)).then_some(best);
+    let request = Request { epoch: record.epoch, cause: Cause::Rollout, to };
     fleet
         .board
         .request

@@ -1,12 +1,18 @@
 //! The condition SlotsSynced: whether logical replication flows, and would survive a failover.
 
 use holdfast_api::condition::Verdict;
-use holdfast_api::instance::Slot;
+use holdfast_api::instance::{LostSlot, Slot, SlotHistory};
+use jiff::{SignedDuration, Timestamp};
 
 use super::{Fleet, Instance};
 
 /// The first major version that copies slots to replicas.
 const SYNCS_SLOTS: u32 = 17;
+pub const SLOT_LOST: &str = "SlotLost";
+/// An agent has listed its server's slots by then.
+const LISTING: SignedDuration = SignedDuration::from_secs(5);
+/// For how long a loss is shown, if the slot is not made again.
+const SHOWN: SignedDuration = SignedDuration::from_hours(24);
 
 impl Fleet<'_> {
     fn slots(&self, instance: &Instance) -> &[Slot] {
@@ -21,8 +27,46 @@ impl Fleet<'_> {
     }
 }
 
-/// `None` while the primary has no logical slot.
-pub fn slots_synced(fleet: &Fleet) -> Option<Verdict> {
+/// What to remember from `now` on. A slot that goes within one epoch was dropped on purpose.
+pub fn history(fleet: &Fleet, now: Timestamp) -> SlotHistory {
+    let mut known = fleet.board.slots.clone();
+    known.lost.retain(|lost| now.duration_since(lost.since) < SHOWN);
+    let Some((record, report)) = fleet.record().zip(fleet.serving()) else { return known };
+    let holder = Some((record.primary, record.epoch));
+    let carried = known.held.into_iter().filter(|_| known.holder != holder);
+    let missed = |name| LostSlot { name, epoch: record.epoch, since: now, is_certain: false };
+    let mut lost = Vec::from_iter(known.lost.into_iter().chain(carried.map(missed)));
+    lost.retain(|lost| !report.slots.iter().any(|slot| slot.name == lost.name));
+    lost.iter_mut().for_each(|lost| lost.is_certain = now.duration_since(lost.since) >= LISTING);
+    let held = Vec::from_iter(report.slots.iter().map(|slot| slot.name.clone()));
+    SlotHistory { holder: holder.filter(|_| !held.is_empty()), held, lost }
+}
+
+/// When the passing of time next changes the history.
+pub fn deadline(history: &SlotHistory, now: Timestamp) -> Option<Timestamp> {
+    let times = history
+        .lost
+        .iter()
+        .flat_map(|lost| [LISTING, SHOWN].map(|span| lost.since.checked_add(span)));
+    times.flatten().filter(|time| *time > now).min()
+}
+
+pub fn explain(LostSlot { name, epoch, .. }: &LostSlot) -> String {
+    format!(
+        "the primary of epoch {epoch} lacks the slot {name}, which the last one had: create it again, and give its consumer a fresh copy"
+    )
+}
+
+/// `None` while the primary has no logical slot, and none has been lost.
+pub fn slots_synced(fleet: &Fleet, now: Timestamp) -> Option<Verdict> {
+    let history = history(fleet, now);
+    if let Some(why) = history.lost.iter().map(explain).reduce(|all, one| all + "; " + &one) {
+        return Some(Verdict::no(SLOT_LOST, why));
+    }
+    if fleet.serving().is_none() && !fleet.hibernated && !history.held.is_empty() {
+        let why = format!("the consumers of {} wait for a primary", history.held.join(", "));
+        return Some(Verdict::no("Paused", why));
+    }
     let (record, slots) = (fleet.record()?, fleet.slots(fleet.primary()?));
     let those = |test: fn(&Slot) -> bool| {
         let names = slots.iter().filter(|slot| test(slot)).map(|slot| slot.name.clone());

@@ -102,8 +102,8 @@ impl Case {
     }
 }
 
-fn request(to: u8) -> Action {
-    Action::Request(Request { epoch: 1, cause: Cause::Rollout, to: Some(to) })
+fn request(to: Option<u8>) -> Action {
+    Action::Request(Request { epoch: 1, cause: Cause::Rollout, to })
 }
 
 fn create(ordinal: u8, requested: &str, image: &str) -> Action {
@@ -128,7 +128,7 @@ fn replicas_roll_one_at_a_time_and_then_the_primary_hands_over() {
         assert_eq!(case.actions(), []);
         case.pod(ordinal).ready = true;
     }
-    assert_eq!(case.actions(), [request(2)]);
+    assert_eq!(case.actions(), [request(None)]);
 }
 
 #[test]
@@ -136,7 +136,7 @@ fn a_lowered_capacity_restarts_the_primary_in_place() {
     let mut case = Case::new();
     case.report(1).restart = Restart::NeededFirst;
     case.report(2).restart = Restart::AfterPrimary;
-    assert_eq!(case.actions(), [request(1)]);
+    assert_eq!(case.actions(), [request(Some(1))]);
 
     // The change is not done until the replicas have noticed that it is their turn.
     case.report(1).restart = Restart::NotNeeded;
@@ -244,7 +244,7 @@ fn volumes_move_one_at_a_time_and_never_the_primarys() {
         assert_eq!(case.actions(), []);
         case.pod(ordinal).ready = true;
     }
-    assert_eq!(case.actions(), [request(2)]);
+    assert_eq!(case.actions(), [request(None)]);
 
     case.claim(2).outdated = true;
     for size in [2, 1] {

@@ -35,6 +35,16 @@ fn an_idle_primary_is_ready_only_while_enough_voters_stream() {
 }
 
 #[test]
+fn etcds_leader_needs_a_majority_but_not_a_learner() {
+    let mut case = Case::new();
+    case.board.record.as_mut().unwrap().cluster = Some(Default::default());
+    case.report(1).streaming.clear();
+    assert_eq!(case.reasons(), ["TooFewReplicas"; 2]);
+    case.quorum().voters.pop();
+    assert_eq!(case.reasons()[0], "Serving");
+}
+
+#[test]
 fn durable_needs_every_volume_that_the_record_counts_on() {
     let losses: [fn(&mut Case); 6] = [
         |case| (case.instances[1].claim, case.instances[1].pod) = (None, None),

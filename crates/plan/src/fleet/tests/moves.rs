@@ -99,7 +99,9 @@ fn a_leader_is_pinned_once_it_is_willing_and_no_other_copy_is_ahead() {
 fn a_slot_is_synced_only_on_every_replica_of_a_version_that_can() {
     let (mut case, slot) =
         (Case::new(), Slot { name: "feed".into(), failover: true, usable: true });
-    let reason = |case: &Case| slots_synced(&case.fleet()).map(|verdict| verdict.reason);
+    let reason = |case: &Case| {
+        slots::slots_synced(&case.fleet(), Timestamp::UNIX_EPOCH).map(|verdict| verdict.reason)
+    };
     assert_eq!(reason(&case), None);
     for (major, holder, expected) in
         [(16, 1, "VersionTooOld"), (17, 3, "Copying"), (17, 2, "Synced")]
@@ -110,4 +112,46 @@ fn a_slot_is_synced_only_on_every_replica_of_a_version_that_can() {
     }
     case.pod(3).ready = false;
     assert_eq!(reason(&case), Some("Paused"));
+}
+
+fn feed() -> Vec<Slot> {
+    vec![Slot { name: "feed".into(), failover: true, usable: true }]
+}
+
+#[test]
+fn a_hand_over_names_a_successor_only_if_the_replicas_differ() {
+    let mut case = Case::new();
+    (case.pod(1).outdated, case.of(1).slots, case.of(3).slots) = (true, feed(), feed());
+    assert_eq!(case.actions(), [request(Some(3))]);
+    case.of(2).slots = feed();
+    assert_eq!(case.actions(), [request(None)]);
+}
+
+#[test]
+fn a_slot_that_the_next_primary_lacks_is_shown_until_it_is_back_or_for_a_day() {
+    let at = |seconds| Timestamp::from_second(seconds).unwrap();
+    let look = |case: &mut Case, seconds| {
+        case.board.slots = slots::history(&case.fleet(), at(seconds));
+        slots::slots_synced(&case.fleet(), at(seconds)).map(|verdict| verdict.reason)
+    };
+    let mut case = Case::new();
+    case.board.record.as_mut().unwrap().major = Some(17);
+    for (slots, expected) in
+        [(feed(), Some("Copying")), (Vec::new(), None), (feed(), Some("Copying"))]
+    {
+        case.of(1).slots = slots;
+        assert_eq!(look(&mut case, 0), expected);
+    }
+
+    (case.board.record.as_mut().unwrap().epoch, case.of(1).slots) = (2, Vec::new());
+    assert_eq!(look(&mut case, 0), Some("Paused"));
+    case.of(1).epoch = 2;
+    for (seconds, is_certain, next) in [(0, false, 5), (5, true, 86400)] {
+        assert_eq!(look(&mut case, seconds), Some("SlotLost"));
+        assert_eq!(case.board.slots.lost[0].is_certain, is_certain);
+        assert_eq!(slots::deadline(&case.board.slots, at(seconds)), Some(at(next)));
+    }
+    assert_eq!(slots::slots_synced(&case.fleet(), at(86400)), None);
+    case.of(1).slots = feed();
+    assert_eq!(look(&mut case, 6), Some("Copying"));
 }

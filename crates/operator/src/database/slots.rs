@@ -1,0 +1,36 @@
+//! Remembering a primary's logical replication slots, to tell when its successor lacks one.
+
+use anyhow::Result;
+use holdfast_api::instance::SlotHistory;
+use holdfast_api::names::key;
+use holdfast_plan::fleet::slots::{self, SLOT_LOST};
+use kube::api::DynamicObject;
+use serde_json::json;
+
+use super::observe::Observed;
+use super::record;
+use super::spec::Database;
+use crate::cluster::Namespace;
+use crate::events::{self, News};
+
+pub async fn remember(
+    namespace: Namespace<'_>,
+    object: &DynamicObject,
+    database: &Database,
+    observed: &mut Observed,
+    history: SlotHistory,
+) -> Result<()> {
+    if history == observed.board.slots {
+        return Ok(());
+    }
+    let is_news = |one: &&_| !observed.board.slots.lost.contains(one);
+    for lost in history.lost.iter().filter(|one| one.is_certain).filter(is_news) {
+        let (id, message) = (format!("{}.{}", lost.name, lost.epoch), slots::explain(lost));
+        let news = News { is_warning: true, reason: SLOT_LOST, id: &id, message: &message };
+        events::record(namespace, object, news).await;
+    }
+    let entry = (history != SlotHistory::default()).then(|| serde_json::to_string(&history));
+    record::amend(namespace, database, observed, json!({key::SLOTS: entry.transpose()?}))
+        .await
+        .map(drop)
+}
