@@ -44,9 +44,13 @@ impl Authority {
 
     /// The same, for a server that takes the certificate's common name for that of a `user`.
     pub fn issue_as(&self, user: &str, hosts: &[String]) -> Result<Identity> {
-        let names = hosts.iter().cloned().chain([INTERNAL_NAME.to_owned()]).collect();
+        self.issue_only_for(user, &[hosts, &[INTERNAL_NAME.to_owned()]].concat())
+    }
+
+    /// A certificate of `user` that serves as `hosts`, and cannot stand for one of Holdfast's processes.
+    pub fn issue_only_for(&self, user: &str, hosts: &[String]) -> Result<Identity> {
         let uses = vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
-        self.sign(parameters(user, names, self.lifetime)?, uses)
+        self.sign(parameters(user, hosts.into(), self.lifetime)?, uses)
     }
 
     /// A certificate with which `user` signs in, and that can stand for no server.

@@ -31,6 +31,7 @@ pub fn file(admission: Option<&Admission>) -> String {
     ];
     if let Some(Admission { rules, tokens }) = admission {
         lines.push(format!("hostssl {HOME} {POOLER} all scram-sha-256"));
+        lines.push(format!("host all {POOLER} all reject"));
         // A member can give itself a password, which a rule without TLS would take.
         lines.extend(tokens.as_ref().map(|_| format!("hostnossl all +{MEMBERS} all reject")));
         let last = HostRule::default();
@@ -103,6 +104,7 @@ mod tests {
         assert_eq!(
             Vec::from_iter(text.lines().skip(4)),
             [
+                "host all holdfast_pooler all reject",
                 "hostnossl all +holdfast_members all reject",
                 r#"host "@file" "all","a"" b#",+"g" all reject"#,
                 &format!("hostssl all +holdfast_members 10.0.0.0/8 {bind}"),

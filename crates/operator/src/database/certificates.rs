@@ -6,7 +6,7 @@ use holdfast_api::database::Kind;
 use holdfast_api::fingerprint;
 use holdfast_api::names::{Names, annotation};
 use holdfast_net::{Authority, Identity, Keyring, certificate};
-use holdfast_plan::certificates::{self, AUTHORITY_RENEWAL, LIFETIME, Standing, Step};
+use holdfast_plan::certificates::{self, AUTHORITY_RENEWAL, LIFETIME, RENEWAL, Standing, Step};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
@@ -36,6 +36,28 @@ pub struct Certificates {
 impl Certificates {
     pub fn authority(&self) -> Result<&Authority> {
         usable(&self.authority)
+    }
+
+    /// Another certificate of the database's: the `stored` one, or else a new one. It changes its
+    /// authority when the servers do, since by then they all trust the new one.
+    pub fn in_step(
+        &self,
+        stored: &Entries,
+        issue: impl FnOnce(&Authority) -> Result<Identity>,
+    ) -> Result<Identity> {
+        let own = &self.keys.own;
+        let present = self.authority.as_ref().ok().map(|authority| &authority.certificate);
+        let signers = present
+            .filter(|present| certificate::is_signed_by(&own.certificate, present))
+            .unwrap_or(&own.authority);
+        let will_do = |issued: &Identity| {
+            let end = certificate::expiry(&issued.certificate).unwrap_or(Timestamp::UNIX_EPOCH);
+            certificate::is_signed_by(&issued.certificate, signers)
+                && (end.duration_since(Timestamp::now()) > RENEWAL || present.is_none())
+        };
+        let issued = Identity::read(|key| stored.get(key).cloned().context("it is missing"));
+        let issued = issued.ok().filter(will_do).map_or_else(|| issue(self.authority()?), Ok)?;
+        Ok(Identity { authority: own.authority.clone(), ..issued })
     }
 
     pub fn revision(&self) -> String {
@@ -204,10 +226,18 @@ fn hosts(namespace: Namespace, database: &Database) -> Vec<String> {
         stems.push(alias.name.clone());
         stems.extend(alias.hostname.as_ref().map(|host| format!("{host}.{}", alias.name)));
     }
+    names_in_dns(namespace, stems)
+}
+
+/// Each way to write the name of each of these Services.
+pub(super) fn names_in_dns(
+    namespace: Namespace,
+    stems: impl IntoIterator<Item = String>,
+) -> Vec<String> {
     let suffixes = ["", ".{}", ".{}.svc", ".{}.svc.cluster.local"]
         .map(|suffix| suffix.replace("{}", namespace.name));
     stems
-        .iter()
+        .into_iter()
         .flat_map(|stem| suffixes.iter().map(move |suffix| format!("{stem}{suffix}")))
         .collect()
 }

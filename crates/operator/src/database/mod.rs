@@ -297,6 +297,8 @@ async fn converge(
     // One step that fails must neither hold up the others nor hide the database's state.
     let mut trouble =
         supporting::ensure_services(namespace, database, observed).await.err().or(unremoved);
+    // The config sends a pooler to its Secret, which must have the new certificates by then.
+    let pooling = poolers::ensure(context, namespace, database, &certificates).await;
     supporting::ensure(namespace, database, observed, &config).await?;
 
     let objection =
@@ -323,7 +325,6 @@ async fn converge(
             .await;
     let growth = growth.and_then(|growth| maintained.map(|()| growth));
     let growth = growth.unwrap_or_else(|error| Some(storage::refused(format!("{error:#}"))));
-    let pooling = poolers::ensure(context, namespace, database).await;
     let pressure = storage::pressure(database, observed, &fleet, growth.as_ref());
 
     let mut health = fleet::health(&fleet);

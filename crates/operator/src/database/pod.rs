@@ -1,6 +1,6 @@
 //! The pod of one instance.
 
-use holdfast_api::names::{CONTAINER, annotation, label, path, port};
+use holdfast_api::names::{CONTAINER, Names, annotation, label, path, port};
 use holdfast_api::pod_template::PodTemplate;
 use holdfast_api::record::Ordinal;
 use k8s_openapi::api::core::v1::Pod;
@@ -40,7 +40,7 @@ pub fn build(context: &Context, database: &Database, instance: &Instance) -> Dyn
 
     let claim = json!({"persistentVolumeClaim": {"claimName": database.claim_names().instance(instance.ordinal)}});
     let mut volumes = server_pod::volumes(claim);
-    volumes.push(tls_volume(database));
+    volumes.push(tls_volume(names));
     volumes.extend(server_secret(database).map(
         |name| json!({"name": "server-tls", "secret": {"secretName": name, "defaultMode": 0o440}}),
     ));
@@ -85,8 +85,8 @@ pub fn spread(labels: &Value) -> Value {
     )
 }
 
-pub fn tls_volume(database: &Database) -> Value {
-    json!({"name": "tls", "secret": {"secretName": database.names().tls_secret(), "defaultMode": 0o440}})
+pub fn tls_volume(names: Names) -> Value {
+    json!({"name": "tls", "secret": {"secretName": names.tls_secret(), "defaultMode": 0o440}})
 }
 
 pub fn apply(PodTemplate { metadata, spec }: &PodTemplate, pod: &mut DynamicObject) {

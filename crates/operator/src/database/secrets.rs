@@ -7,8 +7,7 @@ use holdfast_api::access::{APP, Roster};
 use holdfast_api::condition::Verdict;
 use holdfast_api::etcd::{Tls, TlsMode};
 use holdfast_api::fingerprint;
-use holdfast_net::{Identity, certificate};
-use holdfast_plan::certificates::RENEWAL;
+use holdfast_net::Identity;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
@@ -117,31 +116,13 @@ async fn endpoints(
                 None => [("ca.crt".into(), authority)].into(),
             }
         }
-        _ => client_identity(stored, certificates)?.entries(),
+        _ => certificates.in_step(stored, |authority| authority.issue_to(APP))?.entries(),
     };
     let scheme = if tls.mode == TlsMode::None { "http" } else { "https" };
     let (service, port) = (database.names().client_service(), database.engine.port());
     entries
         .insert("endpoints".into(), format!("{scheme}://{service}.{}.svc:{port}", namespace.name));
     Ok(entries)
-}
-
-/// It changes its authority when the servers do, since by then they all trust the new one.
-fn client_identity(stored: &Entries, certificates: &Certificates) -> Result<Identity> {
-    let (authority, keys) = (certificates.authority(), &certificates.keys);
-    let present = authority.as_ref().ok().map(|authority| &authority.certificate);
-    let signers = present
-        .filter(|present| certificate::is_signed_by(&keys.own.certificate, present))
-        .unwrap_or(&keys.own.authority);
-    let will_do = |issued: &Identity| {
-        let end = certificate::expiry(&issued.certificate).unwrap_or(Timestamp::UNIX_EPOCH);
-        certificate::is_signed_by(&issued.certificate, signers)
-            && (end.duration_since(Timestamp::now()) > RENEWAL || present.is_none())
-    };
-    let issued = Identity::read(|key| stored.get(key).cloned().context("it is missing"));
-    let issued =
-        issued.ok().filter(will_do).map_or_else(|| certificates.authority()?.issue_to(APP), Ok)?;
-    Ok(Identity { authority: keys.own.authority.clone(), ..issued })
 }
 
 async fn provided(

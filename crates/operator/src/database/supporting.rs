@@ -122,7 +122,7 @@ pub fn service(
 
 /// The database's superuser can read the agent's token, so every right names its object.
 fn rights(database: &Database, config: &Config) -> [DynamicObject; 2] {
-    let (names, owner, name) = (database.names(), &database.owner, &database.name);
+    let names = database.names();
     let has_logins = database.etcd.is_none();
     let mut secrets =
         BTreeSet::from_iter(config.roster.logins.iter().map(|login| login.secret.clone()));
@@ -137,8 +137,7 @@ fn rights(database: &Database, config: &Config) -> [DynamicObject; 2] {
             secrets.extend(repository.secrets());
         }
     }
-    let rule = |resource: &str, names: Vec<String>, verbs: &[&str]| json!({"apiGroups": [""], "resources": [resource], "resourceNames": names, "verbs": verbs});
-    let mut rules = vec![
+    let rules = vec![
         rule("configmaps", vec![names.config()], &["get", "list", "watch"]),
         rule("configmaps", vec![names.record()], &["get", "list", "watch", "patch"]),
         rule(
@@ -152,11 +151,26 @@ fn rights(database: &Database, config: &Config) -> [DynamicObject; 2] {
         ),
         rule("secrets", secrets.into_iter().collect(), &["get"]),
     ];
+    grant(database, &database.name, &database.account.name, rules)
+}
+
+pub fn rule(resource: &str, names: Vec<String>, verbs: &[&str]) -> Value {
+    json!({"apiGroups": [""], "resources": [resource], "resourceNames": names, "verbs": verbs})
+}
+
+/// The Role `name`, and its binding to an account.
+pub fn grant(
+    database: &Database,
+    name: &str,
+    account: &str,
+    mut rules: Vec<Value>,
+) -> [DynamicObject; 2] {
+    let owner = &database.owner;
     // A rule without names would be about every object.
     rules.retain(|rule| rule["resourceNames"] != json!([]));
     let binding = json!({
         "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": name},
-        "subjects": [{"kind": "ServiceAccount", "name": database.account.name}],
+        "subjects": [{"kind": "ServiceAccount", "name": account}],
     });
     [
         owner.object(&resource::<Role>(), name, json!({"rules": rules})),

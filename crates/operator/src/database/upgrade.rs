@@ -216,7 +216,7 @@ impl Course<'_> {
         let volumes = server_pod::volumes(json!({"emptyDir": {}}));
         objects::append(
             &mut spec["volumes"],
-            volumes.into_iter().chain([pod::tls_volume(database)]),
+            volumes.into_iter().chain([pod::tls_volume(database.names())]),
         );
         let mounts = server_pod::mounts()
             .into_iter()

@@ -66,7 +66,15 @@ async fn the_poolers_know_every_user_and_follow_a_failover() {
     judge.writes_flow().await;
     db.edit(json!({"pooler": null})).await;
     db.settled().await;
-    for kind in ["deployments", "services", "poddisruptionbudgets", "secrets"] {
+    for kind in [
+        "deployments",
+        "services",
+        "poddisruptionbudgets",
+        "secrets",
+        "sa",
+        "roles",
+        "rolebindings",
+    ] {
         assert!(
             !sandbox.kubectl(&["get", kind, "--output=name"]).await.unwrap().contains("pooler"),
             "{kind}"

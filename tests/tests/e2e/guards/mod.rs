@@ -2,6 +2,7 @@
 
 mod accounts;
 mod namespaces;
+mod pooler;
 mod ports;
 mod secrets;
 

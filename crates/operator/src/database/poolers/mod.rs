@@ -1,21 +1,25 @@
 //! The Deployments of PgBouncer in front of a Postgres, each with its Service and its budget.
 
+mod identity;
+
 use anyhow::Result;
 use futures::future::try_join_all;
 use holdfast_api::condition::Verdict;
 use holdfast_api::database::Kind;
 use holdfast_api::fingerprint;
 use holdfast_api::instance::Config;
-use holdfast_api::names::{CONTAINER, annotation, label, path};
+use holdfast_api::names::{CONTAINER, Names, annotation, label, path};
 use holdfast_api::pooler::{DEFAULT_IMAGE, Pooler};
 use holdfast_plan::fleet::WAITING_FOR_WINDOW;
 use k8s_openapi::api::apps::v1::Deployment;
-use k8s_openapi::api::core::v1::{Pod, Service};
+use k8s_openapi::api::core::v1::{Pod, Secret, Service, ServiceAccount};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
+use k8s_openapi::api::rbac::v1::{Role, RoleBinding};
 use kube::ResourceExt;
 use kube::api::{DynamicObject, ListParams};
 use serde_json::{Value, json};
 
+use super::certificates::Certificates;
 use super::spec::Database;
 use super::{pod, supporting};
 use crate::cluster::{Namespace, resource};
@@ -38,10 +42,20 @@ pub fn selector(database: &Database, name: &str) -> Value {
 }
 
 /// In the order in which they are removed.
-async fn objects_named(namespace: Namespace<'_>, name: &str) -> Result<Vec<Option<DynamicObject>>> {
-    let resources =
-        [resource::<Service>(), resource::<Deployment>(), resource::<PodDisruptionBudget>()];
-    try_join_all(resources.iter().map(|resource| namespace.get(resource, name))).await
+async fn objects_named(namespace: Namespace<'_>, name: &str) -> Result<[Option<DynamicObject>; 7]> {
+    let secret = Names(name).tls_secret();
+    let named = [
+        (resource::<Service>(), name),
+        (resource::<Deployment>(), name),
+        (resource::<PodDisruptionBudget>(), name),
+        (resource::<RoleBinding>(), name),
+        (resource::<Role>(), name),
+        (resource::<ServiceAccount>(), name),
+        (resource::<Secret>(), &secret),
+    ];
+    let found = try_join_all(named.iter().map(|(resource, name)| namespace.get(resource, name)));
+    let mut found = found.await?.into_iter();
+    Ok(std::array::from_fn(|_| found.next().flatten()))
 }
 
 /// Returns the names of those that may exist from now on, and why one could not be removed.
@@ -79,39 +93,56 @@ pub async fn ensure(
     context: &Context,
     namespace: Namespace<'_>,
     database: &Database,
+    certificates: &Certificates,
 ) -> Option<Verdict> {
     let mut verdict = None;
     let named = database.names().poolers().into_iter().zip(&database.poolers);
     for ((name, spec), is_for_reads) in named.zip([false, true]) {
         let Some(spec) = spec else { continue };
-        let outcome =
-            Wanted { database, name, spec, is_for_reads }.ensure(context, namespace).await;
+        let outcome = Wanted { database, name, spec, is_for_reads }
+            .ensure(context, namespace, certificates)
+            .await;
         verdict = verdict.or(outcome.unwrap_or_else(|error| Some(apply_failed(&error))));
     }
     verdict
 }
 
 impl Wanted<'_> {
-    async fn ensure(&self, context: &Context, namespace: Namespace<'_>) -> Result<Option<Verdict>> {
+    async fn ensure(
+        &self,
+        context: &Context,
+        namespace: Namespace<'_>,
+        certificates: &Certificates,
+    ) -> Result<Option<Verdict>> {
         let (Wanted { database, name, .. }, selector) = (self, self.selector());
         let live = objects_named(namespace, name).await?;
         if let Some(conflict) = live.iter().flatten().find_map(|live| database.owner.conflict(live))
         {
             return Ok(Some(Verdict::no("NameTaken", conflict)));
         }
+        let [live_service, live_deployment, live_budget, binding, role, account, keys] = live;
+        objects::ensure(
+            namespace,
+            keys.as_ref(),
+            self.keys(namespace, certificates, keys.as_ref())?,
+        )
+        .await?;
+        for (live, wanted) in [account, role, binding].into_iter().zip(self.rights()) {
+            objects::ensure(namespace, live.as_ref(), wanted).await?;
+        }
         let service = json!({"ports": supporting::ports(database), "selector": selector});
         let service = supporting::service(database, name, service, &self.spec.service);
-        objects::ensure(namespace, live[0].as_ref(), service).await?;
+        objects::ensure(namespace, live_service.as_ref(), service).await?;
         let budget = json!({"spec": {
             "maxUnavailable": 1,
             "selector": {"matchLabels": selector},
             "unhealthyPodEvictionPolicy": "AlwaysAllow",
         }});
         let budget = database.owner.object(&resource::<PodDisruptionBudget>(), name, budget);
-        objects::ensure(namespace, live[2].as_ref(), budget).await?;
+        objects::ensure(namespace, live_budget.as_ref(), budget).await?;
 
         // A new pod ends its clients' connections, so a new operator leaves the template as it is.
-        let wanted = self.deployment(context, live[1].as_ref());
+        let wanted = self.deployment(context, live_deployment.as_ref());
         let differs = |live: &DynamicObject, key: &str| {
             live.annotations().get(key) != wanted.annotations().get(key)
         };
@@ -121,7 +152,7 @@ impl Wanted<'_> {
                 || self.replicas() == 0;
             differs(live, annotation::RESTART) || may_restart && differs(live, annotation::REVISION)
         };
-        let deployment = match live[1].clone().filter(|live| !is_due(live)) {
+        let deployment = match live_deployment.filter(|live| !is_due(live)) {
             None => namespace.apply(&wanted).await?,
             Some(live) if live.data["spec"]["replicas"] == self.replicas() => live,
             Some(live) => {
@@ -178,7 +209,10 @@ impl Wanted<'_> {
             &self.name,
             json!({"spec": spec}),
         );
-        let revision = fingerprint(json!([pooling, image, resources, pod_template]).to_string());
+        // Pods that run under another account are replaced too.
+        let account = &pod.data["spec"]["serviceAccountName"];
+        let revision =
+            fingerprint(json!([pooling, image, resources, pod_template, account]).to_string());
         let restart = live.and_then(|live| {
             live.data["spec"]["template"]["metadata"]["annotations"][RESTARTED_AT].as_str()
         });
@@ -195,7 +229,7 @@ impl Wanted<'_> {
         let mut install = server_pod::agent_installer(&context.image);
         install["resources"] = resources.clone();
         let spec = json!({
-            "serviceAccountName": database.account.name,
+            "serviceAccountName": self.name,
             "enableServiceLinks": false,
             "securityContext": objects::pod_security(database.engine.user_id()),
             "affinity": pod::spread(&self.selector()),
@@ -204,7 +238,7 @@ impl Wanted<'_> {
             "volumes": [
                 {"name": "programs", "emptyDir": {}},
                 {"name": "run", "emptyDir": {"medium": "Memory"}},
-                pod::tls_volume(database),
+                pod::tls_volume(Names(&self.name)),
             ],
         });
         let mut pod =
