@@ -29,20 +29,20 @@ use jiff::{Timestamp, ToSpan};
 use serde_json::{Value, json};
 
 /// The judge of any engine.
-enum Writer {
+pub enum Writer {
     Sql(Box<Judge>),
     Keys(Judge<etcd::Login>),
 }
 
 impl Writer {
-    async fn start(db: &Database<'_>) -> Self {
+    pub async fn start(db: &Database<'_>) -> Self {
         match db.kind {
             Kind::Etcd => Writer::Keys(db.kv_judge().await),
             _ => Writer::Sql(db.judge().await.into()),
         }
     }
 
-    async fn assert_nothing_lost(&self) {
+    pub async fn assert_nothing_lost(&self) {
         match self {
             Writer::Sql(judge) => judge.assert_nothing_lost().await,
             Writer::Keys(judge) => judge.assert_nothing_lost().await,
