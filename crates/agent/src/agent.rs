@@ -1,37 +1,40 @@
 //! What an agent's tasks share.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::protocol::Protocol;
 use anyhow::Result;
 use holdfast_api::instance::Config;
-use holdfast_api::names::{Names, path};
-use holdfast_engine::{Home, Server, Site, files};
-use holdfast_net::{Identity, Keyring};
+use holdfast_api::names::Names;
+use holdfast_engine::Server;
 use holdfast_plan::founding::Volume;
 use holdfast_repo::Meter;
+use jiff::Timestamp;
 use parking_lot::Mutex;
+use rand::Rng;
+use rand::rngs::StdRng;
 use tokio::sync::watch;
 
-use crate::Options;
-use crate::cluster::Cluster;
+use crate::environment::{Environment, Link, RecordStore, Router, Storage};
 use crate::metrics::Measures;
 use crate::peers::Heartbeat;
+use crate::protocol::Protocol;
 use crate::volume::VolumeState;
 use crate::world::World;
+use crate::{Options, board, chores, disk, driver, peers, probe, report};
 
 pub struct Agent<P: Protocol> {
     pub options: Options,
     /// Differs at each start.
     pub id: String,
-    pub cluster: Cluster,
-    pub identity: watch::Sender<Identity>,
-    /// The certificates that the server was created with.
-    pub first_keys: Keyring,
-    pub measures: Mutex<Measures>,
+    pub store: Arc<dyn RecordStore>,
+    pub router: Arc<dyn Router>,
+    pub link: Arc<dyn Link<P::Beat>>,
+    pub storage: Arc<dyn Storage>,
     pub server: Arc<P::Server>,
+    pub wall_clock: Box<dyn Fn() -> Timestamp + Send + Sync>,
+    random: Mutex<StdRng>,
+    pub measures: Mutex<Measures>,
     /// What peers are told, and how often that has changed.
     pub heartbeat: watch::Sender<(u64, Heartbeat<P::Beat>)>,
     /// Held while a backup runs, since two would take twice the memory.
@@ -42,50 +45,62 @@ pub struct Agent<P: Protocol> {
 }
 
 impl<P: Protocol> Agent<P> {
-    pub fn new(
+    pub async fn new(
         options: Options,
-        cluster: Cluster,
         config: Config,
-        server: impl FnOnce(Home) -> Result<Arc<P::Server>>,
+        environment: Environment<P>,
     ) -> Result<Arc<Self>> {
-        let keys = Keyring::from_mount(Path::new(path::TLS))?;
-        let service = Names(&options.database).write_service();
-        let server = server(Home {
-            volume: path::VOLUME.into(),
-            run: path::RUN.into(),
-            keys: Mutex::new(keys.clone()),
-            memory: options.memory,
-            version: options.series.clone(),
-            site: Some(Site {
-                namespace: options.namespace.clone(),
-                database: options.volumes_of.clone(),
-                primary_host: format!("{service}.{}.svc", options.namespace),
-                ordinal: options.ordinal,
-                address: options.address,
-                tls: options.tls,
-            }),
-        })?;
-        let volume = VolumeState::open(
-            Path::new(path::VOLUME),
-            server.data_folder(),
-            &options.claim_uid,
-            options.snapshot.as_deref(),
-        )?;
-        let world = World::new(&options, config, volume, cluster.last_known_board());
+        let Environment { store, router, link, storage, server, wall_clock, mut random } =
+            environment;
+        let (claim, snapshot) = (&options.claim_uid, options.snapshot.as_deref());
+        let volume = VolumeState::open(&*storage, claim, snapshot, random.next_u64()).await?;
+        let board = store.last_known_board().without_expired_request(wall_clock());
+        let world = World::new(&options, config, volume, board);
         Ok(Arc::new(Agent {
             options,
-            id: crate::random_id(),
-            cluster,
-            identity: watch::Sender::new(keys.own.clone()),
-            first_keys: keys,
-            measures: Mutex::default(),
+            id: crate::id_from(random.next_u64()),
+            store,
+            router,
+            link,
+            storage,
             server,
+            wall_clock,
+            random: Mutex::new(random),
+            measures: Mutex::default(),
             heartbeat: watch::Sender::new((1, world.heartbeat())),
             backing_up: tokio::sync::Mutex::new(()),
             world: Mutex::new(world),
             changed: watch::Sender::new(()),
             saving: Arc::default(),
         }))
+    }
+
+    /// Keeps the instance in its database, until it has been told to [`leave`](Self::leave) and has done so.
+    pub async fn run(self: &Arc<Self>) -> Result<()> {
+        tokio::select! {
+            result = driver::run(self) => result,
+            () = peers::listen(self) => Ok(()),
+            () = board::observe(self) => Ok(()),
+            () = probe::run(self) => Ok(()),
+            () = P::attend(self) => Ok(()),
+            () = chores::configure(self) => Ok(()),
+            () = disk::run(self) => Ok(()),
+            () = report::publish(self) => Ok(()),
+        }
+    }
+
+    /// Its pod is being deleted.
+    pub fn leave(&self) {
+        self.update(|world| world.leaving = true);
+    }
+
+    /// What the kubelet is told.
+    pub fn is_ready(&self) -> bool {
+        self.read(P::is_ready)
+    }
+
+    pub fn random(&self) -> u64 {
+        self.random.lock().next_u64()
     }
 
     pub fn names(&self) -> Names<'_> {
@@ -160,12 +175,11 @@ impl<P: Protocol> Agent<P> {
         self.save(|volume| volume.content = Volume::Torn).await?;
         self.update(stopping);
         self.server.kill().await;
-        let data = self.server.data_folder().to_owned();
-        files::blocking(move || files::remove(&data)).await?;
+        self.storage.remove_data().await?;
         self.update(|world| world.failed_starts = 0);
         let emptied = self.save(|volume| {
             volume.content = Volume::Empty;
-            volume.become_another_member();
+            volume.become_another_member(self.random());
         });
         emptied.await
     }
@@ -177,12 +191,12 @@ impl<P: Protocol> Agent<P> {
         change(&mut state);
         let agent = self.clone();
         // The write cannot be cancelled, so the lock and the update go with it.
-        files::blocking(move || {
-            state.save(Path::new(path::VOLUME))?;
+        let write = tokio::spawn(async move {
+            state.save(&*agent.storage).await?;
             agent.update(|world| world.volume = state);
             drop(only_writer);
             Ok(())
-        })
-        .await
+        });
+        write.await?
     }
 }

@@ -3,16 +3,25 @@
 use anyhow::Result;
 use holdfast_api::fingerprint;
 use holdfast_engine::Server;
+use holdfast_net::Keyring;
 
 use crate::Agent;
 use crate::chores::repeat;
+use crate::cluster::Cluster;
+use crate::link::TlsLink;
 use crate::protocol::Protocol;
 
-pub async fn run<P: Protocol>(agent: &Agent<P>) {
+/// The server was created with `first_keys`.
+pub async fn run<P: Protocol>(
+    agent: &Agent<P>,
+    cluster: &Cluster,
+    link: &TlsLink,
+    first_keys: &Keyring,
+) {
     let mut installed =
-        Installed { revision: fingerprint(agent.first_keys.text()), asked_for: String::new() };
-    agent.measures.lock().note_keys(&agent.first_keys);
-    repeat(agent, async || installed.follow(agent).await).await;
+        Installed { revision: fingerprint(first_keys.text()), asked_for: String::new() };
+    agent.measures.lock().note_keys(first_keys);
+    repeat(agent, async || installed.follow(agent, cluster, link).await).await;
 }
 
 struct Installed {
@@ -22,11 +31,16 @@ struct Installed {
 }
 
 impl Installed {
-    async fn follow<P: Protocol>(&mut self, agent: &Agent<P>) -> Result<()> {
+    async fn follow<P: Protocol>(
+        &mut self,
+        agent: &Agent<P>,
+        cluster: &Cluster,
+        link: &TlsLink,
+    ) -> Result<()> {
         let wanted = agent.read(|world| world.config.certificates.clone());
         if wanted != self.revision && wanted != self.asked_for {
-            let keys = agent.cluster.keyring().await?;
-            agent.identity.send_replace(keys.own.clone());
+            let keys = cluster.keyring().await?;
+            link.identity.send_replace(keys.own.clone());
             agent.server.use_keys(keys.clone()).await?;
             agent.measures.lock().note_keys(&keys);
             (self.revision, self.asked_for) = (fingerprint(keys.text()), wanted);

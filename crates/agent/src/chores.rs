@@ -1,14 +1,12 @@
 //! Upkeep that runs beside the plan, and the part of it that every engine has: the parameters.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use holdfast_api::instance::Restart;
-use holdfast_api::names::path;
-use holdfast_engine::{Server, Settings, files};
+use holdfast_engine::{Server, Settings};
 
 use crate::Agent;
 use crate::protocol::Protocol;
@@ -70,7 +68,7 @@ impl Parameters {
         });
         let (is_own, proven) = (proven.is_some(), proven.unwrap_or(config.proven_parameters));
         // A claim may not have grown as asked, and a folder of the node has no limit of its own.
-        let volume_bytes = config.volume_bytes.min(files::room(Path::new(path::VOLUME))?.capacity);
+        let volume_bytes = config.volume_bytes.min(agent.storage.room().await?.capacity);
         let wanted = Settings {
             parameters: config.parameters,
             volume_bytes,

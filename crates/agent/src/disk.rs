@@ -1,12 +1,10 @@
 //! Measuring the volume, and finding out what fills it.
 
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
 use holdfast_api::instance::{Disk, Pressure};
-use holdfast_api::names::path;
-use holdfast_engine::{Server, files};
+use holdfast_engine::Server;
 use holdfast_plan::storage;
 
 use crate::Agent;
@@ -20,7 +18,7 @@ pub async fn run<P: Protocol>(agent: &Agent<P>) {
 }
 
 async fn measure<P: Protocol>(agent: &Agent<P>) -> Result<()> {
-    let room = files::blocking(|| files::room(Path::new(path::VOLUME))).await?;
+    let room = agent.storage.room().await?;
     let (capacity, used) = (room.capacity, room.capacity.saturating_sub(room.free));
     agent.measures.lock().volume = Some((capacity, used));
 

@@ -1,11 +1,12 @@
 //! The agent's main loop: mirror the record, ask the planner, do the step.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use holdfast_engine::Server;
 use holdfast_plan::founding::Stored;
+use tokio::time::Instant;
 
 use crate::Agent;
 use crate::protocol::{Nature, Protocol};

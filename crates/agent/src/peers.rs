@@ -6,21 +6,15 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use axum::extract::{Query, State};
-use axum::{Json, routing};
-use holdfast_api::names::port;
+use anyhow::{Context, Result, ensure};
 use holdfast_api::record::{Ordinal, Position, Record};
-use holdfast_net::INTERNAL_NAME;
-
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinHandle;
+use tracing::Instrument;
 
 use crate::Agent;
 use crate::protocol::Protocol;
 use crate::world::World;
-
-const PATH: &str = "/v1/heartbeat";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -37,33 +31,31 @@ pub struct Heartbeat<B> {
     pub beat: B,
 }
 
-#[derive(Serialize, Deserialize)]
-struct Poll {
-    /// The sequence number of the last answer.
-    seen: u64,
-}
-
 /// How often a peer is heard from, and how often the server is probed.
 pub fn interval<P: Protocol>(world: &World<P>) -> Duration {
     (world.config.failover_after() / 8).min(Duration::from_millis(500))
 }
 
-pub async fn serve<P: Protocol>(agent: &Arc<Agent<P>>) -> Result<()> {
-    let answer = async |State(agent): State<Arc<Agent<P>>>, Query(poll): Query<Poll>| {
-        let mut heartbeats = agent.heartbeat.subscribe();
-        let news =
-            async { heartbeats.wait_for(|(sequence, _)| *sequence != poll.seen).await.map(drop) };
-        let _ = tokio::time::timeout(agent.read(interval), news).await;
-        let (sequence, heartbeat) = agent.heartbeat.borrow().clone();
-        Json((sequence, Heartbeat { applied: agent.read(P::applied), ..heartbeat }))
-    };
-    let routes = P::routes().route(PATH, routing::get(answer)).with_state(agent.clone());
-    holdfast_net::serve_changing(&agent.identity, holdfast_net::listen(port::PEERS)?, routes).await
+impl<P: Protocol> Agent<P> {
+    /// The heartbeat and its sequence number, once that differs from `seen` or it is time for one.
+    pub async fn answer(&self, seen: u64) -> (u64, Heartbeat<P::Beat>) {
+        let mut heartbeats = self.heartbeat.subscribe();
+        let news = async { heartbeats.wait_for(|(sequence, _)| *sequence != seen).await.map(drop) };
+        let _ = tokio::time::timeout(self.read(interval), news).await;
+        let (sequence, heartbeat) = self.heartbeat.borrow().clone();
+        (sequence, Heartbeat { applied: self.read(P::applied), ..heartbeat })
+    }
 }
 
 /// One task for each instance, at its address.
 #[derive(Default)]
 pub struct Listeners(BTreeMap<(Ordinal, IpAddr), JoinHandle<()>>);
+
+impl Drop for Listeners {
+    fn drop(&mut self) {
+        self.0.values().for_each(JoinHandle::abort);
+    }
+}
 
 impl Listeners {
     /// `sorted` are instances.
@@ -79,7 +71,7 @@ impl Listeners {
         for (ordinal, address) in wanted {
             self.0
                 .entry((ordinal, address))
-                .or_insert_with(|| tokio::spawn(listen(ordinal, address)));
+                .or_insert_with(|| tokio::spawn(listen(ordinal, address).in_current_span()));
         }
     }
 }
@@ -124,20 +116,13 @@ async fn converse<P: Protocol>(
     address: IpAddr,
     was_heard: &mut bool,
 ) -> Result<std::convert::Infallible> {
-    let patience = agent.read(|world| world.config.failover_after());
-    let client =
-        agent.identity.borrow().client_of(address)?.connect_timeout(patience / 2).build()?;
-    let url = format!("https://{INTERNAL_NAME}:{}{PATH}", port::PEERS);
-    let mut poll = Poll { seen: 0 };
+    let patience = || agent.read(|world| world.config.failover_after());
+    let (connection, mut seen) = (agent.link.connect(address, patience() / 2)?, 0);
     loop {
-        let request = client
-            .get(&url)
-            .query(&poll)
-            .timeout(agent.read(|world| world.config.failover_after()));
-        let (sequence, heartbeat): (u64, Heartbeat<P::Beat>) =
-            request.send().await?.error_for_status()?.json().await?;
+        let answer = tokio::time::timeout(patience(), connection.ask(seen)).await;
+        let (sequence, heartbeat) = answer.context("it does not answer")??;
         ensure!(heartbeat.ordinal == ordinal, "another instance has its address now");
         agent.update(|world| world.note_heartbeat(heartbeat));
-        (poll.seen, *was_heard) = (sequence, true);
+        (seen, *was_heard) = (sequence, true);
     }
 }

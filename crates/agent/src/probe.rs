@@ -1,11 +1,6 @@
 //! Watching the disk, and keeping time.
 
-use std::fs::OpenOptions;
-use std::io::{ErrorKind, Write};
-use std::path::Path;
-
-use holdfast_api::names::path;
-use holdfast_engine::{Server, files};
+use holdfast_engine::Server;
 use holdfast_plan::timers::AwakeClock;
 
 use crate::protocol::Protocol;
@@ -27,16 +22,7 @@ pub async fn run<P: Protocol>(agent: &Agent<P>) {
 async fn watch_disk<P: Protocol>(agent: &Agent<P>) {
     loop {
         agent.update(|world| world.disk_unanswered.observe(true, world.now));
-        // Not synced: a busy disk is slow to sync, while a frozen or failed one takes no write at all.
-        let failed = files::blocking(|| {
-            let file = Path::new(path::VOLUME).join("holdfast.probe");
-            let opened = OpenOptions::new().write(true).create(true).truncate(false).open(file);
-            // The replicas' disks would be just as full.
-            Ok(opened
-                .and_then(|mut file| file.write_all(b"\n"))
-                .is_err_and(|error| error.kind() != ErrorKind::StorageFull))
-        });
-        let failed = failed.await.unwrap_or(true);
+        let failed = agent.storage.has_failed().await;
         agent.update(|world| {
             world.disk_unanswered.observe(false, world.now);
             world.disk_failed = failed;

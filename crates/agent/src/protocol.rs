@@ -17,6 +17,7 @@ use crate::volume::VolumeState;
 use crate::world::World;
 
 /// Its value is the part of the world that only this protocol knows.
+#[allow(async_fn_in_trait, reason = "an agent runs on one thread")]
 pub trait Protocol: Default + Send + 'static {
     type Server: Server + ?Sized;
     /// What it tells its peers.

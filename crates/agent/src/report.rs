@@ -12,9 +12,10 @@ use holdfast_api::names::port;
 use holdfast_engine::Server;
 use holdfast_plan::founding::Volume;
 
+use crate::environment::Change;
 use crate::protocol::Protocol;
 use crate::world::World;
-use crate::{Agent, cluster, metrics};
+use crate::{Agent, board, metrics};
 
 /// States that pass more quickly are not worth a write.
 const SETTLE: Duration = Duration::from_millis(150);
@@ -25,8 +26,9 @@ pub async fn publish<P: Protocol>(agent: &Agent<P>) {
         world.board.reports.get(&agent.options.ordinal) != Some(&report(agent, world))
     };
     loop {
+        let current = agent.read(|world| report(agent, world));
         if let Err(error) =
-            cluster::write_report(agent, &agent.read(|world| report(agent, world))).await
+            board::change(agent, Change::Report(agent.options.ordinal, &current)).await
         {
             tracing::debug!("cannot report: {error:#}");
             tokio::time::sleep(4 * SETTLE).await;
@@ -103,7 +105,7 @@ pub fn doing<P: Protocol>(world: &World<P>) -> String {
 
 pub async fn serve_probes<P: Protocol>(agent: &Arc<Agent<P>>) -> Result<()> {
     let ready = async |State(agent): State<Arc<Agent<P>>>| {
-        if agent.read(P::is_ready) { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
+        if agent.is_ready() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
     };
     let routes = Router::new()
         .route("/readyz", routing::get(ready))

@@ -15,7 +15,7 @@ use crate::Agent;
 use crate::protocol::Protocol;
 
 pub async fn secret<P: Protocol>(agent: &Agent<P>, name: &str) -> Result<Keys> {
-    Ok(Keys { source: KeySource::Secret(name.into()), values: agent.cluster.secret(name).await? })
+    Ok(Keys { source: KeySource::Secret(name.into()), values: agent.store.secret(name).await? })
 }
 
 pub async fn open_with_api<P: Protocol>(

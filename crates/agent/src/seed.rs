@@ -8,7 +8,7 @@ use holdfast_api::instance::Seed;
 use holdfast_api::record::{Epoch, Position, Record};
 use holdfast_api::repository::Location;
 use holdfast_api::restore::Query;
-use holdfast_engine::{Server, files};
+use holdfast_engine::Server;
 use holdfast_plan::founding::{Volume, first_record};
 use holdfast_repo::{Recovery, Repository};
 
@@ -68,7 +68,8 @@ async fn import<P: Protocol>(
 /// Mirrors the first record, for the data that is now on the volume.
 pub async fn found<P: Protocol>(agent: &Arc<Agent<P>>, epoch: Epoch, origin: Origin) -> Result<()> {
     let (me, mode, major) = agent.read(|world| (world.me(), world.config.mode, world.major));
-    let mut record = Record { major, ..first_record(me, epoch, mode, crate::random_id(), origin) };
+    let lineage = crate::id_from(agent.random());
+    let mut record = Record { major, ..first_record(me, epoch, mode, lineage, origin) };
     let founded = agent.save(|volume| {
         P::found(&mut record, volume);
         (volume.content, volume.record) = (Volume::Whole, Some(record.clone()));
@@ -89,8 +90,7 @@ pub fn holds_snapshot<P: Protocol>(agent: &Agent<P>, seed: &Seed) -> bool {
 /// Marks an empty volume as being filled, and unless that `keeps` a snapshot's files, removes them.
 pub async fn begin<P: Protocol>(agent: &Arc<Agent<P>>, keeps: bool) -> Result<()> {
     agent.save(|volume| (volume.content, volume.snapshot) = (Volume::Torn, None)).await?;
-    let data = agent.server.data_folder().to_owned();
-    if keeps { Ok(()) } else { files::blocking(move || files::remove(&data)).await }
+    if keeps { Ok(()) } else { agent.storage.remove_data().await }
 }
 
 pub async fn open<P: Protocol>(

@@ -1,13 +1,11 @@
 //! Vouching for the snapshots that the operator has taken of this volume. The server goes on as ever.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use holdfast_api::names::path;
 use holdfast_api::record::Position;
 use holdfast_api::snapshot::{Extent, Outcome};
-use holdfast_engine::{Server, files};
+use holdfast_engine::Server;
 use jiff::Timestamp;
 
 use crate::Agent;
@@ -44,7 +42,7 @@ async fn vouch<P: Protocol>(agent: &Agent<P>, id: &str) -> Result<Extent> {
     let ((_, epoch), lineage) = before.clone();
     let work = async {
         let (log_start, version) = agent.server.prepare_snapshot().await?;
-        let room = files::room(Path::new(path::VOLUME))?;
+        let room = agent.storage.room().await?;
         agent.update(|world| world.progress.snapshot = Some((id.into(), Outcome::Prepared)));
         agent
             .until(|world| {

@@ -1,21 +1,19 @@
 //! What an agent keeps on its volume, beside the database's files.
 
 use std::collections::BTreeMap;
-use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use holdfast_api::record::{Epoch, Record};
-use holdfast_engine::files;
 use holdfast_plan::founding::Volume;
 use holdfast_plan::raft::Seat;
 use holdfast_plan::upgrade::Phase;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::environment::Storage;
+
 const FORMAT: u32 = 1;
-/// A file that is given up when the volume is full, since no step is taken before the state is saved.
-const RESERVE: (&str, usize) = ("holdfast.reserve", 256 << 10);
+pub const STATE_FILE: &str = "holdfast.json";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -48,18 +46,17 @@ pub struct VolumeState {
 
 impl VolumeState {
     /// Reads the state, and gives a new or a copied volume its identity.
-    pub fn open(
-        volume: &Path,
-        data: &Path,
+    pub async fn open(
+        storage: &dyn Storage,
         claim_uid: &str,
         snapshot: Option<&str>,
+        random: u64,
     ) -> Result<Self> {
-        let path = file(volume);
         let blank = VolumeState {
             format: FORMAT,
             claim_uid: String::new(),
             nonce: 0,
-            content: if data.exists() { Volume::Foreign } else { Volume::Empty },
+            content: if storage.has_data().await { Volume::Foreign } else { Volume::Empty },
             led: 0,
             seat: None,
             record: None,
@@ -69,22 +66,17 @@ impl VolumeState {
             proven_parameters: None,
             damage: None,
         };
-        let mut state = match std::fs::read(&path)
-            .map(|json| serde_json::from_slice::<Value>(&json))
-        {
-            Ok(Ok(json)) => serde_json::from_value(json)
-                .with_context(|| format!("cannot decode {}", path.display()))?,
-            Ok(Err(error)) => {
+        let stored = storage.read_state().await?;
+        let mut state = match stored.map(|json| serde_json::from_slice::<Value>(&json)) {
+            Some(Ok(json)) => serde_json::from_value(json)
+                .with_context(|| format!("cannot decode the volume's {STATE_FILE}"))?,
+            Some(Err(error)) => {
                 let damage = format!(
-                    "{} is damaged ({error}), so the volume counts as lost",
-                    path.display()
+                    "the volume's {STATE_FILE} is damaged ({error}), so the volume counts as lost"
                 );
                 return Ok(VolumeState { content: Volume::Foreign, damage: Some(damage), ..blank });
             }
-            Err(error) if error.kind() == ErrorKind::NotFound => blank.clone(),
-            Err(error) => {
-                return Err(error).with_context(|| format!("cannot read {}", path.display()));
-            }
+            None => blank.clone(),
         };
         ensure!(
             state.format == FORMAT,
@@ -102,32 +94,20 @@ impl VolumeState {
                 };
             }
             state.claim_uid = claim_uid.into();
-            state.become_another_member();
-            state.save(volume)?;
+            state.become_another_member(random);
+            state.save(storage).await?;
         }
         Ok(state)
     }
 
-    pub fn become_another_member(&mut self) {
-        self.nonce = rand::random::<u64>() >> 11;
+    pub fn become_another_member(&mut self, random: u64) {
+        self.nonce = random >> 11;
         (self.led, self.seat) = (0, None);
     }
 
-    pub fn save(&self, volume: &Path) -> Result<()> {
-        let (json, reserve) = (serde_json::to_vec_pretty(self)?, volume.join(RESERVE.0));
-        if files::replace_durably(&file(volume), &json).is_err() {
-            files::remove(&reserve)?;
-            return files::replace_durably(&file(volume), json);
-        }
-        if !reserve.exists() && files::room(volume)?.free > 16 * RESERVE.1 as u64 {
-            std::fs::write(reserve, vec![0; RESERVE.1])?;
-        }
-        Ok(())
+    pub async fn save(&self, storage: &dyn Storage) -> Result<()> {
+        storage.write_state(serde_json::to_vec_pretty(self)?).await
     }
-}
-
-fn file(volume: &Path) -> PathBuf {
-    volume.join("holdfast.json")
 }
 
 #[cfg(test)]
@@ -135,50 +115,60 @@ mod tests {
     use tempfile::TempDir;
 
     use super::*;
+    use crate::mount::Mount;
 
-    fn open(volume: &TempDir, claim: &str) -> VolumeState {
-        VolumeState::open(volume.path(), &volume.path().join("data"), claim, None).unwrap()
+    fn mount() -> (TempDir, Mount) {
+        let folder = TempDir::new().unwrap();
+        let mount = Mount { root: folder.path().into(), data: folder.path().join("data") };
+        (folder, mount)
     }
 
-    #[test]
-    fn a_copy_of_a_volume_is_another_member_with_the_same_data() {
-        let volume = TempDir::new().unwrap();
-        let original = VolumeState { content: Volume::Whole, led: 3, ..open(&volume, "a") };
-        original.save(volume.path()).unwrap();
-        assert_eq!(open(&volume, "a"), original);
+    async fn open(mount: &Mount, claim: &str, snapshot: Option<&str>) -> VolumeState {
+        VolumeState::open(mount, claim, snapshot, rand::random()).await.unwrap()
+    }
 
-        let copy = open(&volume, "b");
+    #[tokio::test]
+    async fn a_copy_of_a_volume_is_another_member_with_the_same_data() {
+        let (_folder, mount) = mount();
+        let original =
+            VolumeState { content: Volume::Whole, led: 3, ..open(&mount, "a", None).await };
+        original.save(&mount).await.unwrap();
+        assert_eq!(open(&mount, "a", None).await, original);
+
+        let copy = open(&mount, "b", None).await;
         assert_ne!(copy.nonce, original.nonce);
         assert_eq!((copy.content, copy.led), (Volume::Whole, 0));
     }
 
-    #[test]
-    fn a_volume_from_a_snapshot_forgets_its_source_once() {
-        let volume = TempDir::new().unwrap();
-        let restored = || VolumeState::open(volume.path(), volume.path(), "b", Some("id")).unwrap();
-        VolumeState { content: Volume::Whole, ..open(&volume, "a") }.save(volume.path()).unwrap();
-        assert_eq!((restored().content, restored().snapshot), (Volume::Empty, Some("id".into())));
-        VolumeState { content: Volume::Whole, snapshot: None, ..restored() }
-            .save(volume.path())
-            .unwrap();
-        assert_eq!((restored().content, restored().snapshot), (Volume::Whole, None));
-        let rebound = VolumeState::open(volume.path(), volume.path(), "c", Some("id")).unwrap();
-        assert_eq!((rebound.content, rebound.snapshot), (Volume::Whole, None));
+    #[tokio::test]
+    async fn a_volume_from_a_snapshot_forgets_its_source_once() {
+        let (_folder, mount) = mount();
+        let source = VolumeState { content: Volume::Whole, ..open(&mount, "a", None).await };
+        source.save(&mount).await.unwrap();
+        std::fs::create_dir(&mount.data).unwrap();
+        let restored = open(&mount, "b", Some("id")).await;
+        assert_eq!((restored.content, restored.snapshot.as_deref()), (Volume::Empty, Some("id")));
+        let filled = VolumeState { content: Volume::Whole, snapshot: None, ..restored };
+        filled.save(&mount).await.unwrap();
+        for claim in ["b", "c"] {
+            let again = open(&mount, claim, Some("id")).await;
+            assert_eq!((again.content, again.snapshot), (Volume::Whole, None));
+        }
     }
 
-    #[test]
-    fn a_damaged_state_is_reported_and_left_as_it_is() {
-        let volume = TempDir::new().unwrap();
-        std::fs::write(file(volume.path()), "{\0").unwrap();
-        let state = open(&volume, "a");
+    #[tokio::test]
+    async fn a_damaged_state_is_reported_and_left_as_it_is() {
+        let (_folder, mount) = mount();
+        std::fs::write(mount.root.join(STATE_FILE), "{\0").unwrap();
+        let state = open(&mount, "a", None).await;
         assert!(state.content == Volume::Foreign && state.damage.unwrap().contains("is damaged"));
-        assert_eq!(std::fs::read(file(volume.path())).unwrap(), b"{\0");
+        assert_eq!(mount.read_state().await.unwrap().unwrap(), b"{\0");
     }
 
-    #[test]
-    fn data_that_holdfast_did_not_write_is_foreign() {
-        let volume = TempDir::new().unwrap();
-        std::fs::create_dir(volume.path().join("data")).unwrap();
-        assert_eq!(open(&volume, "a").content, Volume::Foreign);
+    #[tokio::test]
+    async fn data_that_holdfast_did_not_write_is_foreign() {
+        let (_folder, mount) = mount();
+        std::fs::create_dir(&mount.data).unwrap();
+        assert_eq!(open(&mount, "a", None).await.content, Volume::Foreign);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use holdfast_api::database::Kind;
 use holdfast_api::instance::{
@@ -12,6 +12,7 @@ use holdfast_api::record::{Epoch, Member, Ordinal, Position, Record};
 use holdfast_api::{database, snapshot};
 use holdfast_plan::founding::{Stored, Volume};
 use holdfast_plan::timers::{AwakeClock, Spell};
+use tokio::time::Instant;
 
 use crate::Options;
 use crate::peers::Heartbeat;

@@ -1,10 +1,11 @@
 //! Upkeep that must never delay a failover: passwords, and the log that others still need.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use holdfast_api::access::Login;
 use holdfast_engine::Passwords;
+use tokio::time::Instant;
 
 use super::{Agent, World, steps, upgrade};
 use crate::chores::{PERIOD, repeat};

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::progress::Progress;
 use super::suspicion::Watch;
 use super::{World, standby, upgrade};
+use crate::environment::Route;
 
 #[derive(Default)]
 pub struct Failover {
@@ -30,8 +31,8 @@ pub struct Failover {
     pub upstream: Option<Upstream>,
     /// See `Replicated::hears_anonymously`.
     pub anonymous: bool,
-    /// The lineage, the epoch and the pod that the write Service names.
-    pub route: Option<(String, Epoch, String)>,
+    /// That of the write Service.
+    pub route: Option<Route>,
     pub watch: Watch,
     /// The revision of the passwords that this primary has applied.
     pub accounts: String,
@@ -128,13 +129,11 @@ impl World {
     }
 
     pub fn is_routed(&self) -> bool {
-        let Some((record, (lineage, epoch, pod))) = self.record().zip(self.own.route.as_ref())
-        else {
-            return false;
-        };
-        *lineage == record.lineage
-            && *epoch == record.epoch
-            && pod.ends_with(&format!("-{}", self.ordinal))
+        self.record().zip(self.own.route.as_ref()).is_some_and(|(record, route)| {
+            let ordinal = route.pod.rsplit('-').next().and_then(|number| number.parse().ok());
+            (&route.lineage, route.epoch, ordinal)
+                == (&record.lineage, record.epoch, Some(self.ordinal))
+        })
     }
 
     /// Whether this runs as the primary of an epoch that a later one has fenced off.

@@ -12,7 +12,8 @@ use holdfast_plan::failover::{Lead, Role, Step};
 use holdfast_plan::founding::Volume;
 
 use super::{Agent, World, poolers, standby};
-use crate::{archive, cluster, seed};
+use crate::environment::Change;
+use crate::{archive, board, seed};
 
 /// Less than the pod's grace period.
 const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(50);
@@ -79,9 +80,9 @@ async fn perform(agent: &Arc<Agent>, step: &Step) -> Result<()> {
     let record = || agent.read(|world| world.record().cloned()).context("there is no record");
     match step {
         Step::Rest | Step::Wait(_) => {}
-        Step::Write(next) => cluster::write_record(agent, next).await?,
-        Step::Republish(next) => cluster::republish(agent, next).await?,
-        Step::DropRequest => cluster::drop_request(agent).await?,
+        Step::Write(next) => board::write_record(agent, next).await?,
+        Step::Republish(next) => board::republish(agent, next).await?,
+        Step::DropRequest => board::change(agent, Change::DropRequest).await?,
         Step::Seed => seed::run(agent).await?,
         Step::StandBy => standby::run(agent).await?,
         Step::Join => standby::join(agent).await?,

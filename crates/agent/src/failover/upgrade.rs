@@ -12,8 +12,9 @@ use holdfast_plan::founding::{Stored, Volume};
 use holdfast_plan::upgrade::{self, Phase, Step, View};
 
 use super::{Agent, World, steps};
+use crate::board;
 use crate::chores::PERIOD;
-use crate::cluster;
+use crate::environment::Swap;
 
 #[derive(Default)]
 pub struct State {
@@ -131,9 +132,9 @@ async fn perform(agent: &Arc<Agent>, step: Step, record: Record) -> Result<()> {
             let order =
                 agent.read(|world| world.board.upgrade.clone()).filter(|one| one.is_converting());
             let order = serde_json::to_string(&order.context("the upgrade has been called off")?)?;
-            let next = upgrade::committed(&record, major, mode, crate::random_id());
-            cluster::swap_record_if(agent, Some((key::UPGRADE, order)), replacing, &next, true)
-                .await?;
+            let record = &upgrade::committed(&record, major, mode, crate::id_from(agent.random()));
+            let provided = Some((key::UPGRADE, &*order));
+            board::swap(agent, Swap { replacing, record, drops_request: true, provided }).await?;
         }
         Step::Finish => {
             server(agent)?.finish().await?;
@@ -143,7 +144,7 @@ async fn perform(agent: &Arc<Agent>, step: Step, record: Record) -> Result<()> {
             finished.await?;
         }
         Step::Fence => {
-            cluster::swap_record(agent, replacing, &record.successor(), false).await?;
+            board::swap_record(agent, replacing, &record.successor(), false).await?;
             agent.update(|world| world.own.upgrade.is_fenced = true);
         }
         Step::Revert => {
@@ -178,8 +179,7 @@ pub async fn analyze(agent: &Agent) -> Result<()> {
     server(agent)?.analyze().await?;
     while let Some(record) = agent.read(due).filter(|record| record.claim.is_none()) {
         let next = Record { unanalyzed: false, ..record.successor() };
-        if cluster::swap_record(agent, &record.generation.to_string(), &next, false).await.is_err()
-        {
+        if board::swap_record(agent, &record.generation.to_string(), &next, false).await.is_err() {
             tokio::time::sleep(PERIOD).await;
         }
         agent.until(|world| world.unmirrored().is_none().then_some(())).await;

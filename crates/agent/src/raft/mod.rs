@@ -11,7 +11,7 @@ use anyhow::Result;
 use holdfast_api::instance::{Activity, Report};
 use holdfast_api::quantity;
 use holdfast_api::record::{Cluster, Epoch, Record};
-use holdfast_engine::etcd::{LOG_EPOCH, Member, Quota};
+use holdfast_engine::etcd::{LOG_EPOCH, Quota, RaftMember};
 use holdfast_plan::founding::Volume;
 use holdfast_plan::raft::{self, Beat, Seat, Step};
 use holdfast_plan::wait::Wait;
@@ -26,7 +26,7 @@ type Agent = crate::Agent<Raft>;
 type World = crate::world::World<Raft>;
 
 impl Protocol for Raft {
-    type Server = Member;
+    type Server = dyn RaftMember;
     type Beat = Beat;
     type Step = Step;
     const EXIT: Step = Step::Exit;
@@ -36,7 +36,7 @@ impl Protocol for Raft {
         volume.seat = Some(Seat::of_founder(record.epoch));
     }
 
-    fn observe(world: &mut World, server: &Member) {
+    fn observe(world: &mut World, server: &Self::Server) {
         world.note_server(server);
     }
 

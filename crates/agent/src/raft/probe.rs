@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use anyhow::Result;
 use holdfast_api::instance::Restart;
-use holdfast_engine::Server;
 use holdfast_plan::founding::Volume;
 use holdfast_plan::raft::{Finding, Seat};
 
@@ -66,7 +65,7 @@ pub async fn look(agent: &Arc<Agent>) {
 
 async fn ask(agent: &Arc<Agent>) -> Result<()> {
     let (run, asked_at) = agent.update(|world| (world.own.runs, world.now));
-    let status = agent.server.client().status().await?;
+    let status = agent.server.status().await?;
     let members = if status.is_leader() { agent.server.members().await? } else { Vec::new() };
     let is_this_run = |world: &World| world.own.runs == run && world.own.run.since.is_some();
     // A server answers only once it has caught up with its cluster.

@@ -11,7 +11,7 @@ use holdfast_plan::raft::Seat;
 use holdfast_repo::Recovery;
 
 use super::Agent;
-use crate::{cluster, repository, seed};
+use crate::{board, repository, seed};
 
 /// It can be repeated from any point: the survivor's file stays until the new member is whole.
 pub async fn refound(agent: &Arc<Agent>) -> Result<()> {
@@ -32,7 +32,7 @@ pub async fn refound(agent: &Arc<Agent>) -> Result<()> {
             origin,
             ..record.successor()
         };
-        cluster::write_record(agent, &next).await?;
+        board::write_record(agent, &next).await?;
         ensure!(
             agent.read(|world| world.newest.as_ref() == Some(&next)),
             "the record has changed meanwhile"

@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use holdfast_api::instance::{BackupOutcome, Restart};
 use holdfast_api::record::{Cause, Ordinal};
-use holdfast_engine::Server;
-use holdfast_engine::etcd::Member;
+use holdfast_engine::etcd::RaftMember;
 use holdfast_engine::etcd::proto::Status;
 use holdfast_plan::raft::upkeep::{self, History, Revisions, Space};
 use holdfast_plan::raft::{
@@ -90,7 +89,7 @@ impl World {
         (self.own.run, self.own.runs) = (Run::default(), self.own.runs + 1);
     }
 
-    pub fn note_server(&mut self, server: &Member) {
+    pub fn note_server(&mut self, server: &dyn RaftMember) {
         let Some(since) = self.own.run.since else { return };
         if !server.is_running() {
             self.failed_starts += u32::from(self.own.run.answer.is_none());

@@ -6,13 +6,13 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use holdfast_api::instance::Restart;
 use holdfast_api::record::Ordinal;
-use holdfast_engine::Server;
 use holdfast_plan::founding::Volume;
 use holdfast_plan::raft::{Sealed, Step};
 
 use super::{Agent, World, probe, recovery};
 use crate::driver::{LONGEST_PAUSE, back_off, race};
-use crate::{archive, cluster, seed};
+use crate::environment::Change;
+use crate::{archive, board, seed};
 
 /// For the Service to stop leading to a pod that is being deleted: kube-proxy applies one change a second.
 const DRAIN: Duration = Duration::from_millis(1500);
@@ -65,9 +65,9 @@ async fn perform(agent: &Arc<Agent>, step: &Step) -> Result<()> {
     let server = &agent.server;
     match step {
         Step::Rest | Step::Wait(_) => {}
-        Step::Write(next) => cluster::write_record(agent, next).await?,
-        Step::Republish(next) => cluster::republish(agent, next).await?,
-        Step::DropRequest => cluster::drop_request(agent).await?,
+        Step::Write(next) => board::write_record(agent, next).await?,
+        Step::Republish(next) => board::republish(agent, next).await?,
+        Step::DropRequest => board::change(agent, Change::DropRequest).await?,
         Step::Seed => seed::run(agent).await?,
         Step::Wipe => wipe(agent).await?,
         Step::SetAside => {

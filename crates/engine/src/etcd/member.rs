@@ -5,19 +5,21 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use async_trait::async_trait;
 use holdfast_api::etcd::{Release, TlsMode};
 use holdfast_api::names::path;
 use holdfast_api::record::Ordinal;
 use holdfast_net::Identity;
-use holdfast_plan::raft::Listed;
+use holdfast_plan::raft::{Listed, restored_revision};
+use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::process::Command;
 
 use super::flags::{self, AGENT_PORT, CLIENT_AUTHORITIES, Place};
 use super::log::Stamps;
 use super::proto::{self, DEACTIVATE_ALARM, NO_SPACE_ALARM};
-use super::restore::Restored;
-use super::{Client, client, server};
+use super::restore::{DIVERGED, Restored, SURVIVOR, open, write};
+use super::{Client, Quota, RaftMember, SNAPSHOT, client, server};
 use crate::process::{self, Pause, Process};
 use crate::{Home, Server, Settings, files};
 
@@ -44,15 +46,6 @@ pub(super) struct Launch {
     pub(super) own_authorities: String,
     pub(super) provided_authorities: String,
     quota: u64,
-}
-
-/// A member's data beside its limit, in bytes.
-#[derive(Clone, Copy)]
-pub struct Quota {
-    pub data: u64,
-    pub in_force: u64,
-    /// The size of the volume whose quota the data would fill, where the quota follows that.
-    pub volume_filled: Option<u64>,
 }
 
 impl Member {
@@ -94,25 +87,6 @@ impl Member {
             provided_authorities,
             quota: flags::quota(settings),
         })
-    }
-
-    /// Returns once the process runs. Only a newcomer is told the `members`.
-    pub async fn start(&self, members: &[Ordinal]) -> Result<()> {
-        self.spawn(members, &["--initial-cluster-state=existing".into()]).await
-    }
-
-    /// Whether it has next to no data, not even in a snapshot that is on its way.
-    pub async fn is_bare(&self) -> Result<bool> {
-        const BLOCK_BYTES: u64 = 512;
-        const BARE_BYTES: u64 = 1 << 20;
-        let folder = self.data.join("member/snap");
-        files::blocking(move || {
-            // The files are longer than what they hold.
-            let blocks = |name: &String| Ok(folder.join(name).metadata()?.blocks());
-            let blocks = files::list(&folder)?.iter().map(blocks).sum::<Result<u64>>()?;
-            Ok(blocks * BLOCK_BYTES < BARE_BYTES)
-        })
-        .await
     }
 
     pub(super) async fn spawn(&self, members: &[Ordinal], more: &[String]) -> Result<()> {
@@ -178,32 +152,44 @@ impl Member {
     async fn order(&self, method: &str, request: impl prost::Message + 'static) -> Result<()> {
         self.ask(async |client| client.call(method, request).await).await
     }
+}
 
-    /// The size of its file at which the running server stops taking writes.
-    pub fn quota(&self) -> u64 {
-        self.launch.lock().quota
+#[async_trait]
+impl RaftMember for Member {
+    async fn start(&self, members: &[Ordinal]) -> Result<()> {
+        self.spawn(members, &["--initial-cluster-state=existing".into()]).await
     }
 
-    pub fn quota_with(&self, data: u64) -> Quota {
-        let follows = !self.settings.lock().parameters.contains_key(flags::QUOTA);
-        let volume_filled = follows.then(|| data.saturating_mul(flags::QUOTA_SHARE));
-        Quota { data, in_force: self.quota(), volume_filled }
+    async fn status(&self) -> Result<proto::Status> {
+        self.client().status().await
     }
 
-    pub async fn acknowledged(&self) -> Result<u64> {
+    async fn is_bare(&self) -> Result<bool> {
+        const BLOCK_BYTES: u64 = 512;
+        const BARE_BYTES: u64 = 1 << 20;
+        let folder = self.data.join("member/snap");
+        files::blocking(move || {
+            // The files are longer than what they hold.
+            let blocks = |name: &String| Ok(folder.join(name).metadata()?.blocks());
+            let blocks = files::list(&folder)?.iter().map(blocks).sum::<Result<u64>>()?;
+            Ok(blocks * BLOCK_BYTES < BARE_BYTES)
+        })
+        .await
+    }
+
+    async fn acknowledged(&self) -> Result<u64> {
         self.ask(async |client| client.acknowledged().await).await
     }
 
-    /// Notes the time of each change that has yet to be archived, until the watch breaks.
-    pub async fn stamp_changes(&self) -> Result<()> {
-        self.stamps.follow(&self.second_client()?).await
+    async fn hash(&self, revision: u64) -> Result<Option<(i64, u32)>> {
+        match self.client().call("Maintenance/HashKV", proto::Hash { revision }).await {
+            Ok(proto::HashReply { hash, compacted }) => Ok(Some((compacted, hash))),
+            Err(error) if client::is_in_the_future(&error) => Ok(None),
+            Err(error) => Err(error),
+        }
     }
 
-    pub fn forget_stamps(&self, archived: u64) {
-        self.stamps.forget_up_to(archived);
-    }
-
-    pub async fn members(&self) -> Result<Vec<Listed>> {
+    async fn members(&self) -> Result<Vec<Listed>> {
         let reply: proto::MembersReply = self.client().call("Cluster/MemberList", ()).await?;
         let listed = |member: proto::Member| Listed {
             id: member.id,
@@ -214,7 +200,7 @@ impl Member {
         Ok(reply.members.into_iter().map(listed).collect())
     }
 
-    pub async fn admit(&self, ordinal: Ordinal) -> Result<()> {
+    async fn admit(&self, ordinal: Ordinal) -> Result<()> {
         self.order(
             "Cluster/MemberAdd",
             proto::AddMember { peer_urls: vec![self.place.peer_url(ordinal)], learner: true },
@@ -222,33 +208,40 @@ impl Member {
         .await
     }
 
-    /// Fails until the learner has caught up.
-    pub async fn promote(&self, id: u64) -> Result<()> {
+    async fn promote(&self, id: u64) -> Result<()> {
         self.order("Cluster/MemberPromote", proto::Id { id }).await
     }
 
-    pub async fn remove(&self, id: u64) -> Result<()> {
+    async fn remove(&self, id: u64) -> Result<()> {
         self.order("Cluster/MemberRemove", proto::Id { id }).await
     }
 
-    pub async fn hand_over(&self, id: u64) -> Result<()> {
+    async fn hand_over(&self, id: u64) -> Result<()> {
         self.order("Maintenance/MoveLeader", proto::Id { id }).await
     }
 
-    /// The pages become free bit by bit. `physical` waits for that.
-    pub async fn compact(&self, revision: u64, physical: bool) -> Result<()> {
+    fn quota(&self) -> u64 {
+        self.launch.lock().quota
+    }
+
+    fn quota_with(&self, data: u64) -> Quota {
+        let follows = !self.settings.lock().parameters.contains_key(flags::QUOTA);
+        let volume_filled = follows.then(|| data.saturating_mul(flags::QUOTA_SHARE));
+        Quota { data, in_force: self.quota(), volume_filled }
+    }
+
+    async fn compact(&self, revision: u64, physical: bool) -> Result<()> {
         match self.order("KV/Compact", proto::Compaction { revision, physical }).await {
             Err(error) if client::is_compacted(&error) => Ok(()),
             other => other,
         }
     }
 
-    pub async fn defragment(&self) -> Result<()> {
+    async fn defragment(&self) -> Result<()> {
         self.client().call("Maintenance/Defragment", ()).await
     }
 
-    /// Lifts every alarm for want of space.
-    pub async fn disarm(&self) -> Result<()> {
+    async fn disarm(&self) -> Result<()> {
         const METHOD: &str = "Maintenance/Alarm";
         let reply: proto::AlarmsReply =
             self.ask(async |client| client.call(METHOD, ()).await).await?;
@@ -261,14 +254,45 @@ impl Member {
         Ok(())
     }
 
-    /// The revision from which it has the history, and the hash of that up to `revision`. `None`
-    /// if it has not got that far.
-    pub async fn hash(&self, revision: u64) -> Result<Option<(i64, u32)>> {
-        match self.client().call("Maintenance/HashKV", proto::Hash { revision }).await {
-            Ok(proto::HashReply { hash, compacted }) => Ok(Some((compacted, hash))),
-            Err(error) if client::is_in_the_future(&error) => Ok(None),
-            Err(error) => Err(error),
+    async fn stamp_changes(&self) -> Result<()> {
+        self.stamps.follow(&self.second_client()?).await
+    }
+
+    fn forget_stamps(&self, archived: u64) {
+        self.stamps.forget_up_to(archived);
+    }
+
+    async fn stored_revision(&self) -> Result<u64> {
+        Ok(open(self.surviving_file()).await?.revision())
+    }
+
+    async fn dissolve(&self) -> Result<()> {
+        let (data, file) = (self.data.clone(), self.surviving_file());
+        files::blocking(move || {
+            std::fs::create_dir_all(&data)?;
+            if file.exists() {
+                std::fs::rename(file, data.join(SURVIVOR))?;
+            }
+            let others = files::list(&data)?.into_iter().filter(|name| name != SURVIVOR);
+            others.into_iter().try_for_each(|name| files::remove(&data.join(name)))
+        })
+        .await
+    }
+
+    async fn refound(&self) -> Result<()> {
+        let replay = open(self.data.join(SURVIVOR)).await?;
+        let revision = restored_revision(replay.revision(), Timestamp::now());
+        write(replay, self.data.join(SNAPSHOT), revision).await?;
+        self.install().await?;
+        files::remove(&self.data.join(SURVIVOR))
+    }
+
+    fn set_aside(&self) -> Result<()> {
+        let survivor = self.data.join(SURVIVOR);
+        if survivor.exists() {
+            std::fs::rename(survivor, self.home.volume.join(DIVERGED))?;
         }
+        Ok(())
     }
 }
 

@@ -10,6 +10,7 @@ mod flags;
 mod log;
 mod member;
 pub mod proto;
+mod raft_member;
 mod replay;
 mod restore;
 mod server;
@@ -26,7 +27,8 @@ use jiff::Timestamp;
 
 use crate::{Engine, Home, Server};
 pub use client::Client;
-pub use member::{Member, Quota};
+pub use member::Member;
+pub use raft_member::{Quota, RaftMember};
 
 /// The image's own client, which the pod's environment points at the server.
 pub const CLIENT: &str = "etcdctl";

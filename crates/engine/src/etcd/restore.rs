@@ -13,14 +13,14 @@ use tokio::process::Command;
 use super::digest::Digest;
 use super::log::Chunk;
 use super::replay::{Content, Replay};
-use super::{Member, SNAPSHOT};
+use super::{Member, RaftMember, SNAPSHOT};
 use crate::{Server, files, process};
 
 /// All but the last are in the data folder.
 const MEMBER: &str = "member";
 const LIVE_FILE: &str = "member/snap/db";
-const SURVIVOR: &str = "survivor.db";
-const DIVERGED: &str = "diverged.db";
+pub(super) const SURVIVOR: &str = "survivor.db";
+pub(super) const DIVERGED: &str = "diverged.db";
 
 /// What a restore has made.
 #[derive(Default)]
@@ -58,14 +58,14 @@ pub async fn merge(data: &Path, recovery: &Recovery, revision: u64) -> Result<Re
     Ok(Restored { revision, content, digests })
 }
 
-async fn open(file: PathBuf) -> Result<Replay> {
+pub(super) async fn open(file: PathBuf) -> Result<Replay> {
     files::blocking(move || {
         Replay::open(&file).with_context(|| format!("cannot read {}", file.display()))
     })
     .await
 }
 
-async fn write(replay: Replay, snapshot: PathBuf, revision: u64) -> Result<Content> {
+pub(super) async fn write(replay: Replay, snapshot: PathBuf, revision: u64) -> Result<Content> {
     files::blocking(move || {
         let (content, partial) = (replay.content()?, snapshot.with_added_extension("partial"));
         replay.write(&partial, revision).context("cannot write the new snapshot")?;
@@ -94,7 +94,7 @@ impl Member {
     }
 
     /// Turns the snapshot into a member's files.
-    async fn install(&self) -> Result<()> {
+    pub(super) async fn install(&self) -> Result<()> {
         let (snapshot, scratch) = (self.data.join(SNAPSHOT), self.data.join("restoring"));
         let mut command = Command::new("etcdutl");
         command.args(["snapshot", "restore"]).arg(&snapshot).arg("--data-dir").arg(&scratch);
@@ -110,29 +110,10 @@ impl Member {
     }
 
     /// The file that holds this volume's data, also in the middle of a recovery.
-    fn surviving_file(&self) -> PathBuf {
+    pub(super) fn surviving_file(&self) -> PathBuf {
         Some(self.data.join(LIVE_FILE))
             .filter(|file| file.exists())
             .unwrap_or(self.data.join(SURVIVOR))
-    }
-
-    /// On a stopped server. It reads all of the file, and fails if that is damaged.
-    pub async fn stored_revision(&self) -> Result<u64> {
-        Ok(open(self.surviving_file()).await?.revision())
-    }
-
-    /// Removes all of a stopped member but its data, which a new cluster can then be made from.
-    pub async fn dissolve(&self) -> Result<()> {
-        let (data, file) = (self.data.clone(), self.surviving_file());
-        files::blocking(move || {
-            std::fs::create_dir_all(&data)?;
-            if file.exists() {
-                std::fs::rename(file, data.join(SURVIVOR))?;
-            }
-            let others = files::list(&data)?.into_iter().filter(|name| name != SURVIVOR);
-            others.into_iter().try_for_each(|name| files::remove(&data.join(name)))
-        })
-        .await
     }
 
     /// The same, where the data is then restored as a backup's is. Returns its revision.
@@ -141,24 +122,6 @@ impl Member {
         let revision = self.stored_revision().await?;
         std::fs::rename(self.data.join(SURVIVOR), self.data.join(SNAPSHOT))?;
         Ok(revision)
-    }
-
-    /// Makes a cluster of one from a dissolved member.
-    pub async fn refound(&self) -> Result<()> {
-        let replay = open(self.data.join(SURVIVOR)).await?;
-        let revision = restored_revision(replay.revision(), Timestamp::now());
-        write(replay, self.data.join(SNAPSHOT), revision).await?;
-        self.install().await?;
-        files::remove(&self.data.join(SURVIVOR))
-    }
-
-    /// Moves a dissolved member's data out of the way, in place of the last that was.
-    pub fn set_aside(&self) -> Result<()> {
-        let survivor = self.data.join(SURVIVOR);
-        if survivor.exists() {
-            std::fs::rename(survivor, self.home.volume.join(DIVERGED))?;
-        }
-        Ok(())
     }
 
     pub(super) async fn check_file(&self) -> Result<()> {

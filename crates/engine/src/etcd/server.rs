@@ -16,7 +16,7 @@ use holdfast_repo::{BackupWriter, Description, Recovery};
 use nix::sys::signal::Signal;
 
 use super::backup::Snapshot;
-use super::{Client, LOG_EPOCH, Member, flags, log, restore};
+use super::{Client, LOG_EPOCH, Member, RaftMember, flags, log, restore};
 use crate::{Log, Server, Settings, files};
 
 /// A server that has accepted its flags gets as far as this folder, which cannot exist.

@@ -1,0 +1,60 @@
+//! A volume, as its agent uses it.
+
+use anyhow::Result;
+use async_trait::async_trait;
+use holdfast_agent::VolumeState;
+use holdfast_agent::environment::Storage;
+use holdfast_engine::files::Room;
+
+use super::Port;
+use crate::judge::Culprit;
+
+const CAPACITY: u64 = 1 << 30;
+
+#[async_trait]
+impl Storage for Port {
+    async fn read_state(&self) -> Result<Option<Vec<u8>>> {
+        let stored = self.on_disk(|state, pod| state.volumes[state.pods[pod].volume].state.clone());
+        Ok(stored.await.as_ref().map(serde_json::to_vec).transpose()?)
+    }
+
+    async fn write_state(&self, json: Vec<u8>) -> Result<()> {
+        let saved: VolumeState = serde_json::from_slice(&json)?;
+        self.step(1..15).await;
+        self.on_disk(|state, pod| {
+            let (volume, content) = (state.pods[pod].volume, saved.content);
+            let before = state.volumes[volume].state.replace(saved);
+            if before.is_some_and(|before| before.content != content) {
+                tracing::info!("its volume is {content:?}");
+                state.count_copies(Culprit::Agent);
+            }
+        })
+        .await;
+        self.step(0..2).await;
+        Ok(())
+    }
+
+    async fn has_data(&self) -> bool {
+        self.on_disk(|state, pod| state.data(pod).is_some()).await
+    }
+
+    async fn remove_data(&self) -> Result<()> {
+        self.step(5..200).await;
+        self.on_disk(|state, pod| {
+            let volume = state.pods[pod].volume;
+            state.volumes[volume].data = None;
+            state.count_copies(Culprit::Agent);
+        })
+        .await;
+        Ok(())
+    }
+
+    async fn has_failed(&self) -> bool {
+        self.on_disk(|_, _| false).await
+    }
+
+    async fn room(&self) -> Result<Room> {
+        let is_full = self.with(|state, pod| state.disk_is_full(pod)).await;
+        Ok(Room { capacity: CAPACITY, free: if is_full { 0 } else { CAPACITY / 2 } })
+    }
+}

@@ -1,0 +1,176 @@
+//! One history: bursts of faults, after each of which the database must heal.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use holdfast_api::replication::Mode;
+use holdfast_plan::fleet;
+use rand::RngExt;
+
+use crate::engines::Simulated;
+use crate::faults::Mix;
+use crate::state::{Sim, State};
+use crate::{Tally, kubelet, operator};
+
+const TICK: Duration = Duration::from_millis(25);
+const TICKS_PER_PROBE: u32 = 8;
+const BURSTS: usize = 3;
+/// By then, whatever was under way when the faults stopped has had its effect.
+const AFTERMATH: Duration = Duration::from_secs(15);
+/// It allows for a lost node's instances to be rebuilt, one after another.
+const HEALING: Duration = Duration::from_secs(120);
+
+pub async fn run<P: Simulated>(state: State) -> Result<Tally, String> {
+    let sim = Sim::new(state);
+    let mut tally = Tally { histories: 1, ..Tally::default() };
+    tokio::select! {
+        () = keep_time::<P>(&sim) => {}
+        () = operator::run(&sim) => {}
+        () = torment::<P>(&sim, &mut tally) => {}
+    }
+    let mut state = sim.lock();
+    // The agents and the simulation hold each other.
+    let pods = std::mem::take(&mut state.pods);
+    (tally.acknowledged, tally.simulated) = (state.judge.acknowledged, state.now);
+    let outcome = state.judge.failure.take().map_or(Ok(tally), Err);
+    drop(state);
+    drop(pods);
+    outcome
+}
+
+/// Returns once a promise is broken.
+async fn keep_time<P: Simulated>(sim: &Arc<Sim>) {
+    while sim.lock().judge.failure.is_none() {
+        for _ in 0..TICKS_PER_PROBE {
+            tokio::time::sleep(TICK).await;
+            let state = &mut *sim.lock();
+            state.end_troubles(state.now);
+            P::tick(state);
+        }
+        sim.lock().judge_reads(TICKS_PER_PROBE * TICK);
+        kubelet::tick::<P>(sim);
+    }
+}
+
+async fn torment<P: Simulated>(sim: &Sim, tally: &mut Tally) {
+    let (mix, is_born_in_peace) = {
+        let state = &mut *sim.lock();
+        state.set_spec(state.spec);
+        (Mix::new(state), state.random.random_bool(0.9))
+    };
+    if is_born_in_peace && !heal::<P>(sim, tally).await {
+        return;
+    }
+    for _ in 0..BURSTS {
+        let faults = sim.lock().random.random_range(1..=16);
+        for _ in 0..faults {
+            let pause = {
+                let state = &mut *sim.lock();
+                if state.random.random_bool(0.2) {
+                    state.api.backup = (*state.api.board).clone();
+                }
+                mix.inflict(state);
+                [0..400, 400..3000, 3000..15_000][[0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 2]
+                    [state.random.random_range(0..16)]]
+                .clone()
+            };
+            tally.faults += 1;
+            sim.sleep(pause).await;
+        }
+        {
+            let mut state = sim.lock();
+            tracing::info!("the faults stop");
+            state.ambush = None;
+            state.end_troubles(Duration::MAX - TICK);
+        }
+        if !heal::<P>(sim, tally).await {
+            return;
+        }
+    }
+}
+
+/// Returns whether the history can go on.
+async fn heal<P: Simulated>(sim: &Sim, tally: &mut Tally) -> bool {
+    let stopped_at = sim.lock().now;
+    let mut outcome = recovers::<P>(sim, AFTERMATH).await;
+    if outcome.is_err() && P::can_form_quorum(&sim.lock()) {
+        outcome = recovers::<P>(sim, HEALING - AFTERMATH).await;
+    } else if outcome.is_err() {
+        if !has_data(&sim.lock()) {
+            tally.destroyed += 1;
+            return false;
+        }
+        tally.forced += 1;
+        return verdict(sim, force::<P>(sim).await);
+    }
+    tally.longest_healing = tally.longest_healing.max(sim.lock().now - stopped_at);
+    verdict(sim, outcome)
+}
+
+fn has_data(state: &State) -> bool {
+    state.claims.keys().any(|ordinal| state.sound_member(*ordinal).is_some())
+}
+
+/// Does as status advises. With the record gone, the command first has that put back.
+async fn force<P: Simulated>(sim: &Sim) -> Result<(), String> {
+    if sim.lock().api.board.record.is_none() {
+        sim.lock().force(None);
+        tokio::time::sleep(AFTERMATH).await;
+    }
+    sim.lock().force(None);
+    recovers::<P>(sim, HEALING).await
+}
+
+fn verdict(sim: &Sim, outcome: Result<(), String>) -> bool {
+    let Err(ailment) = outcome else { return true };
+    let mut state = sim.lock();
+    let status = operator::with_fleet(&state, |fleet| {
+        let states =
+            fleet.instances.iter().map(|one| format!("\n  {}: {}", one.ordinal, fleet.state(one)));
+        fleet::plan(fleet).progressing.message + &states.collect::<String>()
+    });
+    state.judge.fail(format!("it does not heal: {ailment}. Status says: {status}"));
+    false
+}
+
+async fn recovers<P: Simulated>(sim: &Sim, patience: Duration) -> Result<(), String> {
+    let since = sim.lock().now;
+    loop {
+        tokio::time::sleep(10 * TICK).await;
+        let state = sim.lock();
+        match ailment::<P>(&state, since) {
+            None => {
+                tracing::info!("it has healed");
+                return Ok(());
+            }
+            Some(ailment) if state.now - since >= patience => return Err(ailment),
+            Some(_) => {}
+        }
+    }
+}
+
+fn ailment<P: Simulated>(state: &State, since: Duration) -> Option<String> {
+    let size = usize::from(state.spec.instances);
+    let Some((_, nodes)) = state.judge.last_commit.filter(|(at, _)| *at > since) else {
+        return Some("no write is acknowledged".into());
+    };
+    if let Some(ailment) = P::ailment(state) {
+        return Some(ailment);
+    }
+    if state.pods.len() != size || state.claims.len() != size {
+        return Some(format!("it has {} pods and {} claims", state.pods.len(), state.claims.len()));
+    }
+    let spans_nodes = state.pods.iter().any(|pod| pod.node != state.pods[0].node);
+    if nodes < 2
+        && spans_nodes
+        && state.spec.mode() != Mode::Async
+        && state.engine != crate::Engine::Etcd
+    {
+        return Some("a commit rests on one node".into());
+    }
+    let health = operator::with_fleet(state, fleet::health).healthy;
+    let is_settled = state.api.board.record.as_ref().is_some_and(|record| {
+        record.claim.is_none() && record.quorums.len() == 1 && record.established == record.epoch
+    });
+    (!health.holds || !is_settled).then(|| format!("it works, and yet {}", health.message))
+}
