@@ -57,6 +57,12 @@ impl Process {
         format!("/proc/{}/root{inside}", self.0).into()
     }
 
+    /// Whether it has a share in a lock of `flock`.
+    pub fn holds_lock(self) -> bool {
+        let descriptors = holdfast_engine::files::list(format!("/proc/{}/fdinfo", self.0).as_ref());
+        descriptors.unwrap().iter().any(|one| self.read(&format!("fdinfo/{one}")).contains("FLOCK"))
+    }
+
     pub async fn ended(self) {
         eventually("a process to end", async || {
             ensure!(self.read("cmdline").is_empty(), "{self:?} still runs");

@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
 use xtask::lab::{self, Host, Node};
 use xtask::shell::{Run, xtask_as_root};
+use xtask::test::Tier;
 use xtask::{cargo, fuzz, oci};
 
 #[derive(Parser)]
@@ -20,12 +21,15 @@ enum Task {
         /// Add the long tail of faults. Without a filter, all of it runs on a release build
         #[arg(long)]
         all: bool,
+        /// Run only what needs no lab and no root: pure tests, the model checker and the simulation
+        #[arg(long, conflicts_with = "all")]
+        unit: bool,
         /// Run only the tests whose names contain one of these
         filters: Vec<String>,
     },
     /// Start the lab with a release build, and run a benchmark or a soak on it
     Bench {
-        /// The benchmark's name and options; `help` lists them
+        /// The benchmark's name and options; `help` lists them. `sim` is the simulation, and needs no lab
         #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
@@ -127,8 +131,13 @@ fn main() -> ExitCode {
 fn run(task: Task) -> Result<ExitCode> {
     match task {
         Task::Demo => run_on_lab("demo", &[], Build::Quick)?,
+        Task::Bench { arguments } if arguments[0] == "sim" => {
+            let [program] = cargo::build(["sim"], false)?;
+            std::process::Command::new(program).args(&arguments[1..]).show()?;
+        }
         Task::Bench { arguments } => run_on_lab("bench", &arguments, Build::Release)?,
-        Task::Test { all, filters } => test(all, &filters)?,
+        Task::Test { unit: true, filters, .. } => xtask::test::run(Tier::Unit, &filters)?,
+        Task::Test { all, filters, .. } => test(all, &filters)?,
         Task::Fuzz { seconds, filter } => fuzz::run(&filter.unwrap_or_default(), seconds)?,
         Task::Image { tag, output } => {
             let parts = tag.rsplit_once(':').filter(|(_, version)| !version.contains('/'));
@@ -187,11 +196,11 @@ fn run_on_lab(program: &str, arguments: &[OsString], build: Build) -> Result<()>
 }
 
 fn test(all: bool, filters: &[String]) -> Result<()> {
-    // Unoptimised agents take a quarter of the machine, which costs so many tests more than the build does.
+    // An unoptimised operator costs so many tests more than the build does.
     up(match (all, filters) {
         (true, []) => Build::Release,
         (true, _) => Build::Complete,
         (false, _) => Build::Quick,
     })?;
-    xtask::test::run(all, filters)
+    xtask::test::run(if all { Tier::All } else { Tier::Lab }, filters)
 }

@@ -1,4 +1,4 @@
-//! Running every test program on the lab's network.
+//! Running the test programs: those that need no lab as the caller, and the others on the lab's network.
 
 use std::io::{BufRead, BufReader};
 use std::path::Path;
@@ -13,11 +13,22 @@ const END_TO_END: &str = "e2e";
 /// More than there are end-to-end tests, which take their turns by themselves.
 const EVERY_TEST: u32 = 1000;
 
-pub fn run(long_tail: bool, filters: &[String]) -> Result<()> {
+#[derive(Clone, Copy, PartialEq)]
+pub enum Tier {
+    /// Pure tests, the model checker and the simulation.
+    Unit,
+    /// Those, and each feature once on the lab.
+    Lab,
+    /// Those, and the modules named `long_tail`.
+    All,
+}
+
+pub fn run(tier: Tier, filters: &[String]) -> Result<()> {
     let mut build = cargo::command();
     build.args(["test", "--locked", "--workspace", "--tests", "--no-run"]);
     let mut programs = cargo::messages(build)?;
     programs.retain(|one| one["profile"]["test"] == true && one["executable"].is_string());
+    programs.retain(|one| tier != Tier::Unit || one["target"]["name"] != END_TO_END);
     // The quick ones first.
     programs
         .sort_by_key(|one| (one["target"]["name"] == END_TO_END, one["executable"].to_string()));
@@ -27,11 +38,23 @@ pub fn run(long_tail: bool, filters: &[String]) -> Result<()> {
         let [name, executable, manifest] =
             [&program["target"]["name"], &program["executable"], &program["manifest_path"]]
                 .map(|text| text.as_str().unwrap_or_default());
-        let mut command = xtask_as_root()?;
+        let mut command = Command::new(executable);
+        if name == END_TO_END {
+            command = xtask_as_root()?;
+            command.args([
+                "lab",
+                "exec",
+                "--",
+                executable,
+                &format!("--test-threads={EVERY_TEST}"),
+            ]);
+        }
         command.current_dir(Path::new(manifest).parent().context("a test has no package")?);
-        command.args(["lab", "exec", "--", executable]).args(filters);
-        command.args((name == END_TO_END).then(|| format!("--test-threads={EVERY_TEST}")));
-        if !long_tail {
+        command.args(filters);
+        if tier == Tier::Unit {
+            command.args(["--skip", "standard_tools::"]);
+        }
+        if tier != Tier::All {
             command.args(["--skip", "long_tail::"]);
         }
         println!("Testing {name}");

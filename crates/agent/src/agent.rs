@@ -1,11 +1,13 @@
 //! What an agent's tasks share.
 
 use std::sync::Arc;
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use holdfast_api::instance::Config;
 use holdfast_api::names::Names;
+use holdfast_api::record::Ordinal;
 use holdfast_engine::Server;
 use holdfast_plan::founding::Volume;
 use holdfast_repo::Meter;
@@ -39,9 +41,15 @@ pub struct Agent<P: Protocol> {
     pub heartbeat: watch::Sender<(u64, Heartbeat<P::Beat>)>,
     /// Held while a backup runs, since two would take twice the memory.
     pub backing_up: tokio::sync::Mutex<()>,
-    world: Mutex<World<P>>,
-    changed: watch::Sender<()>,
+    shared: Mutex<Shared<P>>,
     saving: Arc<tokio::sync::Mutex<()>>,
+}
+
+struct Shared<P: Protocol> {
+    world: World<P>,
+    updates: u64,
+    /// The tasks that wait for the next update. Dozens of waits share one task, and so one entry.
+    waiting: Vec<Waker>,
 }
 
 impl<P: Protocol> Agent<P> {
@@ -69,8 +77,7 @@ impl<P: Protocol> Agent<P> {
             measures: Mutex::default(),
             heartbeat: watch::Sender::new((1, world.heartbeat())),
             backing_up: tokio::sync::Mutex::new(()),
-            world: Mutex::new(world),
-            changed: watch::Sender::new(()),
+            shared: Mutex::new(Shared { world, updates: 0, waiting: Vec::new() }),
             saving: Arc::default(),
         }))
     }
@@ -108,15 +115,22 @@ impl<P: Protocol> Agent<P> {
     }
 
     pub fn read<T>(&self, look: impl FnOnce(&World<P>) -> T) -> T {
-        look(&self.world.lock())
+        look(&self.shared.lock().world)
+    }
+
+    /// Changes what no task waits for, and tells nobody.
+    pub fn note<T>(&self, change: impl FnOnce(&mut World<P>) -> T) -> T {
+        let world = &mut self.shared.lock().world;
+        world.advance_clock();
+        change(world)
     }
 
     /// Changes the world, and tells the peers and the other tasks.
     pub fn update<T>(&self, change: impl FnOnce(&mut World<P>) -> T) -> T {
-        let mut world = self.world.lock();
+        let Shared { world, updates, waiting } = &mut *self.shared.lock();
         world.advance_clock();
-        let result = change(&mut world);
-        P::observe(&mut world, &self.server);
+        let result = change(world);
+        P::observe(world, &self.server);
         let heartbeat = world.heartbeat();
         self.heartbeat.send_if_modified(|(sequence, last)| {
             let differs = *last != heartbeat;
@@ -124,20 +138,27 @@ impl<P: Protocol> Agent<P> {
             *last = heartbeat;
             differs
         });
-        self.changed.send_replace(());
+        *updates += 1;
+        waiting.drain(..).for_each(Waker::wake);
         result
     }
 
     /// Resolves as soon as `look` finds something.
     pub async fn until<T>(&self, mut look: impl FnMut(&World<P>) -> Option<T>) -> T {
-        let mut changes = self.changed.subscribe();
-        loop {
-            if let Some(found) = self.read(&mut look) {
-                return found;
+        let mut seen = None;
+        std::future::poll_fn(|context| {
+            let Shared { world, updates, waiting } = &mut *self.shared.lock();
+            if seen.replace(*updates) != Some(*updates)
+                && let Some(found) = look(world)
+            {
+                return Poll::Ready(found);
             }
-            // The sender is a field of `self`, so it cannot be gone.
-            let _ = changes.changed().await;
-        }
+            if !waiting.iter().any(|waker| waker.will_wake(context.waker())) {
+                waiting.push(context.waker().clone());
+            }
+            Poll::Pending
+        })
+        .await
     }
 
     /// Waits for `condition`, but no longer than `limit`.
@@ -168,6 +189,21 @@ impl<P: Protocol> Agent<P> {
             }
         };
         tokio::select! { outcome = work => outcome, never = tell => never }
+    }
+
+    /// Data is given up only for a primary's that is there now, and its last heartbeat may be seconds old.
+    pub async fn hear_from(&self, ordinal: Ordinal) -> Result<()> {
+        let (asked_at, patience) = self.note(|world| (world.now, world.config.failover_after()));
+        let is_heard = |world: &World<P>| {
+            world.peers.get(&ordinal).is_some_and(|peer| peer.heard_at > asked_at)
+        };
+        self.until_or(patience, is_heard).await;
+        ensure!(
+            self.read(is_heard),
+            "{} has fallen silent, so this volume is kept",
+            self.names().instance(ordinal)
+        );
+        Ok(())
     }
 
     /// Empties the volume, which makes it another member. `stopping` tells the world that the server goes.

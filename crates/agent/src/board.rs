@@ -21,6 +21,7 @@ pub async fn observe<P: Protocol>(agent: &Agent<P>) {
     // A watch says nothing of its own death, so an agent in any doubt asks.
     let in_doubt = |world: &World<P>| {
         world.stored != Stored::Current
+            || world.saw_older
             || world.board.record != world.newest
             || world.heard().count() + 1 < world.config.peers.len()
             || P::nature(&P::next_step(world)) == Nature::Wait
@@ -36,7 +37,10 @@ pub async fn observe<P: Protocol>(agent: &Agent<P>) {
 }
 
 async fn refresh<P: Protocol>(agent: &Agent<P>) {
-    let known = agent.read(generation);
+    let known = agent.note(|world| {
+        world.saw_older = false;
+        generation(world)
+    });
     match agent.store.read().await {
         Ok(board) => absorb(agent, board, Some(known)),
         Err(_) => agent.update(|world| world.stored = Stored::Unreachable),
@@ -65,7 +69,10 @@ fn absorb<P: Protocol>(agent: &Agent<P>, board: Board, known: Option<u64>) {
                 world.board.reports = board.reports;
                 return;
             }
-            _ => return,
+            _ => {
+                world.saw_older = true;
+                return;
+            }
         };
         world.board = board;
         if let Some(record) = world.board.record.clone() {

@@ -35,6 +35,7 @@ pub struct Cluster {
     secrets: Api<Secret>,
     pub database: String,
     write_deadline: Mutex<Duration>,
+    missed_at: Mutex<Option<Instant>>,
 }
 
 impl Cluster {
@@ -48,6 +49,7 @@ impl Cluster {
             secrets: Api::namespaced(client, namespace),
             database: database.into(),
             write_deadline: Mutex::new(DEADLINE),
+            missed_at: Mutex::default(),
         })
     }
 
@@ -89,7 +91,7 @@ impl Cluster {
         mut new_config: impl FnMut(Config),
         mut new_record: impl FnMut(Option<&ConfigMap>),
     ) {
-        let config = watch(self.maps.clone(), self.names().config(), |map| {
+        let config = self.watch_object(self.maps.clone(), self.names().config(), |map| {
             if let Some((config, map)) =
                 map.and_then(|map| Some((instance::decode(&map, key::CONFIG)?, map)))
             {
@@ -97,9 +99,35 @@ impl Cluster {
                 new_config(config);
             }
         });
-        let record =
-            watch(self.maps.clone(), self.names().record(), |map| new_record(map.as_ref()));
+        let record = self
+            .watch_object(self.maps.clone(), self.names().record(), |map| new_record(map.as_ref()));
         tokio::join!(config, record);
+    }
+
+    pub async fn watch_object<K>(&self, api: Api<K>, name: String, mut seen: impl FnMut(Option<K>))
+    where
+        K: kube::Resource + Clone + Debug + DeserializeOwned + Send + 'static,
+    {
+        let config = watcher::Config::default()
+            .fields(&format!("metadata.name={name}"))
+            .timeout(WATCH_SECONDS);
+        let mut events = watcher(api, config).boxed();
+        while let Some(event) = events.next().await {
+            match event {
+                Ok(watcher::Event::Apply(object) | watcher::Event::InitApply(object)) => {
+                    seen(Some(object))
+                }
+                Ok(watcher::Event::Delete(_)) => seen(None),
+                Ok(watcher::Event::Init | watcher::Event::InitDone) => {}
+                Err(error) => {
+                    // That error is the API server's own word, such as that a watch is too old.
+                    if !matches!(error, watcher::Error::WatchError(_)) {
+                        *self.missed_at.lock() = Some(Instant::now());
+                    }
+                    tokio::time::sleep(2 * POLL).await;
+                }
+            }
+        }
     }
 
     /// The database's certificates, checked.
@@ -167,25 +195,6 @@ fn recall(name: &str) -> Option<ConfigMap> {
     serde_json::from_slice(&std::fs::read(copy_of(name)).ok()?).ok()
 }
 
-pub async fn watch<K>(api: Api<K>, name: String, mut seen: impl FnMut(Option<K>))
-where
-    K: kube::Resource + Clone + Debug + DeserializeOwned + Send + 'static,
-{
-    let config =
-        watcher::Config::default().fields(&format!("metadata.name={name}")).timeout(WATCH_SECONDS);
-    let mut events = watcher(api, config).boxed();
-    while let Some(event) = events.next().await {
-        match event {
-            Ok(watcher::Event::Apply(object) | watcher::Event::InitApply(object)) => {
-                seen(Some(object))
-            }
-            Ok(watcher::Event::Delete(_)) => seen(None),
-            Ok(watcher::Event::Init | watcher::Event::InitDone) => {}
-            Err(_) => tokio::time::sleep(2 * POLL).await,
-        }
-    }
-}
-
 #[async_trait]
 impl RecordStore for Cluster {
     fn last_known_board(&self) -> Board {
@@ -198,7 +207,10 @@ impl RecordStore for Cluster {
 
     async fn read(&self) -> Result<Board> {
         let map = call(self.maps.get_opt(&self.names().record())).await;
-        let map = map.inspect_err(|_| *self.write_deadline.lock() = DEADLINE)?;
+        let map = map.inspect_err(|_| {
+            *self.write_deadline.lock() = DEADLINE;
+            *self.missed_at.lock() = Some(Instant::now());
+        })?;
         Ok(note_board(map.as_ref()))
     }
 
@@ -212,6 +224,10 @@ impl RecordStore for Cluster {
         };
         let (name, parameters) = (self.names().record(), PatchParams::default());
         Ok(note_board(Some(&self.patiently(self.maps.patch(&name, &parameters, &patch)).await?)))
+    }
+
+    fn last_missed(&self) -> Option<Duration> {
+        self.missed_at.lock().map(|at| at.elapsed())
     }
 
     async fn secret(&self, name: &str) -> Result<BTreeMap<String, Vec<u8>>> {

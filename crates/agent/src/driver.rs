@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use holdfast_api::record::Record;
 use holdfast_engine::Server;
 use holdfast_plan::founding::Stored;
 use tokio::time::Instant;
@@ -24,12 +25,11 @@ pub async fn run<P: Protocol>(agent: &Arc<Agent<P>>) -> Result<()> {
 
     let mut failures = 0;
     loop {
-        // Before the mirror, which a failed disk would hold up for ever.
         if agent.read(P::is_deposed) {
             agent.server.kill().await;
         }
         let (nature, result) = match agent.read(|world| world.unmirrored().cloned()) {
-            Some(record) => (Nature::Work, agent.save(|volume| volume.record = Some(record)).await),
+            Some(record) => (Nature::Work, mirror(agent, record).await),
             None => match agent.read(P::next_step) {
                 step if step == P::EXIT => return P::attempt(agent, &step).await,
                 step if matches!(P::nature(&step), Nature::Rest | Nature::Wait) => {
@@ -59,6 +59,16 @@ pub async fn run<P: Protocol>(agent: &Arc<Agent<P>>) -> Result<()> {
         )
         .await;
     }
+}
+
+/// A stalled disk holds this up for ever, and must not keep a deposed primary serving.
+async fn mirror<P: Protocol>(agent: &Arc<Agent<P>>, record: Record) -> Result<()> {
+    let fence = async {
+        agent.until(|world| P::is_deposed(world).then_some(())).await;
+        agent.server.kill().await;
+        std::future::pending().await
+    };
+    tokio::select! { saved = agent.save(|volume| volume.record = Some(record)) => saved, never = fence => never }
 }
 
 pub fn has_moved_on<P: Protocol>(world: &World<P>, step: &P::Step) -> bool {

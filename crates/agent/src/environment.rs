@@ -40,6 +40,8 @@ pub trait RecordStore: Send + Sync {
     async fn read(&self) -> Result<Board>;
     /// Returns the outcome. A write that fails may still have taken effect.
     async fn write(&self, change: Change<'_>) -> Result<Board>;
+    /// How long ago the API server was last found to be away.
+    fn last_missed(&self) -> Option<Duration>;
     async fn secret(&self, name: &str) -> Result<BTreeMap<String, Vec<u8>>>;
 }
 

@@ -10,7 +10,7 @@ pub async fn run<P: Protocol>(agent: &Agent<P>) {
     let tick = async {
         loop {
             tokio::select! {
-                () = tokio::time::sleep(AwakeClock::LONGEST_TICK / 4) => {}
+                () = tokio::time::sleep(AwakeClock::LONGEST_TICK / 2) => {}
                 () = agent.server.exited() => {}
             }
             agent.update(|_| {});
@@ -21,7 +21,7 @@ pub async fn run<P: Protocol>(agent: &Agent<P>) {
 
 async fn watch_disk<P: Protocol>(agent: &Agent<P>) {
     loop {
-        agent.update(|world| world.disk_unanswered.observe(true, world.now));
+        agent.note(|world| world.disk_unanswered.observe(true, world.now));
         let failed = agent.storage.has_failed().await;
         agent.update(|world| {
             world.disk_unanswered.observe(false, world.now);

@@ -12,7 +12,7 @@ use kube::ResourceExt;
 use kube::api::{Patch, PatchParams};
 use serde_json::json;
 
-use crate::cluster::{Cluster, call, watch};
+use crate::cluster::{Cluster, call};
 use crate::environment::{Route, Router, Seen};
 
 pub struct Services {
@@ -24,7 +24,7 @@ pub struct Services {
 impl Router for Services {
     async fn watch(&self, service: &str, route: Seen<'_, Option<Route>>) {
         let seen = |service: Option<Service>| route(service.as_ref().and_then(route_of));
-        watch(self.cluster.services.clone(), service.into(), seen).await;
+        self.cluster.watch_object(self.cluster.services.clone(), service.into(), seen).await;
     }
 
     async fn point(

@@ -27,6 +27,8 @@ pub struct World<P: Protocol> {
     /// The ConfigMap `NAME-record`, as last seen.
     pub board: Board,
     pub stored: Stored,
+    /// A watch has shown an older record than the newest, and no direct read has been made since.
+    pub saw_older: bool,
     /// The newest record that the API server or any peer has shown.
     pub newest: Option<Record>,
     pub peers: BTreeMap<Ordinal, Peer<P::Beat>>,
@@ -91,6 +93,7 @@ impl<P: Protocol> World<P> {
             config,
             board,
             stored: Stored::Unreachable,
+            saw_older: false,
             newest: volume.record.clone(),
 
             peers: BTreeMap::new(),
@@ -192,11 +195,9 @@ impl<P: Protocol> World<P> {
     }
 
     /// The heartbeats of the peers that are not silent.
-    pub fn heard(&self) -> impl Iterator<Item = &Heartbeat<P::Beat>> {
-        let recent = self
-            .peers
-            .values()
-            .filter(|peer| self.now - peer.heard_at < self.config.failover_after());
+    pub fn heard(&self) -> impl Iterator<Item = &Heartbeat<P::Beat>> + Clone {
+        let (now, after) = (self.now, self.config.failover_after());
+        let recent = self.peers.values().filter(move |peer| now - peer.heard_at < after);
         recent.map(|peer| &peer.heartbeat)
     }
 

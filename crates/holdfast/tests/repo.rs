@@ -140,7 +140,8 @@ fn the_key_is_read_as_editors_save_it_and_a_wrong_one_is_named() {
         fs::write(&file, saved).unwrap();
         assert!(copy.run("verify", &[]).is_ok());
     }
-    fs::write(&file, Command::new("age-keygen").output().unwrap().stdout).unwrap();
+    fs::write(&file, "AGE-SECRET-KEY-1YP9QHCMRSS8S5PZ6E09HKCW9D5NNNT5EXFZMKRK8T2SSPSCT38FQ5AXWZG")
+        .unwrap();
     for error in [copy.extract(&[]), copy.run("verify", &[])].map(Result::unwrap_err) {
         assert!(error.contains("wrong key: the backup needs the identity of age1spyj"), "{error}");
     }

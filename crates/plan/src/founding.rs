@@ -60,6 +60,12 @@ pub fn first_record(
     }
 }
 
+/// A lost record as it is put back: newer than any that a silent member may have seen since.
+pub(crate) fn republished(record: &Record) -> Record {
+    const LEAP: u64 = 1000;
+    Record { generation: record.generation.saturating_add(LEAP), ..record.clone() }
+}
+
 /// Whether the instance `me`, which has never seen a record, may create the database. `heard` has
 /// the mirrored generation and the volume of each instance that is not silent.
 pub(crate) fn may_found(

@@ -19,6 +19,8 @@ pub enum Wait {
     /// The volume may hold writes that nobody else has yet.
     Marker(Ordinal),
     Isolated,
+    Server,
+    Collation,
 
     // Those of etcd.
     Leader,
@@ -75,7 +77,13 @@ impl Wait {
                 names.instance(*primary)
             ),
             Wait::Isolated => {
-                "stopped, since it reaches neither the API server nor a replica".into()
+                "stopped, since it reaches neither the API server nor enough of its peers".into()
+            }
+            Wait::Server => "waiting for its server to answer".into(),
+            Wait::Collation => {
+                "closed, since its image sorts text in another order than the indexes have: \
+                 go back to the last image, or set spec.allowCollationChange and rebuild them"
+                    .into()
             }
             Wait::Leader => "waiting for a leader".into(),
             Wait::Quorum(missing) => format!(

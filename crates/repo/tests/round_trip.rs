@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use age::secrecy::ExposeSecret;
 use holdfast_net::Authority;
 use holdfast_repo::store::{self, Patience, volume};
 use holdfast_repo::{Description, Key, Meter, Repository};
@@ -12,10 +13,10 @@ use tempfile::TempDir;
 
 const BACKUP: &str = "ns/Postgres/db/lineage/backups/1";
 
+#[allow(deprecated, reason = "this is the kind of key that age-keygen makes")]
 fn identity() -> String {
-    let output =
-        Command::new("age-keygen").output().expect("install age, or run `cargo xtask test`");
-    String::from_utf8(output.stdout).unwrap().replace('\n', "\r\n")
+    let key = age::x25519::Identity::generate();
+    format!("# public key: {}\r\n{}\r\n", key.to_public(), key.to_string().expose_secret())
 }
 
 /// Files around the sizes at which blocks and parts are cut, and more than a part may hold open.
@@ -91,26 +92,6 @@ async fn a_backup_restores_with_and_without_a_key() {
 }
 
 #[tokio::test]
-async fn age_zstd_and_tar_restore_it_without_holdfast() {
-    let fixture = Fixture::new(Some(identity()));
-    fixture.back_up(&fixture.repository()).await;
-    fs::write(fixture.path("key"), fixture.identity.as_ref().unwrap()).unwrap();
-    let script = format!(
-        "for part in store/{BACKUP}/part-*; do age -d -i key $part; done | zstd -d | tar x"
-    );
-    let mut shell = Command::new("bash");
-    assert!(
-        shell
-            .args(["-eo", "pipefail", "-c", &script])
-            .current_dir(&fixture.root)
-            .status()
-            .unwrap()
-            .success()
-    );
-    assert_holds_the_files(fixture.root.path());
-}
-
-#[tokio::test]
 async fn a_wrong_or_missing_key_is_named() {
     let mut fixture = Fixture::new(Some(identity()));
     fixture.back_up(&fixture.repository()).await;
@@ -133,18 +114,10 @@ async fn after_a_rotation_the_first_key_encrypts_and_both_decrypt() {
         fixture.identity = Some(format!("{new}{old}"));
         fixture.restore(&fixture.repository()).await.unwrap();
     }
-    let part = after.path("store").join(BACKUP).join("part-00000000.tar.zst.age");
-    let opens = |key: &str| {
-        fs::write(after.path("key"), key).unwrap();
-        Command::new("age")
-            .args(["-d", "-i"])
-            .args([&after.path("key"), &part])
-            .output()
-            .unwrap()
-            .status
-            .success()
-    };
-    assert_eq!([opens(&new), opens(&old)], [true, false]);
+    for (key, opens) in [(new, true), (old, false)] {
+        after.identity = Some(key);
+        assert_eq!(after.restore(&after.repository()).await.is_ok(), opens);
+    }
 }
 
 #[tokio::test]
@@ -222,4 +195,31 @@ async fn a_served_volume_admits_only_its_own_certificates() {
     let stranger =
         Repository::new(volume::connect(&address, &stranger, Patience::Brief).unwrap(), None);
     assert!(stranger.manifest(BACKUP).await.is_err());
+}
+
+/// `cargo xtask test --unit` leaves these out, since it installs nothing.
+mod standard_tools {
+    use super::*;
+
+    #[tokio::test]
+    async fn age_zstd_and_tar_restore_it_without_holdfast() {
+        let key =
+            Command::new("age-keygen").output().expect("install age, or run `cargo xtask test`");
+        let fixture = Fixture::new(Some(String::from_utf8(key.stdout).unwrap()));
+        fixture.back_up(&fixture.repository()).await;
+        fs::write(fixture.path("key"), fixture.identity.as_ref().unwrap()).unwrap();
+        let script = format!(
+            "for part in store/{BACKUP}/part-*; do age -d -i key $part; done | zstd -d | tar x"
+        );
+        let mut shell = Command::new("bash");
+        assert!(
+            shell
+                .args(["-eo", "pipefail", "-c", &script])
+                .current_dir(&fixture.root)
+                .status()
+                .unwrap()
+                .success()
+        );
+        assert_holds_the_files(fixture.root.path());
+    }
 }

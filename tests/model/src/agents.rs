@@ -66,7 +66,7 @@ fn plan(
     belief: Belief,
     mut peers: Vec<Beat>,
 ) -> Step {
-    let mut me = state.nodes[at].beat();
+    let mut me = Beat { stranded: belief == Belief::LogIsGone, ..state.nodes[at].beat() };
     if belief == Belief::PrimaryHasFailed {
         let replicas =
             peers.iter_mut().chain([&mut me]).filter(|beat| beat.member != record.primary);
@@ -107,13 +107,15 @@ fn plan(
         can_seed: false,
         stands_by: false,
         upgrading: false,
-        patient: false,
+        election_age: u32::MAX,
         streaming: &streaming,
         absent: &absent,
-        isolated: false,
+        neighbours: &[],
         routed: true,
+        routed_epoch: 0,
         restart_pending: false,
-        stranded: belief == Belief::LogIsGone,
+        receiving: false,
+        vetted: true,
     });
     match step {
         Step::Write(next) if electing => Step::Write(shifted(&next, -1)),

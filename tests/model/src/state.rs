@@ -58,6 +58,9 @@ impl Node {
             role: self.role.clone(),
             suspects: None,
             leaving: false,
+            stranded: false,
+            missorts: false,
+            slots: 0,
         }
     }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use holdfast_api::instance::Board;
-use holdfast_api::record::{Cause, Request};
+use holdfast_api::record::{Cause, Record, Request};
 use holdfast_api::replication::{Durability, Mode};
 use rand::RngExt;
 use rand::rngs::StdRng;
@@ -258,7 +258,23 @@ impl State {
             Fault::StaleWatches => self.begin(Trouble::StaleWatches(node), length),
             Fault::LoseAnswers => self.begin(Trouble::LostAnswers, length),
             Fault::DeleteRecord => *self.edit_board() = Board::default(),
-            Fault::RollBackRecord => *self.edit_board() = self.api.backup.clone(),
+            Fault::RollBackRecord => {
+                // An agent that is no further than the backup cannot tell that anything was lost.
+                let generation =
+                    |record: &Option<Record>| record.as_ref().map_or(0, |one| one.generation);
+                let backup = generation(&self.api.backup.record);
+                let in_use = self
+                    .pods
+                    .iter()
+                    .map(|pod| pod.volume)
+                    .chain(self.claims.values().map(|one| one.volume));
+                let mut mirrors = in_use.filter_map(|volume| self.volumes[volume].state.as_ref());
+                if backup == generation(&self.api.board.record)
+                    || mirrors.all(|one| generation(&one.record) > backup)
+                {
+                    *self.edit_board() = self.api.backup.clone();
+                }
+            }
             Fault::StopOperator => self.begin(Trouble::OperatorAway, length),
 
             Fault::Evict | Fault::DeletePodByForce if is_api_up => {
@@ -285,7 +301,13 @@ impl State {
                 self.force(is_named.then_some(ordinal));
             }
         }
-        self.count_copies(Culprit::Fault);
+        if matches!(
+            fault,
+            Fault::LoseVolume | Fault::CopyVolume | Fault::DamageVolume | Fault::LoseNode
+        ) {
+            self.judge.destroyed_at = Some(self.now);
+            self.count_copies(Culprit::Fault);
+        }
     }
 
     fn block(&mut self, node: usize, traffic: Traffic, length: Duration) {

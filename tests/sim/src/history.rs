@@ -111,13 +111,12 @@ fn has_data(state: &State) -> bool {
     state.claims.keys().any(|ordinal| state.sound_member(*ordinal).is_some())
 }
 
-/// Does as status advises. With the record gone, the command first has that put back.
+/// Does as status advises. With the record gone or outdated, the first request only has that put back.
 async fn force<P: Simulated>(sim: &Sim) -> Result<(), String> {
-    if sim.lock().api.board.record.is_none() {
-        sim.lock().force(None);
-        tokio::time::sleep(AFTERMATH).await;
-    }
     sim.lock().force(None);
+    if recovers::<P>(sim, AFTERMATH).await.is_err() && !P::can_form_quorum(&sim.lock()) {
+        sim.lock().force(None);
+    }
     recovers::<P>(sim, HEALING).await
 }
 

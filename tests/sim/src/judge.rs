@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use holdfast_api::record::{Cause, Epoch, Record};
-use holdfast_api::replication::Mode;
 
 use crate::engines::Data;
+use crate::kubelet::NOTICING;
 use crate::state::{NAME, State, VolumeId};
 
 /// A primary that has been replaced must turn its readers away within this time.
@@ -26,6 +26,8 @@ pub struct Judge {
     /// The spec has allowed commits that are on one volume.
     pub may_go_alone: bool,
     pub may_be_async: bool,
+    /// When a fault last destroyed a volume.
+    pub destroyed_at: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -145,11 +147,24 @@ impl State {
         }
     }
 
-    /// The operator must not leave a write with one copy while a sound replica lacks it.
+    /// Who answers for a decision that rests on what was true at `informed_at`.
+    pub fn blame(&self, decider: Culprit, informed_at: Duration) -> Culprit {
+        if self.judge.destroyed_at > Some(informed_at) { Culprit::Fault } else { decider }
+    }
+
+    /// The operator deletes a claim.
     pub fn judge_deletion(&mut self, volume: VolumeId) {
-        if self.spec.mode() != Mode::Strict || self.judge.may_go_alone {
-            return;
+        let culprit = self
+            .blame(Culprit::Operator, self.now.saturating_sub(NOTICING + Duration::from_secs(1)));
+        if culprit != Culprit::Fault && !self.judge.may_go_alone {
+            self.judge_second_copy(volume);
         }
+        self.volumes[volume].deleted = true;
+        self.count_copies(culprit);
+    }
+
+    /// It must not leave a write with one copy while a sound replica lacks that.
+    fn judge_second_copy(&mut self, volume: VolumeId) {
         let others = self.claims.iter().filter(|(_, claim)| !claim.deleting);
         let sound: Vec<_> =
             others.filter_map(|(at, one)| Some((*at, self.sound_data(one.volume)?))).collect();

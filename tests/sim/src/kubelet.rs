@@ -22,6 +22,9 @@ const GRACE: Duration = Duration::from_secs(20);
 /// That of a pod that was deleted by force.
 const SHORTEST_GRACE: Duration = Duration::from_secs(2);
 
+/// Kubernetes takes this long to distrust a silent node's pods. In a real cluster it is most of a minute.
+pub const NOTICING: Duration = Duration::from_secs(5);
+
 /// Pauses and ends an agent, at whichever step it is.
 #[derive(Default)]
 pub struct Switch {
@@ -91,10 +94,11 @@ pub fn tick<P: Simulated>(sim: &Arc<Sim>) {
             agent.is_ready()
         });
         let state = &mut *sim.lock();
-        // Kubernetes takes most of a minute to distrust a silent node. Here it is only sometimes late.
-        let is_noticed =
-            is_connected || !is_api_away && state.millis(0..100) < Duration::from_millis(3);
-        if let Some(pod) = state.pods.iter_mut().find(|pod| pod.uid == uid && is_noticed) {
+        let Some(pod) = state.pods.iter_mut().find(|pod| pod.uid == uid) else { continue };
+        if is_connected || is_api_away {
+            pod.reported_at = state.now;
+        }
+        if is_connected || state.now - pod.reported_at > NOTICING {
             pod.unready_since =
                 (!is_ready || !is_connected).then(|| pod.unready_since.unwrap_or(state.now));
         }

@@ -9,7 +9,6 @@ use holdfast_api::record::Ordinal;
 use holdfast_plan::fleet::{self, Action, Fleet, Instance};
 use serde_json::json;
 
-use crate::judge::Culprit;
 use crate::state::{Claim, FAILOVER_AFTER, NAME, Pod, REBUILD_AFTER, Sim, State, Volume};
 use crate::troubles::Trouble;
 
@@ -58,14 +57,9 @@ fn identities(state: &State) -> Identities {
 
 /// Kubernetes keeps a claim for as long as a pod uses it.
 fn release_claims(state: &mut State) {
-    let is_used =
-        |claim: &Claim| state.pods.iter().any(|pod| pod.listed && pod.volume == claim.volume);
-    let released: Vec<_> =
-        state.claims.extract_if(.., |_, claim| claim.deleting && !is_used(claim)).collect();
-    for (_, claim) in released {
-        state.volumes[claim.volume].deleted = true;
-        state.count_copies(Culprit::Operator);
-    }
+    let pods = &state.pods;
+    let is_used = |claim: &Claim| pods.iter().any(|pod| pod.listed && pod.volume == claim.volume);
+    state.claims.retain(|_, claim| !claim.deleting || is_used(claim));
 }
 
 fn ordinals(state: &State) -> BTreeSet<Ordinal> {
@@ -181,6 +175,7 @@ fn perform(state: &mut State, seen: &Identities, action: Action) {
                 listed: true,
                 deleted_at: None,
                 unready_since: Some(state.now),
+                reported_at: state.now,
                 due: state.now + Duration::from_millis(500),
                 container: None,
                 remembered: Default::default(),

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use holdfast_agent::VolumeState;
 use holdfast_api::instance::{Board, Config};
-use holdfast_api::record::{Member, Ordinal};
+use holdfast_api::record::{Member, Ordinal, Record};
 use holdfast_api::replication::{Durability, Mode};
 use holdfast_plan::founding;
 use parking_lot::{Mutex, MutexGuard};
@@ -96,7 +96,7 @@ pub struct Volume {
     /// The agent's file.
     pub state: Option<VolumeState>,
     pub data: Option<Data>,
-    /// Its claim is gone. A pod that nobody can reach may still use it.
+    /// Its claim is gone or going. A pod may still use it.
     pub deleted: bool,
 }
 
@@ -115,6 +115,8 @@ pub struct Pod {
     pub listed: bool,
     pub deleted_at: Option<Duration>,
     pub unready_since: Option<Duration>,
+    /// When its kubelet last told the API server of it.
+    pub reported_at: Duration,
     /// Its container is not started before this.
     pub due: Duration,
     pub container: Option<Container>,
@@ -214,6 +216,14 @@ impl State {
         let volume = self.claims.get(&ordinal)?.volume;
         self.sound_data(volume)?;
         Some(Member { ordinal, nonce: self.volumes[volume].state.as_ref()?.nonce })
+    }
+
+    /// The newest that the API server or a volume has.
+    pub fn newest_record(&self) -> Option<&Record> {
+        let states =
+            self.claims.values().filter_map(|claim| self.volumes[claim.volume].state.as_ref());
+        let mirrors = states.filter_map(|state| state.record.as_ref());
+        mirrors.chain(&self.api.board.record).max_by_key(|record| record.generation)
     }
 
     /// Ends the agent and its server. What they had not synced stays in the node's memory.

@@ -11,16 +11,13 @@ use xtask::lab::Node;
 
 on_each_engine! {
     core: [
-        a_cut_off_primary_acknowledges_nothing_that_is_later_lost,
         a_killed_or_hung_server_agent_or_disk_is_failed_over,
         every_node_loses_power_at_once,
     ],
     core_for_postgres: [
+        a_cut_off_primary_closes_and_acknowledges_nothing_that_is_later_lost,
         the_primarys_node_loses_power_and_takes_the_operator_with_it,
-        under_async_the_same_cut_loses_writes_and_the_judge_sees_it,
         a_replica_that_missed_writes_is_promoted_only_by_force,
-        of_two_instances_the_replica_takes_over_only_when_it_has_caught_up,
-        writes_go_on_without_the_api_server_and_one_replica,
     ],
 }
 
@@ -81,7 +78,12 @@ async fn cut_off_with_a_client(kind: Kind, instances: u8, durability: &str) -> u
             sandbox.block(node, &address, &other, "").await,
         ]);
     }
-    let successor = db.successor_of(&primary).await;
+    let (successor, reader) = (db.successor_of(&primary).await, db.login().await.at(&address));
+    eventually("the old primary to turn its readers away", async || {
+        ensure!(reader.query("SELECT 1").await.is_err(), "it still answers");
+        Ok(())
+    })
+    .await;
     for block in blocks {
         block.lift().await;
     }
@@ -91,12 +93,8 @@ async fn cut_off_with_a_client(kind: Kind, instances: u8, durability: &str) -> u
     judge.verdict().await.lost.len()
 }
 
-async fn a_cut_off_primary_acknowledges_nothing_that_is_later_lost(kind: Kind) {
+async fn a_cut_off_primary_closes_and_acknowledges_nothing_that_is_later_lost(kind: Kind) {
     assert_eq!(cut_off_with_a_client(kind, 3, "Strict").await, 0);
-}
-
-async fn under_async_the_same_cut_loses_writes_and_the_judge_sees_it(kind: Kind) {
-    assert!(cut_off_with_a_client(kind, 3, "Async").await > 0);
 }
 
 async fn a_killed_or_hung_server_agent_or_disk_is_failed_over(kind: Kind) {
@@ -153,38 +151,6 @@ async fn a_replica_that_missed_writes_is_promoted_only_by_force(kind: Kind) {
     assert!(!judge.verdict().await.lost.is_empty(), "db-3 was meant to have missed writes");
 }
 
-async fn of_two_instances_the_replica_takes_over_only_when_it_has_caught_up(kind: Kind) {
-    let sandbox = Sandbox::shared().await.of(kind);
-    let db = sandbox.settled_database("db", json!({"instances": 2})).await;
-    let judge = db.judge().await;
-
-    // The replica stops, and the primary goes on alone. It comes back, but gets none of the log.
-    let replica = db.agent("db-2").await;
-    replica.pause(&sandbox);
-    let block = db.block_log("db-1", "db-2").await;
-    db.wait_for("Durable", "OneCopy", "").await;
-    judge.writes_flow().await;
-    replica.signal(Signal::SIGCONT);
-
-    let primary = db.agent("db-1").await;
-    primary.pause(&sandbox);
-    db.server("db-1").await.signal(Signal::SIGKILL);
-    eventually("the replica to refuse", async || {
-        ensure!(db.board().await?.reports[&2].message.contains("no failover is safe"));
-        Ok(())
-    })
-    .await;
-    assert_eq!(db.primary().await, "db-1");
-    primary.signal(Signal::SIGCONT);
-    block.lift().await;
-    db.settled().await;
-
-    db.wait_for("Durable", "Replicated", "").await;
-    db.server("db-1").await.signal(Signal::SIGKILL);
-    db.successor_of("db-1").await;
-    judge.assert_nothing_lost().await;
-}
-
 async fn every_node_loses_power_at_once(kind: Kind) {
     let sandbox = Sandbox::alone().await.of(kind);
     let db = sandbox.settled_database("db", json!({})).await;
@@ -195,32 +161,14 @@ async fn every_node_loses_power_at_once(kind: Kind) {
     db.settled().await;
 }
 
-async fn writes_go_on_without_the_api_server_and_one_replica(kind: Kind) {
-    let sandbox = Sandbox::alone().await.of(kind);
-    let db = sandbox.settled_database("db", json!({})).await;
-    let judge = db.judge().await;
-    let (primary, replica, epoch) =
-        (db.server("db-1").await, db.agent("db-2").await, db.epoch().await);
-    sandbox.stop_api_server().await;
-    replica.signal(Signal::SIGKILL);
-    // Long enough for every time-out in the agents to have run out.
-    let stopped = Instant::now();
-    while stopped.elapsed().as_secs() < 8 {
-        judge.writes_flow().await;
-    }
-    // Nobody can claim an epoch now, so a primary that crashes starts again where it is.
-    primary.signal(Signal::SIGKILL);
-    judge.assert_nothing_lost().await;
-    sandbox.start_api_server().await;
-    db.settled().await;
-    assert_eq!(db.epoch().await, epoch);
-}
-
 mod long_tail {
     use super::*;
 
     on_each_engine! {
         core: [
+            under_async_the_same_cut_loses_writes_and_the_judge_sees_it,
+            of_two_instances_the_replica_takes_over_only_when_it_has_caught_up,
+            writes_go_on_without_the_api_server_and_one_replica,
             the_primarys_node_is_cut_off_and_returns,
             replication_is_blocked_in_one_direction_while_heartbeats_pass,
             the_candidate_dies_in_mid_failover,
@@ -230,6 +178,63 @@ mod long_tail {
             a_hung_primary_that_cannot_be_replaced_is_started_again,
             of_two_strict_instances_the_diverged_one_is_rewound_so_that_it_can_acknowledge,
         ],
+    }
+
+    async fn under_async_the_same_cut_loses_writes_and_the_judge_sees_it(kind: Kind) {
+        assert!(cut_off_with_a_client(kind, 3, "Async").await > 0);
+    }
+
+    async fn of_two_instances_the_replica_takes_over_only_when_it_has_caught_up(kind: Kind) {
+        let sandbox = Sandbox::shared().await.of(kind);
+        let db = sandbox.settled_database("db", json!({"instances": 2})).await;
+        let judge = db.judge().await;
+
+        // The replica stops, and the primary goes on alone. It comes back, but gets none of the log.
+        let replica = db.agent("db-2").await;
+        replica.pause(&sandbox);
+        let block = db.block_log("db-1", "db-2").await;
+        db.wait_for("Durable", "OneCopy", "").await;
+        judge.writes_flow().await;
+        replica.signal(Signal::SIGCONT);
+
+        let primary = db.agent("db-1").await;
+        primary.pause(&sandbox);
+        db.server("db-1").await.signal(Signal::SIGKILL);
+        eventually("the replica to refuse", async || {
+            ensure!(db.board().await?.reports[&2].message.contains("no failover is safe"));
+            Ok(())
+        })
+        .await;
+        assert_eq!(db.primary().await, "db-1");
+        primary.signal(Signal::SIGCONT);
+        block.lift().await;
+        db.settled().await;
+
+        db.wait_for("Durable", "Replicated", "").await;
+        db.server("db-1").await.signal(Signal::SIGKILL);
+        db.successor_of("db-1").await;
+        judge.assert_nothing_lost().await;
+    }
+
+    async fn writes_go_on_without_the_api_server_and_one_replica(kind: Kind) {
+        let sandbox = Sandbox::alone().await.of(kind);
+        let db = sandbox.settled_database("db", json!({})).await;
+        let judge = db.judge().await;
+        let (primary, replica, epoch) =
+            (db.server("db-1").await, db.agent("db-2").await, db.epoch().await);
+        sandbox.stop_api_server().await;
+        replica.signal(Signal::SIGKILL);
+        // Long enough for every time-out in the agents to have run out.
+        let stopped = Instant::now();
+        while stopped.elapsed().as_secs() < 8 {
+            judge.writes_flow().await;
+        }
+        // Nobody can claim an epoch now, so a primary that crashes starts again where it is.
+        primary.signal(Signal::SIGKILL);
+        judge.assert_nothing_lost().await;
+        sandbox.start_api_server().await;
+        db.settled().await;
+        assert_eq!(db.epoch().await, epoch);
     }
 
     async fn the_primarys_node_is_cut_off_and_returns(kind: Kind) {

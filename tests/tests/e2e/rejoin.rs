@@ -75,6 +75,7 @@ mod long_tail {
 
     on_each_engine! {
         core: [
+            writes_resume_when_the_only_other_instance_needs_log_that_is_gone,
             a_replica_that_stops_streaming_leaves_the_read_service_and_cannot_fill_the_disk,
             an_old_primary_is_cloned_once_its_successor_has_dropped_the_log_since_the_fork,
             an_instance_whose_node_never_returns_is_rebuilt_elsewhere,
@@ -115,6 +116,36 @@ mod long_tail {
         db.settled().await;
         assert_ne!(nonce(&db, 1).await, before);
         judge.assert_nothing_lost().await;
+    }
+
+    async fn writes_resume_when_the_only_other_instance_needs_log_that_is_gone(kind: Kind) {
+        let sandbox = Sandbox::shared().await.of(kind);
+        let db = sandbox.settled_database("db", small(kind)).await;
+        let (judge, before) = (db.judge().await, nonce(&db, 3).await);
+        let stop = async |pod| {
+            let (agent, server) = (db.agent(pod).await, db.server(pod).await);
+            agent.pause(&sandbox);
+            server.signal(Signal::SIGKILL);
+            agent
+        };
+        let late = stop("db-3").await;
+        outrun(&db, "db-1", 24).await;
+        let first_segment = "SELECT min(name) > '000000010000000000000008' FROM pg_ls_waldir()";
+        eventually("the replica to drop its log too", async || {
+            let query = db.by_engine(
+                format!("CHECKPOINT; {first_segment}"),
+                "SELECT @@gtid_purged <> ''".into(),
+            );
+            ensure!(db.sql_in("db-2", &query).await?.ends_with(['t', '1']));
+            Ok(())
+        })
+        .await;
+        stop("db-1").await;
+        late.signal(Signal::SIGCONT);
+
+        assert_eq!(db.successor_of("db-1").await, "db-2");
+        judge.assert_nothing_lost().await;
+        assert_ne!(nonce(&db, 3).await, before);
     }
 
     async fn an_instance_whose_node_never_returns_is_rebuilt_elsewhere(kind: Kind) {

@@ -9,7 +9,6 @@ mod route;
 mod standby;
 mod state;
 mod steps;
-mod suspicion;
 mod upgrade;
 
 use std::sync::Arc;
@@ -18,23 +17,23 @@ use anyhow::Result;
 use holdfast_api::instance::{Activity, Report};
 use holdfast_api::record::{Cause, Epoch, Position, Record};
 use holdfast_engine::Replicated;
-use holdfast_plan::failover::{Role, Step};
+use holdfast_plan::failover::{Bulletin, Role, Step};
 use holdfast_plan::founding::{Stored, Volume};
+use holdfast_plan::wait::Wait;
 use jiff::Timestamp;
 
 use crate::protocol::{Nature, Protocol};
 use crate::volume::VolumeState;
 use crate::{archive, report};
 pub use state::Failover;
-use state::Standing;
 
 type Agent = crate::Agent<Failover>;
 type World = crate::world::World<Failover>;
-type Heartbeat = crate::peers::Heartbeat<Standing>;
+type Heartbeat = crate::peers::Heartbeat<Bulletin>;
 
 impl Protocol for Failover {
     type Server = dyn Replicated;
-    type Beat = Standing;
+    type Beat = Bulletin;
     type Step = Step;
     const EXIT: Step = Step::Exit;
 
@@ -51,11 +50,12 @@ impl Protocol for Failover {
         world.note_primary(heartbeat);
     }
 
-    fn beat(world: &World) -> Standing {
-        Standing {
+    fn beat(world: &World) -> Bulletin {
+        let evidence = world.evidence();
+        Bulletin {
             own: world.beat(),
-            fault: world.fault(),
-            streaming: world.streaming(),
+            fault: evidence.fault(),
+            streaming: evidence.streaming(),
             oldest_offset: world.own.watch.oldest_offset,
             progress: world.own_progress(),
         }
@@ -111,7 +111,9 @@ impl Protocol for Failover {
 
     /// A ready replica is in the read Service. The write Service takes no notice of readiness.
     fn is_ready(world: &World) -> bool {
-        world.lead().is_some() && !world.is_deposed() || world.is_streaming() || world.stands_by()
+        world.lead().is_some() && !world.is_deposed() && !world.missorts()
+            || world.serves_reads()
+            || world.stands_by()
     }
 
     fn report(agent: &Agent, world: &World) -> Report {
@@ -126,18 +128,13 @@ impl Protocol for Failover {
             accounts: world.own.accounts.clone(),
             refused_accounts: world.own.refused_accounts.clone(),
             streaming: world.streaming().iter().map(|member| member.ordinal).collect(),
-            lost_primary: world.suspicion().is_some(),
-            outage_millis: outage.map(|(_, outage)| outage.as_millis() as u64),
+            lost_primary: world.evidence().suspicion().is_some(),
+            outage_millis: outage.and_then(|(_, outage)| Some(outage?.as_millis() as u64)),
             standby: world.standby_report(),
             upgrade_failure: world.own.upgrade.failure.clone(),
             slots: world.own.slots.clone(),
             hazards: world.own.hazards.clone(),
-            sorted_otherwise: world
-                .own
-                .watch
-                .vitals
-                .as_ref()
-                .and_then(|vitals| vitals.sorted_otherwise.clone()),
+            sorted_otherwise: world.own.sorted_otherwise.clone(),
             ..Report::default()
         }
     }
@@ -191,12 +188,13 @@ fn activity(agent: &Agent, world: &World) -> (Activity, String) {
     if let Some(message) = world.between_versions() {
         return (Activity::OtherVersion, message);
     }
-    let message = match (world.fault(), world.next_step()) {
+    let message = match (world.evidence().fault(), world.next_step()) {
         (_, Step::StandBy) if let Some(trouble) = &world.own.standby.report.trouble => {
             trouble.clone()
         }
         (None, _) if world.is_open() => return (Activity::Serving, "primary".into()),
-        (None, _) if world.is_streaming() => {
+        _ if world.missorts() => Wait::Collation.explain(agent.names()),
+        (None, _) if world.serves_reads() => {
             return (Activity::Streaming, "replica, streaming".into());
         }
         _ if let Some(trouble) = report::trouble(agent, world) => trouble,

@@ -24,7 +24,7 @@ fn offer(world: &World) -> Offer {
     let serves = match world.lead() {
         _ if world.own.draining => Serves::Nothing,
         Some(lead) if lead.open && !world.is_deposed() => Serves::Writes,
-        None if world.is_streaming() && !world.leaving => Serves::Reads,
+        None if world.serves_reads() && !world.leaving => Serves::Reads,
         _ => Serves::Nothing,
     };
     let record = world.record().filter(|_| world.content() != Volume::Foreign);

@@ -14,11 +14,9 @@ use crate::peers;
 const PROBES_PER_SESSION: u64 = 4;
 /// A probe is given up after this, or `failover.after` if longer: only its own session may be stuck.
 const PATIENCE: Duration = Duration::from_secs(10);
-/// Nothing else ends the hang of a replica, or of a primary that cannot be replaced.
-const SILENCES_OF_A_HANG: u32 = 3;
 
 pub async fn watch_server(agent: &Arc<Agent>) {
-    let (mut answered, mut silences) = (true, Silences::default());
+    let mut answered = true;
     for count in 1u64.. {
         let active =
             |world: &World| matches!(world.own.role, Role::Leading(_) | Role::Following(_));
@@ -27,7 +25,7 @@ pub async fn watch_server(agent: &Arc<Agent>) {
             .await;
         let role_changed = || agent.until(|world| (world.own.watch.term != term).then_some(()));
 
-        agent.update(|world| world.own.watch.server_unanswered.observe(true, world.now));
+        agent.note(|world| world.own.watch.server_unanswered.observe(true, world.now));
         let afresh = leading && (!answered || count % PROBES_PER_SESSION == 0);
         let patience = agent.read(|world| world.config.failover_after().max(PATIENCE));
         let answer = tokio::select! {
@@ -36,8 +34,11 @@ pub async fn watch_server(agent: &Arc<Agent>) {
             answer = tokio::time::timeout(patience, agent.server.vitals(afresh)) => answer,
         };
         // A restart mends no disk, and would add a crash recovery to its stall.
-        let is_servers_silence = answer.is_err() && !agent.read(World::disk_stalls);
-        if silences.note(term, is_servers_silence) >= SILENCES_OF_A_HANG {
+        let hangs = agent.note(|world| {
+            let is_servers_silence = answer.is_err() && !world.disk_stalls();
+            world.own.watch.note_silence(is_servers_silence)
+        });
+        if hangs {
             tracing::warn!("the server hangs, and is started again");
             tokio::select! {
                 () = role_changed() => {}
@@ -69,32 +70,7 @@ pub async fn watch_server(agent: &Arc<Agent>) {
     }
 }
 
-/// The probes in a row that got no answer, not even an error, in one term.
-#[derive(Default)]
-struct Silences {
-    term: u64,
-    count: u32,
-}
-
-impl Silences {
-    fn note(&mut self, term: u64, is_silent: bool) -> u32 {
-        let earlier = if term == self.term { self.count } else { 0 };
-        *self = Silences { term, count: if is_silent { earlier + 1 } else { 0 } };
-        self.count
-    }
-}
-
 /// Shorter while a role is new, since the next steps wait for what the probe finds.
 fn pause(world: &World) -> Duration {
     peers::interval(world).min(world.role_age() / 8 + Duration::from_millis(20))
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn an_answer_or_another_term_ends_a_silence() {
-        let mut silences = super::Silences::default();
-        let probes = [(1, true), (1, true), (1, false), (1, true), (2, true), (2, true), (2, true)];
-        assert_eq!(probes.map(|(term, silent)| silences.note(term, silent)), [1, 2, 0, 1, 1, 2, 3]);
-    }
 }

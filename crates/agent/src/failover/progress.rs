@@ -4,23 +4,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use holdfast_api::record::Position;
-use holdfast_engine::ReplicaVitals;
-use holdfast_plan::failover::{Lead, Role};
-use serde::{Deserialize, Serialize};
+use holdfast_plan::failover::{Lead, Progress, Role};
 
 use super::{Agent, World};
 
 /// How long a backup waits for its replica to catch up, and for its end to be acknowledged.
 const PATIENCE: Duration = Duration::from_secs(600);
-
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Progress {
-    /// Counts the server's answers.
-    pub probe: u64,
-    /// What a replica has received, or a primary's quorum has acknowledged.
-    pub offset: u64,
-    pub pulse: u64,
-}
 
 impl World {
     pub(super) fn own_progress(&self) -> Option<Progress> {
@@ -33,25 +22,6 @@ impl World {
             None => vitals.receiving.then_some(vitals.flushed)?,
         };
         Some(Progress { probe: watch.probes, offset, pulse: vitals.pulse })
-    }
-
-    /// On a primary: the replicas that say they receive from it. One that has reached `recent` has caught up.
-    pub(super) fn told_replicas(&self, recent: u64) -> Vec<ReplicaVitals> {
-        let following = self.lead().map(|lead| Role::Following(lead.epoch));
-        let beats = self
-            .heard()
-            .map(|heartbeat| &heartbeat.beat)
-            .filter(|beat| Some(&beat.own.role) == following.as_ref());
-        let replicas = beats.filter_map(|beat| {
-            let (member, Progress { offset, pulse, .. }) = (beat.own.member, beat.progress?);
-            Some(ReplicaVitals {
-                member,
-                flushed: offset,
-                pulse,
-                caught_up: offset >= recent || self.own.watch.streams(member),
-            })
-        });
-        replicas.collect()
     }
 
     /// The primary, which may be this instance, once its marker is acknowledged.

@@ -5,15 +5,11 @@ use std::time::Duration;
 
 use holdfast_api::hazard::Hazard;
 use holdfast_api::instance::{Restart, Slot};
-use holdfast_api::record::{Cause, Epoch, Member, Position};
-use holdfast_engine::Upstream;
-use holdfast_plan::failover::{self, Beat, Lead, Role, Step, View};
-use holdfast_plan::founding::Stored;
-use serde::{Deserialize, Serialize};
+use holdfast_api::record::{Epoch, Member, Position, Record};
+use holdfast_engine::{Upstream, Vitals};
+use holdfast_plan::failover::{self, Beat, Bulletin, Evidence, Lead, Role, Step, View, Watch};
 
-use super::progress::Progress;
-use super::suspicion::Watch;
-use super::{World, standby, upgrade};
+use super::{Heartbeat, World, standby, upgrade};
 use crate::environment::Route;
 
 #[derive(Default)]
@@ -41,24 +37,17 @@ pub struct Failover {
     pub poolers: BTreeMap<String, Duration>,
     /// They have been told to let go.
     pub draining: bool,
-    /// How long writes were away when it took over in this epoch.
-    pub outage: Option<(Epoch, Duration)>,
+    /// When the primary was last known to take writes.
+    pub primary_well_at: Option<Duration>,
+    /// How long writes were away when it took over in this epoch, if that is known.
+    pub outage: Option<(Epoch, Option<Duration>)>,
+    /// The server has answered on this image, and these are the databases that it sorts otherwise.
+    pub vetted: bool,
+    pub sorted_otherwise: Option<String>,
     pub slots: Vec<Slot>,
     pub hazards: Vec<Hazard>,
     pub standby: standby::State,
     pub upgrade: upgrade::State,
-}
-
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Standing {
-    pub own: Beat,
-    /// From the primary: why it cannot take writes, who streams from it, and where its log starts.
-    pub fault: Option<Cause>,
-    pub streaming: Vec<Member>,
-    pub oldest_offset: u64,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub progress: Option<Progress>,
 }
 
 impl World {
@@ -77,12 +66,12 @@ impl World {
 
     pub fn take_role(&mut self, role: Role) {
         if self.lead().is_some_and(|lead| lead.open) {
-            self.own.watch.primary_well_at = self.now;
+            self.own.primary_well_at = Some(self.now);
         }
         self.own.role = role;
         self.own.role_since = self.now;
         (self.own.promoted, self.own.draining) = (false, false);
-        self.own.watch.forget_server();
+        self.own.watch = self.own.watch.successor();
     }
 
     pub fn role_age(&self) -> Duration {
@@ -128,11 +117,16 @@ impl World {
         })
     }
 
+    /// That of the write Service, unless it is left from another lineage.
+    fn route(&self) -> Option<&Route> {
+        let record = self.record()?;
+        self.own.route.as_ref().filter(|route| route.lineage == record.lineage)
+    }
+
     pub fn is_routed(&self) -> bool {
-        self.record().zip(self.own.route.as_ref()).is_some_and(|(record, route)| {
+        self.record().zip(self.route()).is_some_and(|(record, route)| {
             let ordinal = route.pod.rsplit('-').next().and_then(|number| number.parse().ok());
-            (&route.lineage, route.epoch, ordinal)
-                == (&record.lineage, record.epoch, Some(self.ordinal))
+            (route.epoch, ordinal) == (record.epoch, Some(self.ordinal))
         })
     }
 
@@ -146,23 +140,94 @@ impl World {
         self.lead().is_some_and(|lead| lead.open) && self.is_routed() && !self.is_deposed()
     }
 
+    pub fn note_vitals(&mut self, vitals: Vitals) {
+        (self.own.vetted, self.failed_starts) = (true, 0);
+        self.own.sorted_otherwise.clone_from(&vitals.sorted_otherwise);
+        let mut watch = std::mem::take(&mut self.own.watch);
+        let peers = self.heard().map(|heartbeat| &heartbeat.beat);
+        watch.note_vitals(vitals, self.lead(), peers, self.now, self.config.failover_after());
+        self.own.watch = watch;
+    }
+
+    /// Sees a heartbeat before it replaces the last one.
+    pub fn note_primary(&mut self, heartbeat: &Heartbeat) {
+        let last = self.primary_heartbeat();
+        if self.record().is_some_and(|record| record.primary.ordinal == heartbeat.ordinal)
+            && (heartbeat.beat.takes_writes() || last.is_some_and(|last| last.beat.takes_writes()))
+        {
+            self.own.primary_well_at = Some(self.now);
+        }
+    }
+
+    /// The heartbeat from the recorded primary's pod, unless that is silent.
+    pub fn primary_heartbeat(&self) -> Option<&Heartbeat> {
+        let ordinal = self.record()?.primary.ordinal;
+        self.heard().find(|heartbeat| heartbeat.ordinal == ordinal)
+    }
+
+    pub fn evidence(
+        &self,
+    ) -> Evidence<'_, impl Iterator<Item = (&Bulletin, Option<&Record>)> + Clone> {
+        Evidence {
+            now: self.now,
+            after: self.config.failover_after(),
+            listening_since: self.listening_since,
+            peers: self.heard().map(|heartbeat| (&heartbeat.beat, heartbeat.record.as_ref())),
+            me: self.me(),
+            record: self.record(),
+            volume: self.volume.content,
+            between_versions: self.is_between_versions(),
+            led: self.volume.led,
+            disk_stalls: self.disk_stalls(),
+            role: &self.own.role,
+            role_since: self.own.role_since,
+            watch: &self.own.watch,
+            promoted: self.own.promoted,
+            step_failed: self.progress.error.is_some(),
+            failed_starts: self.failed_starts,
+            failed_seals: self.own.failed_seals,
+            sealed_at: self.own.sealed_at,
+        }
+    }
+
+    pub fn streaming(&self) -> Vec<Member> {
+        self.evidence().streaming()
+    }
+
+    pub fn missorts(&self) -> bool {
+        self.own.sorted_otherwise.is_some() && !self.config.allow_collation_change
+    }
+
+    pub fn serves_reads(&self) -> bool {
+        self.evidence().is_streaming() && !self.missorts()
+    }
+
     pub fn beat(&self) -> Beat {
+        let evidence = self.evidence();
         Beat {
             member: self.me(),
             epoch: self.record().map_or(0, |record| record.epoch),
             generation: self.record().map_or(0, |record| record.generation),
             volume: self.content(),
             role: self.own.role.clone(),
-            suspects: self.suspicion(),
+            suspects: evidence.suspicion(),
             leaving: self.leaving,
+            stranded: evidence.is_stranded(),
+            missorts: self.missorts(),
+            slots: self.own.slots.iter().filter(|slot| slot.failover && slot.usable).count(),
         }
     }
 
     pub fn next_step(&self) -> Step {
-        let (me, streaming, absent) = (self.beat(), self.streaming(), self.absent());
+        let (evidence, nodes) = (self.evidence(), &self.config.nodes);
         let peers: Vec<_> = self.heard().map(|heartbeat| heartbeat.beat.own.clone()).collect();
+        let is_neighbour = |(ordinal, node): &(&_, &_)| {
+            **ordinal != self.ordinal && nodes.get(&self.ordinal) == Some(*node)
+        };
+        let neighbours: Vec<_> =
+            nodes.iter().filter(is_neighbour).map(|(ordinal, _)| *ordinal).collect();
         failover::next(&View {
-            me: &me,
+            me: &self.beat(),
             led: self.volume.led,
             record: self.record(),
             stored: self.stored,
@@ -174,13 +239,15 @@ impl World {
             can_seed: self.config.seed.is_some(),
             stands_by: self.config.standby.is_some(),
             upgrading: self.is_upgrade_ordered(),
-            patient: self.claim_age() < self.config.failover_after(),
-            streaming: &streaming,
-            absent: &absent,
-            isolated: peers.is_empty() && self.stored == Stored::Unreachable,
+            election_age: self.claim_age().div_duration_f32(self.config.failover_after()) as u32,
+            streaming: &evidence.streaming(),
+            absent: &evidence.absent(),
+            neighbours: &neighbours,
             routed: self.is_routed(),
+            routed_epoch: self.route().map_or(0, |route| route.epoch),
             restart_pending: self.progress.restart != Restart::NotNeeded,
-            stranded: self.is_stranded(),
+            receiving: self.own.watch.receives(),
+            vetted: self.own.vetted,
         })
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::driver::{LONGEST_PAUSE, back_off, has_moved_on, race};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use holdfast_api::instance::Restart;
 use holdfast_api::record::{Cause, Epoch, Position, Record};
 use holdfast_engine::{LogLost, Upstream};
@@ -22,6 +22,9 @@ const HANDOVER_PATIENCE: Duration = Duration::from_secs(5);
 /// kube-proxy applies one change a second, and a pod's deletion is one. A primary that serves on
 /// for that long does not have its successor's route wait behind it.
 const PROXY_PACE: Duration = Duration::from_secs(1);
+/// After the API server was away, kube-proxy and the controller of EndpointSlices may take this long
+/// to come back to it. When clients reach a new primary is then not known here.
+const PROXY_RECONNECTION: Duration = Duration::from_secs(120);
 
 pub async fn attempt(agent: &Arc<Agent>, step: &Step) -> Result<()> {
     let (fence, seed) = agent.read(|world| (world.fence(), world.config.seed.clone()));
@@ -64,6 +67,7 @@ fn describe(step: &Step) -> &'static str {
         Step::Rewind => "rewinding to the primary's log",
         Step::Follow => "starting as a replica",
         Step::Seal(_) => "sealing its log",
+        Step::Close => "closing to readers",
         Step::Promote => "becoming the primary",
         Step::Resume => "starting as the primary",
         Step::Require(_) => "changing the voters",
@@ -86,7 +90,10 @@ async fn perform(agent: &Arc<Agent>, step: &Step) -> Result<()> {
         Step::Seed => seed::run(agent).await?,
         Step::StandBy => standby::run(agent).await?,
         Step::Join => standby::join(agent).await?,
-        Step::Wipe => wipe(agent).await?,
+        Step::Wipe => {
+            hear_primary(agent).await?;
+            wipe(agent).await?;
+        }
         Step::Clone => super::copy::run(agent, agent.read(upstream)?).await?,
         Step::Rewind => rewind(agent).await?,
         Step::Follow => {
@@ -112,6 +119,10 @@ async fn perform(agent: &Arc<Agent>, step: &Step) -> Result<()> {
                 world.own.sealed_at = end;
                 world.take_role(Role::Sealed { epoch: *epoch, end });
             });
+        }
+        Step::Close => {
+            agent.update(|world| world.take_role(Role::Stopped));
+            server.kill().await;
         }
         Step::Promote => {
             let (record, end) = (record()?, agent.read(|world| world.own.sealed_at));
@@ -191,6 +202,19 @@ pub async fn retain_log(agent: &Agent) -> Result<()> {
     agent.server.retain_log_for(&replicas).await
 }
 
+/// Before a whole volume's log is given up.
+async fn hear_primary(agent: &Agent) -> Result<()> {
+    let primary =
+        |world: &World| Some(world.record().filter(|_| world.content() == Volume::Whole)?.primary);
+    let Some(primary) = agent.read(primary) else { return Ok(()) };
+    agent.hear_from(primary.ordinal).await?;
+    ensure!(
+        agent.read(|world| world.primary_lead().is_some()),
+        "the primary has stopped, so this volume is kept"
+    );
+    Ok(())
+}
+
 pub async fn wipe(agent: &Arc<Agent>) -> Result<()> {
     let stopping = |world: &mut World| {
         (world.own.sealed_at, world.own.failed_seals) = (Position::default(), 0);
@@ -205,6 +229,7 @@ async fn rewind(agent: &Arc<Agent>) -> Result<()> {
         world.primary_lead()?.forks.iter().copied().rfind(|fork| fork.epoch <= end.epoch)
     });
     agent.server.prepare_rewind(upstream, fork, end).await?;
+    hear_primary(agent).await?;
     agent.save(|volume| volume.content = Volume::Torn).await?;
     agent.update(|world| {
         world.own.sealed_at = Position::default();
@@ -220,6 +245,7 @@ async fn rewind(agent: &Arc<Agent>) -> Result<()> {
 
 async fn route(agent: &Agent, record: &Record) -> Result<()> {
     super::route::take(agent, record).await?;
+    let proxies_follow = agent.store.last_missed().is_none_or(|age| age > PROXY_RECONNECTION);
     agent.update(|world| {
         let Some(succession) = record.succession else { return };
         // These faults had lasted `failover.after` by the time that the primary told of them.
@@ -229,8 +255,8 @@ async fn route(agent: &Agent, record: &Record) -> Result<()> {
         );
         let untold = if timed { world.config.failover_after() } else { Duration::ZERO };
         if world.own.outage.is_none_or(|(epoch, _)| epoch != record.epoch) {
-            world.own.outage =
-                Some((record.epoch, world.now - world.own.watch.primary_well_at + untold));
+            let since = world.own.primary_well_at.filter(|_| proxies_follow);
+            world.own.outage = Some((record.epoch, since.map(|since| world.now - since + untold)));
         }
     });
     Ok(())

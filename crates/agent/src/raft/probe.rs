@@ -14,8 +14,6 @@ use crate::chores::PERIOD;
 use crate::peers;
 
 const PATIENCE: Duration = Duration::from_secs(5);
-/// How long a newcomer waits for the first of its data.
-const STARVATION: Duration = Duration::from_secs(30);
 const WHILE_STARTING: Duration = Duration::from_millis(50);
 
 pub async fn watch_server(agent: &Arc<Agent>) {
@@ -37,7 +35,7 @@ pub async fn watch_server(agent: &Arc<Agent>) {
         }
         if is_starved(agent).await && agent.read(|world| world.own.runs == run) {
             tracing::warn!("the leader's data does not come, so this member joins anew");
-            agent.update(|world| world.own.starved = true);
+            agent.update(|world| world.own.damage.starved = true);
         }
         let pause = agent.read(|world| {
             if world.own.run.answer.is_some() { peers::interval(world) } else { WHILE_STARTING }
@@ -52,8 +50,12 @@ async fn is_starved(agent: &Agent) -> bool {
     let has_waited = |world: &World| {
         let is_newcomer = matches!(world.volume.content, Volume::Copied(_))
             && world.volume.seat.is_some_and(|seat| seat.id.is_some());
-        let is_late = world.own.run.since.is_some_and(|since| world.now - since > STARVATION);
-        is_newcomer && is_late && !world.own.starved
+        is_newcomer
+            && world
+                .own
+                .run
+                .since
+                .is_some_and(|since| world.own.damage.is_overdue(world.now - since))
     };
     agent.read(has_waited) && agent.server.is_bare().await.unwrap_or(false)
 }

@@ -8,6 +8,7 @@ use holdfast_api::fingerprint;
 use holdfast_api::record::{Cause, Record, Switch};
 use holdfast_api::restore::{Address, Goal, Query};
 use holdfast_plan::raft::Seat;
+use holdfast_plan::raft::detection::Damage;
 use holdfast_repo::Recovery;
 
 use super::Agent;
@@ -42,8 +43,7 @@ pub async fn refound(agent: &Arc<Agent>) -> Result<()> {
     }
     agent.save(|volume| volume.seat = Some(Seat::of_founder(record.founded()))).await?;
     agent.update(|world| {
-        (world.failed_starts, world.own.crashes) = (0, 0);
-        (world.own.outvoted, world.own.starved) = (false, false);
+        (world.failed_starts, world.own.damage) = (0, Damage::default());
         (world.progress.seed_failed, world.progress.error) = (false, None);
     });
     Ok(())

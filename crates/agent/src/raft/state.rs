@@ -6,6 +6,7 @@ use holdfast_api::instance::{BackupOutcome, Restart};
 use holdfast_api::record::{Cause, Ordinal};
 use holdfast_engine::etcd::RaftMember;
 use holdfast_engine::etcd::proto::Status;
+use holdfast_plan::raft::detection::{self, Damage};
 use holdfast_plan::raft::upkeep::{self, History, Revisions, Space};
 use holdfast_plan::raft::{
     Audit, Beat, Defragmentation, Finding, Lead, Listed, Pulse, Sealed, View,
@@ -14,11 +15,6 @@ use holdfast_plan::timers::{Spell, Stall};
 
 use super::World;
 
-/// A server that has given up this often in a row is taken to have damaged files.
-const FAILURES_OF_THE_BROKEN: u32 = 5;
-/// One that has run this long has stopped giving up.
-const STABLE: Duration = Duration::from_secs(60);
-const HUNG: Duration = Duration::from_secs(10);
 /// A member with more entries than this to apply answers too late to be of use.
 const BACKLOG: u64 = 2500;
 /// For how long a hand-over explains a change of leader.
@@ -33,12 +29,7 @@ pub struct Raft {
     pub run: Run,
     /// Counts the runs, so that an answer from an earlier one is not taken for this one's.
     pub runs: u64,
-    /// How often in a row the server has exited with a complaint.
-    pub crashes: u32,
-    /// The majority's data differs from this member's.
-    pub outvoted: bool,
-    /// It has joined, and the leader's data does not come.
-    pub starved: bool,
+    pub damage: Damage,
     pub sealed: Option<Sealed>,
     pub handed_over: Option<(Cause, Duration)>,
     pub defragmenting: bool,
@@ -93,10 +84,10 @@ impl World {
         let Some(since) = self.own.run.since else { return };
         if !server.is_running() {
             self.failed_starts += u32::from(self.own.run.answer.is_none());
-            self.own.crashes += u32::from(server.last_words().is_some());
+            self.own.damage.crashes += u32::from(server.last_words().is_some());
             self.end_run();
-        } else if self.now - since > STABLE {
-            self.own.crashes = 0;
+        } else {
+            self.own.damage.note_uptime(self.now - since);
         }
     }
 
@@ -124,7 +115,7 @@ impl World {
         let outvoted = self.with_view(|view| {
             view.me.finding.is_some_and(|mine| upkeep::is_outvoted(mine, view.peers, voters))
         });
-        if outvoted && !std::mem::replace(&mut self.own.outvoted, true) {
+        if outvoted && !std::mem::replace(&mut self.own.damage.outvoted, true) {
             tracing::error!("this member's data differs from the majority's, so it is replaced");
         }
     }
@@ -172,8 +163,7 @@ impl World {
     }
 
     pub fn is_broken(&self) -> bool {
-        let keeps_failing = self.failed_starts.max(self.own.crashes) >= FAILURES_OF_THE_BROKEN;
-        self.own.outvoted || self.own.starved || keeps_failing && self.own.run.since.is_none()
+        self.own.damage.is_fatal(self.failed_starts, self.own.run.since.is_some())
     }
 
     fn defragmentation(&self) -> Defragmentation {
@@ -245,7 +235,7 @@ impl World {
 
     pub fn with_view<T>(&self, look: impl FnOnce(&View) -> T) -> T {
         let peers: Vec<_> = self.heard().map(|heartbeat| heartbeat.beat.clone()).collect();
-        let is_hung = |answer: &Answer| self.now - answer.came_at > HUNG;
+        let silence = self.own.run.answer.as_ref().map(|answer| self.now - answer.came_at);
         look(&View {
             me: &self.beat(),
             record: self.record(),
@@ -256,7 +246,7 @@ impl World {
             existing: &self.config.peers,
             can_seed: self.config.seed.is_some(),
             running: self.own.run.since.is_some(),
-            hung: self.own.run.answer.as_ref().map_or(self.own.run.misconfigured, is_hung),
+            hung: detection::is_hung(silence, self.own.run.misconfigured),
             restart_pending: self.progress.restart != Restart::NotNeeded,
             patient: self.claim_age() < 2 * self.config.failover_after(),
             compactable: self.compactable(),

@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use holdfast_api::instance::Restart;
 use holdfast_api::record::Ordinal;
 use holdfast_plan::founding::Volume;
+use holdfast_plan::raft::detection::Damage;
 use holdfast_plan::raft::{Sealed, Step};
 
 use super::{Agent, World, probe, recovery};
@@ -69,8 +70,12 @@ async fn perform(agent: &Arc<Agent>, step: &Step) -> Result<()> {
         Step::Republish(next) => board::republish(agent, next).await?,
         Step::DropRequest => board::change(agent, Change::DropRequest).await?,
         Step::Seed => seed::run(agent).await?,
-        Step::Wipe => wipe(agent).await?,
+        Step::Wipe => {
+            hear_leader(agent).await?;
+            wipe(agent).await?;
+        }
         Step::SetAside => {
+            hear_leader(agent).await?;
             server.dissolve().await?;
             server.set_aside()?;
             wipe(agent).await?;
@@ -98,7 +103,7 @@ async fn perform(agent: &Arc<Agent>, step: &Step) -> Result<()> {
                 .inspect_err(|error| tracing::info!("{error:#}"))
                 .ok();
             agent.update(|world| {
-                let revision = revision.filter(|_| !world.own.outvoted);
+                let revision = revision.filter(|_| !world.own.damage.outvoted);
                 world.own.sealed = Some(Sealed { epoch: *epoch, revision });
             });
         }
@@ -137,8 +142,12 @@ async fn perform(agent: &Arc<Agent>, step: &Step) -> Result<()> {
 }
 
 async fn start(agent: &Agent, members: &[Ordinal]) -> Result<()> {
-    back_off(agent, agent.read(|world| world.failed_starts.max(world.own.crashes)), LONGEST_PAUSE)
-        .await;
+    back_off(
+        agent,
+        agent.read(|world| world.failed_starts.max(world.own.damage.crashes)),
+        LONGEST_PAUSE,
+    )
+    .await;
     agent.server.start(members).await?;
     agent.update(|world| {
         (world.own.run.since, world.own.run.quota) = (Some(world.now), agent.server.quota());
@@ -152,10 +161,22 @@ async fn stop(agent: &Agent, patience: Duration) {
     agent.server.stop(patience).await;
 }
 
+/// Before a whole volume's data is given up.
+async fn hear_leader(agent: &Agent) -> Result<()> {
+    if agent.read(|world| world.content() != Volume::Whole || world.record().is_none()) {
+        return Ok(());
+    }
+    let leader =
+        || agent.read(|world| world.with_view(|view| Some(view.leader()?.0.member.ordinal)));
+    let gone = "the leader has gone, so this volume is kept";
+    agent.hear_from(leader().context(gone)?).await?;
+    leader().map(drop).context(gone)
+}
+
 async fn wipe(agent: &Arc<Agent>) -> Result<()> {
     let forget = |world: &mut World| {
         world.end_run();
-        (world.own.crashes, world.own.outvoted, world.own.starved) = (0, false, false);
+        world.own.damage = Damage::default();
     };
     agent.wipe(forget).await
 }

@@ -3,7 +3,11 @@
 use holdfast_api::record::{Cause, Claim, Member, Ordinal, Position, Quorum, Record, Succession};
 use holdfast_api::replication::Mode;
 
-use super::{Role, Step, View, Volume, Wait};
+use super::{Beat, Role, Step, View, Volume, Wait};
+
+/// A forced choice can lose writes, so it waits for so many times `failover.after` for a member
+/// that is still sealing, as one does that must first recover from a crash.
+const FORCED_PATIENCE: u32 = 30;
 
 /// A sealed member, and the end of its log.
 #[derive(Clone, Copy)]
@@ -38,17 +42,30 @@ pub(super) fn depose(view: &View, record: &Record) -> Option<Step> {
         || view.beats().filter(|beat| record.is_voter(beat.member) && beat.volume == Volume::Whole);
     let agreeing = voters().filter(|beat| beat.epoch == record.epoch && beat.suspects.is_some());
     let agreeing: Vec<_> = agreeing.map(|beat| beat.member).collect();
-    // Under Async one replica would be a quorum, so a single bad link must not be enough.
-    let unopposed = !record.quorum().is_async() || agreeing.len() == voters().count();
+    // One replica can be a quorum, as under Async, and a single bad link must not be enough.
+    let unopposed =
+        agreeing.len() == voters().count() || agreeing.len() > 1 && !record.quorum().is_async();
     (unopposed && is_seal_quorum(record, &agreeing)).then(|| claim(record, cause, None))
 }
 
 pub(super) fn force(view: &View, record: &Record) -> Option<Step> {
     let request = view.request_for(record).filter(|request| request.cause == Cause::Forced)?;
-    let claimed = record
-        .claim
-        .is_some_and(|claim| claim.cause == Cause::Forced && claim.prefer == request.to);
-    (!claimed && view.me.volume == Volume::Whole).then(|| claim(record, Cause::Forced, request.to))
+    let claimed = record.claim.is_some_and(|claim| {
+        claim.cause == Cause::Forced
+            && claim.prefer == request.to
+            && claim.epoch > view.routed_epoch
+    });
+    (!claimed && view.me.volume == Volume::Whole)
+        .then(|| Step::Write(forced(view, record.successor(), request.to)))
+}
+
+/// The record may be outdated, and no two primaries may share an epoch.
+pub(super) fn forced(view: &View, record: Record, prefer: Option<Ordinal>) -> Record {
+    let last = record.claim.map_or(record.epoch, |claim| claim.epoch).max(view.routed_epoch);
+    Record {
+        claim: Some(Claim { epoch: last.saturating_add(1), cause: Cause::Forced, prefer }),
+        ..record
+    }
 }
 
 /// The members without which no failover is safe.
@@ -81,36 +98,41 @@ pub(super) fn take_part(view: &View, record: &Record, claim: Claim) -> Step {
     let votes: Vec<_> = whole()
         .filter_map(|beat| Some(Vote { member: beat.member, end: vote_of(&beat.role)? }))
         .collect();
-    let expected = |member: Member| {
-        view.patient && whole().any(|beat| beat.member == member && vote_of(&beat.role).is_none())
-    };
 
     let forced = claim.cause == Cause::Forced;
+    let is_patient = view.election_age < if forced { FORCED_PATIENCE } else { 1 };
+    let expected = |beat: &Beat| is_patient && vote_of(&beat.role).is_none() && !beat.stranded;
     let awaited = |member: Member| {
         forced || record.is_voter(member) || claim.cause.is_planned() && member == record.primary
     };
-    if whole().any(|beat| awaited(beat.member) && expected(beat.member)) {
+    if whole().any(|beat| awaited(beat.member) && expected(beat)) {
         return Step::Wait(missing(view, record));
     }
 
     // Replicas come before the old primary, which has just failed or is to be stopped.
     let rank = |vote: &&Vote| {
-        let staying = view.beat_of(vote.member).is_some_and(|beat| !beat.leaving);
+        let beat = view.beat_of(vote.member);
         let wanted = view.instances.contains(&vote.member.ordinal);
         let preferred = claim.prefer == Some(vote.member.ordinal);
         (
+            beat.is_some_and(|beat| !beat.missorts),
             preferred,
-            staying,
+            beat.is_some_and(|beat| !beat.leaving),
             vote.member != record.primary,
             wanted,
+            beat.map(|beat| beat.slots),
             vote.end,
             std::cmp::Reverse(vote.member),
         )
     };
-    let safe = votes.iter().filter(|vote| is_safe(record, claim, vote, &votes)).max_by_key(rank);
     let overruled =
         |vote: &&Vote| forced && claim.prefer.is_some_and(|ordinal| ordinal != vote.member.ordinal);
-    if let Some(vote) = safe.filter(|vote| !overruled(vote)) {
+    // If the one that a person named cannot vote, a choice that loses nothing will do.
+    let is_named_there = votes.iter().any(|vote| !overruled(&vote));
+    let safe = votes.iter().filter(|vote| {
+        is_safe(record, claim, vote, &votes) && !(overruled(vote) && is_named_there)
+    });
+    if let Some(vote) = safe.max_by_key(rank) {
         return Step::Write(choose(record, claim, vote.member));
     }
     match votes

@@ -1,55 +1,44 @@
 //! The steps of a member that is not the primary.
 
-use holdfast_api::record::Record;
+use holdfast_api::record::{Position, Record};
 
-use super::{Role, Step, View, Volume, Wait, election};
+use super::{Beat, Lead, Role, Step, View, Volume, Wait, election, isolation};
 
 pub(super) fn follow(view: &View, record: &Record) -> Step {
     if let Some(claim) = election::depose(view, record) {
         return claim;
+    }
+    if isolation::of_replica(view, record) {
+        return if view.me.role == Role::Stopped {
+            Step::Wait(Wait::Isolated)
+        } else {
+            Step::Close
+        };
     }
     let following = view.me.role == Role::Following(record.epoch);
     let sealed = match view.me.role {
         Role::Sealed { epoch, end } if epoch == record.epoch => Some(end),
         _ => None,
     };
-    // A log is given up only once a later epoch, which holds all its acknowledged writes, is on
-    // enough other volumes.
-    let established = record.established == record.epoch;
-    // The epoch may never be established without this very volume, as with two instances under Strict.
-    let quorum = record.quorum();
-    let indispensable =
-        quorum.voters.contains(&view.me.member) && quorum.voters.len() <= quorum.acks;
-    let hopeless = view.stranded && (established || indispensable) && view.leader().is_some();
+    // A log is given up once a later epoch, which holds all its acknowledged writes, is on enough
+    // other volumes, or else if the epoch cannot get there without this very volume.
+    let may_give_up = view.leader().is_some_and(|leader| {
+        record.established == record.epoch || is_needed(view, record, leader)
+    });
+    let hopeless = view.me.stranded && may_give_up;
     if view.me.volume == Volume::Whole && !following && sealed.is_none() && !hopeless {
         return Step::Seal(record.epoch);
     }
     let Some(leader) = view.leader() else { return Step::Wait(election::missing(view, record)) };
 
-    // A stranded replica can acknowledge nothing, and neither can a diverged one. But that one has
-    // all that the primary began with, so two copies remain while the stranded one is cloned.
-    let has_a_double = leader.forks.last().is_some_and(|fork| {
-        view.peers.iter().any(|peer| {
-            let ahead = matches!(peer.role, Role::Sealed { end, .. } if end.epoch == fork.epoch && end > *fork);
-            ahead && peer.volume == Volume::Whole && record.is_voter(peer.member)
-        })
-    });
     match (view.me.volume, sealed) {
         (Volume::Empty, _) => Step::Clone,
         (Volume::Whole, Some(end)) if leader.continues(end) => Step::Follow,
-        (Volume::Whole, Some(end))
-            if established || indispensable || record.established > end.epoch =>
-        {
-            Step::Rewind
-        }
+        (Volume::Whole, Some(end)) if may_give_up || record.established > end.epoch => Step::Rewind,
         (Volume::Whole, Some(_)) => Step::Wait(Wait::Marker(record.primary.ordinal)),
-        (Volume::Whole, None)
-            if view.stranded && (established || indispensable || has_a_double) =>
-        {
-            Step::Wipe
-        }
+        (Volume::Whole, None) if hopeless => Step::Wipe,
         (Volume::Whole, None) => Step::Rest,
-        (Volume::Copied(epoch), _) if epoch == record.epoch && !view.stranded => {
+        (Volume::Copied(epoch), _) if epoch == record.epoch && !view.me.stranded => {
             if following {
                 Step::Rest
             } else {
@@ -60,4 +49,29 @@ pub(super) fn follow(view: &View, record: &Record) -> Step {
         (Volume::Standby, _) => Step::Join,
         (Volume::Foreign, _) => Step::Wait(Wait::ForeignVolume),
     }
+}
+
+/// Whether too few replicas can acknowledge the leader's marker, and of those that cannot, this one
+/// holds the least. It can once it is being refilled, so no more logs are given up than must be.
+fn is_needed(view: &View, record: &Record, leader: &Lead) -> bool {
+    // What a replica that cannot follow holds. A stranded one has less than the leader began with.
+    let holding = |beat: &Beat| match beat.role {
+        _ if beat.volume != Volume::Whole => None,
+        Role::Sealed { end, .. } if !leader.continues(end) => Some(end),
+        _ => beat.stranded.then(Position::default),
+    };
+    let replicas = || {
+        view.beats().filter(|beat| beat.member != record.primary && beat.volume != Volume::Foreign)
+    };
+    let able = || replicas().filter(|beat| holding(beat).is_none());
+    let stays = |beat: &&Beat| view.instances.contains(&beat.member.ordinal);
+    // The marker passes the quorum in force, or the one that the leader makes of the instances that stay.
+    let quorum = record.quorum();
+    let seats = view.instances.iter().filter(|ordinal| **ordinal != record.primary.ordinal).count();
+    let has_enough = able().filter(|beat| quorum.voters.contains(&beat.member)).count()
+        >= quorum.acks
+        || able().filter(stays).count() >= seats.div_ceil(2).max(1);
+    let first =
+        replicas().filter_map(|beat| Some((!stays(&beat), holding(beat)?, beat.member))).min();
+    !has_enough && first.is_some_and(|(_, _, member)| member == view.me.member)
 }

@@ -1,9 +1,11 @@
 //! Creating a database's record, and putting a lost one back.
 
-use holdfast_api::record::{Cause, Ordinal, Record};
+use std::collections::BTreeSet;
 
-use super::{Step, Stored, View, Volume, Wait};
-use crate::founding::may_found;
+use holdfast_api::record::{Cause, Member, Record};
+
+use super::{Role, Step, Stored, View, Volume, Wait, election};
+use crate::founding::{may_found, republished};
 
 /// The step of an agent that has never seen a record.
 pub(super) fn found(view: &View) -> Step {
@@ -22,27 +24,43 @@ pub(super) fn found(view: &View) -> Step {
     }
 }
 
+/// The step of an agent whose record the API server has lost, or that may not be the last one.
 pub(super) fn republish(view: &View, record: &Record) -> Option<Step> {
-    let Stored::Lost { founder } = view.stored else { return None };
-    let forced = view.request.is_some_and(|request| request.cause == Cause::Forced);
-    let founding = founder == Some(record.primary.ordinal) && record.generation == 1;
-    let mut silent = unheard(view);
-    let members = record.voters().chain([record.primary]);
-    silent.extend(
-        members.filter(|member| view.beat_of(*member).is_none()).map(|member| member.ordinal),
-    );
-    silent.sort_unstable();
-    silent.dedup();
+    let is_unheard = |member: &Member| view.beat_of(*member).is_none();
+    let unheard = || Vec::from_iter(record.voters().chain([record.primary]).filter(is_unheard));
+    let wait = || {
+        let silent = BTreeSet::from_iter(unheard().iter().map(|member| member.ordinal));
+        Step::Wait(Wait::Mirrors(silent.into_iter().collect()))
+    };
+    let forced = view.request.filter(|request| request.cause == Cause::Forced);
+    let is_outdated = view.routed_epoch > record.epoch
+        && !record
+            .claim
+            .is_some_and(|claim| claim.cause == Cause::Forced && claim.epoch > view.routed_epoch);
 
-    let newest = view.beats().all(|beat| beat.generation <= record.generation);
-    if newest && (silent.is_empty() || forced || founding) {
-        return Some(Step::Republish(record.successor()));
+    if let Stored::Lost { founder } = view.stored
+        && view.beats().all(|beat| beat.generation <= record.generation)
+    {
+        let founding = founder == Some(record.primary.ordinal) && record.generation == 1;
+        // Only the primary changes the voters, and only a seal quorum elects. Without either among
+        // the unheard, nothing has come of whichever later record they may have seen.
+        if founding || !is_outdated && !election::is_seal_quorum(record, &unheard()) {
+            return Some(Step::Republish(republished(record)));
+        }
+        if let Some(request) = forced {
+            return Some(Step::Republish(election::forced(view, republished(record), request.to)));
+        }
     }
-    // A database that is running goes on meanwhile: it is fenced by its replicas, not by the record.
-    view.leader().is_none().then_some(Step::Wait(Wait::Mirrors(silent)))
-}
-
-fn unheard(view: &View) -> Vec<Ordinal> {
-    let heard = |ordinal: &Ordinal| view.beats().any(|beat| beat.member.ordinal == *ordinal);
-    view.existing.iter().copied().filter(|ordinal| !heard(ordinal)).collect()
+    match view.stored {
+        Stored::Current if is_outdated && let Some(step) = election::force(view, record) => {
+            Some(step)
+        }
+        _ if is_outdated && matches!(view.me.role, Role::Leading(_)) => {
+            Some(Step::Seal(record.epoch))
+        }
+        _ if is_outdated => Some(wait()),
+        // A database that is running goes on meanwhile: it is fenced by its replicas, not by the record.
+        Stored::Lost { .. } => view.leader().is_none().then(wait),
+        Stored::Current | Stored::Unreachable => None,
+    }
 }

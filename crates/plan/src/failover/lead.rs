@@ -2,10 +2,10 @@
 
 use holdfast_api::record::{Cause, Member, Ordinal, Record};
 
-use super::{Lead, Role, Step, Stored, View, Volume, Wait, election, voters};
+use super::{Lead, Role, Step, Stored, View, Volume, Wait, election, isolation, voters};
 
 pub(super) fn lead(view: &View, record: &Record) -> Step {
-    let must_stop = record.quorum().is_async() && view.isolated;
+    let must_stop = isolation::of_primary(view, record);
     match &view.me.role {
         _ if view.me.volume != Volume::Whole => Step::Wait(Wait::DamagedVolume),
         Role::Leading(lead) if lead.epoch == record.epoch && !must_stop => {
@@ -46,8 +46,16 @@ fn serve(view: &View, record: &Record, lead: &Lead) -> Step {
     if !lead.confirmed {
         return Step::Confirm;
     }
+    if view.me.missorts {
+        let can_hand_over = can_record && successor(view, record, None).is_some();
+        return match lead.open {
+            _ if can_hand_over => Step::Retire,
+            true => Step::Seal(record.epoch),
+            false => Step::Wait(Wait::Collation),
+        };
+    }
     if !lead.open {
-        return Step::Open;
+        return if view.vetted { Step::Open } else { Step::Wait(Wait::Server) };
     }
     if !view.routed {
         return Step::Route;
@@ -74,7 +82,7 @@ fn successor(view: &View, record: &Record, to: Option<Ordinal>) -> Option<Member
     view.streaming.iter().copied().find(|member| {
         to.is_none_or(|ordinal| ordinal == member.ordinal)
             && record.is_voter(*member)
-            && view.beat_of(*member).is_some_and(|beat| !beat.leaving)
+            && view.beat_of(*member).is_some_and(|beat| !beat.leaving && !beat.missorts)
     })
 }
 
@@ -85,6 +93,7 @@ fn hand_over(view: &View, record: &Record) -> Step {
         _ if view.stored != Stored::Current => Step::Resume,
         Some(request) => election::claim(record, request.cause, request.to),
         None if view.me.leaving => election::claim(record, Cause::PodDeleted, None),
+        None if view.me.missorts => election::claim(record, Cause::Rollout, None),
         None => Step::Resume,
     }
 }

@@ -3,18 +3,25 @@
 //! An agent mirrors the newest record that it knows of on its volume, calls [`next`], does the
 //! step, and asks again. Nothing here knows which database it runs.
 
+mod detection;
 pub mod election;
 mod follow;
 mod founding;
+mod isolation;
 mod lead;
 mod view;
+mod vitals;
 mod voters;
+mod watch;
 
 use holdfast_api::record::{Epoch, Quorum, Record};
 
 use crate::founding::{Stored, Volume};
 use crate::wait::Wait;
+pub use detection::{Bulletin, Evidence, Progress};
 pub use view::{Beat, Lead, Role, View};
+pub use vitals::{ReplicaVitals, Vitals};
+pub use watch::Watch;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Step {
@@ -41,6 +48,8 @@ pub enum Step {
     Follow,
     /// Stop receiving and writing, and find the end of the durable log.
     Seal(Epoch),
+    /// Stop a replica's server, so that nobody reads from it.
+    Close,
 
     /// Begin the record's epoch at the end of the sealed log, closed to clients.
     Promote,
@@ -87,7 +96,7 @@ fn worth_staying(view: &View, step: &Step) -> bool {
     match step {
         Step::Retire | Step::Write(_) => true,
         Step::Seal(_) => electing,
-        Step::Wait(_) => electing && view.patient,
+        Step::Wait(_) => electing && view.election_age == 0,
         _ => false,
     }
 }

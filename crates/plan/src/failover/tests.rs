@@ -38,6 +38,9 @@ fn beat(ordinal: u8, role: Role) -> Beat {
         role,
         suspects: None,
         leaving: false,
+        stranded: false,
+        missorts: false,
+        slots: 0,
     }
 }
 
@@ -68,13 +71,15 @@ fn view<'a>(record: &'a Record, beats: &'a [Beat]) -> View<'a> {
         can_seed: true,
         stands_by: false,
         upgrading: false,
-        patient: true,
+        election_age: 0,
         streaming: &[],
         absent: &[],
-        isolated: false,
+        neighbours: &[],
         routed: true,
+        routed_epoch: 0,
         restart_pending: false,
-        stranded: false,
+        receiving: false,
+        vetted: true,
     }
 }
 
@@ -132,7 +137,7 @@ fn a_vote_that_is_on_its_way_is_waited_for_but_not_for_ever() {
         [sealed(1, 12), sealed(2, 12), beat(3, Role::Following(1))],
     );
     assert!(matches!(next(&view(&record, &beats)), Step::Wait(_)));
-    assert_eq!(written(&View { patient: false, ..view(&record, &beats) }).primary, member(2));
+    assert_eq!(written(&View { election_age: 1, ..view(&record, &beats) }).primary, member(2));
 }
 
 #[test]
@@ -165,7 +170,7 @@ fn one_replicas_suspicion_is_not_enough_even_under_async() {
 #[test]
 fn going_alone_is_recorded_first_and_only_under_available() {
     let record = record(vec![quorum(&[2], 1)]);
-    let (beats, absent) = ([leading(&record)], [member(2)]);
+    let (beats, absent) = ([leading(&record), beat(2, Role::Stopped)], [member(2)]);
     let strict = View { absent: &absent, ..view(&record, &beats) };
     assert_eq!(next(&strict), Step::Rest);
     let available = View { mode: Mode::Available, ..strict };
@@ -174,15 +179,76 @@ fn going_alone_is_recorded_first_and_only_under_available() {
 }
 
 #[test]
-fn only_an_async_primary_stops_when_it_is_isolated() {
-    for (acks, expected) in [(0, Step::Seal(1)), (1, Step::Rest)] {
+fn without_the_api_server_a_primary_stops_once_the_unheard_could_have_replaced_it() {
+    for acks in [0, 1] {
+        let record = record(vec![quorum(&[2, 3], acks)]);
+        let beats = [leading(&record), beat(2, Role::Following(1))];
+        let step = |heard, stored| next(&View { stored, ..view(&record, &beats[..heard]) });
+        assert_eq!(step(1, Stored::Unreachable), Step::Seal(1));
+        assert_eq!(step(2, Stored::Unreachable), Step::Rest);
+    }
+    let alone = record(vec![quorum(&[], 0)]);
+    let beats = [leading(&alone)];
+    assert_eq!(next(&View { stored: Stored::Unreachable, ..view(&alone, &beats) }), Step::Rest);
+}
+
+#[test]
+fn a_replica_closes_when_it_is_cut_off_and_not_when_its_primary_is() {
+    let record = record(vec![quorum(&[2, 3], 1)]);
+    let beats = [beat(2, Role::Following(1)), beat(3, Role::Following(1))];
+    let step = |heard, receiving| {
+        next(&View { stored: Stored::Unreachable, receiving, ..view(&record, &beats[..heard]) })
+    };
+    assert_eq!(step(1, false), Step::Close);
+    assert!(matches!([step(1, true), step(2, false)], [Step::Wait(_), Step::Wait(_)]));
+}
+
+#[test]
+fn of_equal_replicas_the_one_with_the_slots_is_chosen_whatever_the_cause() {
+    for cause in [Cause::PodDeleted, Cause::Requested, Cause::Silent] {
+        let beats = [sealed(2, 12), Beat { slots: 1, ..sealed(3, 12) }, sealed(1, 12)];
+        assert_eq!(written(&view(&claimed(cause, None), &beats)).primary, member(3));
+    }
+}
+
+#[test]
+fn an_instance_that_sorts_otherwise_is_chosen_last_and_never_opens() {
+    let beats = [Beat { missorts: true, ..sealed(2, 12) }, sealed(3, 12), sealed(1, 12)];
+    assert_eq!(written(&view(&claimed(Cause::Requested, Some(2)), &beats)).primary, member(3));
+
+    let record = record(vec![quorum(&[2, 3], 1)]);
+    let Role::Leading(lead) = leading(&record).role else { unreachable!() };
+    let closed = beat(1, Role::Leading(Lead { open: false, ..lead }));
+    let beats = [closed.clone()];
+    assert_eq!(next(&View { vetted: false, ..view(&record, &beats) }), Step::Wait(Wait::Server));
+    let beats = [Beat { missorts: true, ..closed }, beat(2, Role::Following(1))];
+    assert_eq!(next(&view(&record, &beats)), Step::Wait(Wait::Collation));
+    assert_eq!(next(&View { streaming: &[member(2)], ..view(&record, &beats) }), Step::Retire);
+}
+
+#[test]
+fn commits_wait_for_another_node_while_a_voter_there_keeps_up() {
+    let both = [member(2), member(3)];
+    let wanted = |acks, neighbours, streaming, absent| {
         let record = record(vec![quorum(&[2, 3], acks)]);
         let beats = [leading(&record)];
-        assert_eq!(
-            next(&View { isolated: true, stored: Stored::Unreachable, ..view(&record, &beats) }),
-            expected
-        );
-    }
+        voters::wanted(&View { neighbours, streaming, absent, ..view(&record, &beats) }, &record)
+            .acks
+    };
+    assert_eq!(wanted(1, &[2], &both, &[]), 2);
+    assert_eq!(wanted(2, &[2], &both[..1], &[]), 2);
+    assert_eq!(wanted(2, &[2], &both[..1], &both[1..]), 1);
+    assert_eq!(wanted(2, &[], &both, &[]), 1);
+    assert_eq!(wanted(1, &[2, 3], &both, &[]), 1);
+}
+
+#[test]
+fn a_named_instance_that_cannot_vote_makes_way_only_for_a_safe_choice() {
+    let record = claimed(Cause::Forced, Some(3));
+    let beats = [sealed(2, 12), beat(3, Role::Stopped), sealed(1, 12)];
+    let step = |heard, election_age| next(&View { election_age, ..view(&record, &beats[..heard]) });
+    assert!(matches!([step(3, 5), step(2, 99)], [Step::Wait(_), Step::Wait(_)]));
+    assert!(matches!(step(3, 99), Step::Write(next) if next.primary == member(2)));
 }
 
 #[test]
@@ -195,14 +261,28 @@ fn a_primary_whose_pod_is_deleted_hands_over_if_anyone_can_take_over() {
 }
 
 #[test]
-fn a_lost_record_comes_back_once_every_volume_has_answered_or_by_force() {
+fn a_lost_record_comes_back_once_the_unheard_cannot_have_gone_on_or_by_force() {
     let (record, beats) =
         (record(vec![quorum(&[2, 3], 1)]), [1, 2, 3].map(|ordinal| beat(ordinal, Role::Stopped)));
     let lost = |beats| View { stored: Stored::Lost { founder: None }, ..view(&record, beats) };
-    assert_eq!(next(&lost(&beats)), Step::Republish(record.successor()));
-    assert_eq!(next(&lost(&beats[..2])), Step::Wait(Wait::Mirrors(vec![3])));
+    let back = Step::Republish(Record { generation: 1001, ..record.clone() });
+    assert_eq!(next(&lost(&beats[..2])), back);
+    assert_eq!(next(&lost(&beats[..1])), Step::Wait(Wait::Mirrors(vec![2, 3])));
+    assert_eq!(next(&lost(&beats[1..])), Step::Wait(Wait::Mirrors(vec![1])));
     let request = Some(Request { epoch: 0, cause: Cause::Forced, to: None });
-    assert_eq!(next(&View { request, ..lost(&beats[..2]) }), Step::Republish(record.successor()));
+    let Step::Republish(forced) = next(&View { request, ..lost(&beats[1..]) }) else { panic!() };
+    assert_eq!(forced.claim, Some(Claim { epoch: 2, cause: Cause::Forced, prefer: None }));
+}
+
+#[test]
+fn a_record_from_before_the_services_primary_is_acted_on_only_by_force_and_in_a_later_epoch() {
+    let record = record(vec![quorum(&[2], 1)]);
+    let outdated = |beats| View { routed_epoch: 4, ..view(&record, beats) };
+    let (serving, stopped) = ([leading(&record)], [beat(1, Role::Stopped)]);
+    assert_eq!(next(&outdated(&serving)), Step::Seal(1));
+    assert_eq!(next(&outdated(&stopped)), Step::Wait(Wait::Mirrors(vec![2])));
+    let request = Some(Request { epoch: 1, cause: Cause::Forced, to: None });
+    assert_eq!(written(&View { request, ..outdated(&stopped) }).claim.unwrap().epoch, 5);
 }
 
 #[test]
@@ -222,16 +302,29 @@ fn no_database_is_created_while_any_volume_may_hold_one() {
     assert_eq!(step(&[empty(1), empty(2), beat(3, Role::Stopped)]), Step::Wait(Wait::Founder));
 }
 
-#[test]
-fn a_stranded_replica_is_cloned_if_the_only_other_voter_has_diverged() {
+/// The step of `me` under a primary whose marker no replica has acknowledged.
+fn before_the_marker(me: Beat, other: Option<Beat>) -> Step {
     let record = Record { epoch: 2, ..record(vec![quorum(&[2, 3], 1)]) };
     let (forks, requires) =
         (vec![Position { epoch: 1, offset: 50 }], Some(record.quorum().clone()));
     let primary =
         beat(1, Role::Leading(Lead { epoch: 2, forks, requires, confirmed: false, open: false }));
-    let step = |other: Beat| {
-        let beats = [beat(3, Role::Following(2)), primary.clone(), other];
-        next(&View { stranded: true, ..view(&record, &beats) })
-    };
-    assert_eq!([step(sealed(2, 60)), step(sealed(2, 40))], [Step::Wipe, Step::Rest]);
+    next(&view(&record, &Vec::from_iter([me, primary].into_iter().chain(other))))
+}
+
+#[test]
+fn a_stranded_replica_is_cloned_before_the_marker_only_if_no_other_can_acknowledge_it() {
+    let stranded = Beat { stranded: true, ..beat(3, Role::Following(2)) };
+    let steps = [Some(sealed(2, 60)), None, Some(sealed(2, 40))]
+        .map(|other| before_the_marker(stranded.clone(), other));
+    assert_eq!(steps, [Step::Wipe, Step::Wipe, Step::Rest]);
+}
+
+#[test]
+fn of_two_diverged_replicas_the_shorter_log_is_given_up_and_the_other_waits_for_it() {
+    let (shorter, longer, waits) = (sealed(3, 55), sealed(2, 60), Step::Wait(Wait::Marker(1)));
+    assert_eq!(before_the_marker(shorter.clone(), Some(longer.clone())), Step::Rewind);
+    assert_eq!(before_the_marker(longer.clone(), Some(shorter)), waits);
+    let refilled = Beat { volume: Volume::Torn, ..beat(3, Role::Stopped) };
+    assert_eq!(before_the_marker(longer, Some(refilled)), waits);
 }

@@ -19,6 +19,15 @@ pub struct Beat {
     pub suspects: Option<Cause>,
     /// Its pod is being deleted.
     pub leaving: bool,
+    /// The primary no longer has the log that it needs, or its own is of no use.
+    #[serde(default)]
+    pub stranded: bool,
+    /// Its image sorts text in another order than the indexes have, and that is not allowed.
+    #[serde(default)]
+    pub missorts: bool,
+    /// How many logical slots it has that a consumer could go on from after a failover.
+    #[serde(default)]
+    pub slots: usize,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -80,20 +89,24 @@ pub struct View<'a> {
     /// The primary is about to convert its data to another version, and keeps its place.
     pub upgrading: bool,
 
-    /// The claim is young, so a vote that has not arrived yet is worth waiting for.
-    pub patient: bool,
+    /// How many times `failover.after` has passed since the claim was first seen.
+    pub election_age: u32,
     /// On a primary: the replicas that stream from it and have caught up.
     pub streaming: &'a [Member],
     /// On a primary: the voters that have not streamed for `failover.after`.
     pub absent: &'a [Member],
-    /// On a primary: it has reached neither the API server nor a replica for `failover.after`.
-    pub isolated: bool,
+    /// The other instances on this one's node.
+    pub neighbours: &'a [Ordinal],
     /// On a primary: the write Service selects it.
     pub routed: bool,
+    /// The epoch of the primary that the write Service selects, or 0.
+    pub routed_epoch: Epoch,
     /// The server has settings that only a restart applies.
     pub restart_pending: bool,
-    /// On a replica: the primary no longer has the log that it needs, or its own is of no use.
-    pub stranded: bool,
+    /// On a replica: its server is connected to the primary's.
+    pub receiving: bool,
+    /// The server has answered on this image, so `missorts` is known.
+    pub vetted: bool,
 }
 
 impl<'a> View<'a> {

@@ -16,8 +16,8 @@ pub(super) fn wanted(view: &View, record: &Record) -> Quorum {
     let mut seats: Vec<Member> = replicas.filter_map(holder).copied().collect();
     seats.sort_unstable();
 
-    match view.mode {
-        Mode::Async => Quorum { voters: seats, acks: 0 },
+    let quorum = match view.mode {
+        Mode::Async => return Quorum { voters: seats, acks: 0 },
         Mode::Available => {
             let present: Vec<_> =
                 seats.iter().copied().filter(|seat| !view.absent.contains(seat)).collect();
@@ -28,9 +28,26 @@ pub(super) fn wanted(view: &View, record: &Record) -> Quorum {
             // A change of spec must not be what stops the writes.
             let streaming = seats.iter().filter(|seat| view.streaming.contains(seat)).count();
             let everyone = half_of(seats);
-            if streaming >= everyone.acks.max(1) { everyone } else { current.clone() }
+            if streaming < everyone.acks.max(1) {
+                return current.clone();
+            }
+            everyone
         }
-    }
+    };
+    beyond_this_node(view, current, quorum)
+}
+
+/// Makes commits wait for more voters than the primary's own node holds, while enough are there.
+fn beyond_this_node(view: &View, current: &Quorum, quorum: Quorum) -> Quorum {
+    let voters = || quorum.voters.iter();
+    let acks = 1 + voters().filter(|voter| view.neighbours.contains(&voter.ordinal)).count();
+    let there = match current.acks == acks {
+        true => voters().filter(|voter| !view.absent.contains(voter)).count(),
+        false => voters()
+            .filter(|voter| view.streaming.contains(voter) && !view.absent.contains(voter))
+            .count(),
+    };
+    if there >= acks { Quorum { acks: acks.max(quorum.acks), ..quorum } } else { quorum }
 }
 
 /// Commits wait for half the instances, rounded down. The primary is one of them.

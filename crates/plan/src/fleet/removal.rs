@@ -3,7 +3,7 @@
 use holdfast_api::condition::Verdict;
 use holdfast_api::record::Record;
 
-use super::rollout::{Action, hand_over, remove};
+use super::rollout::{Action, hand_over, remove, volume_deleted};
 use super::{Fleet, Instance, standby};
 
 /// `None` unless the instance has lost its node or its volume.
@@ -19,7 +19,7 @@ pub(super) fn rebuild(
     {
         let due = lost_for >= fleet.rebuild_after;
         let begun = instance.claim.as_ref().is_none_or(|claim| claim.deleting);
-        if begun || due && is_replaceable(fleet, instance) {
+        if begun || due && is_replaceable(fleet, instance) && is_spare(fleet, instance) {
             actions.extend((!begun).then_some(Action::DeleteClaim(ordinal)));
             actions.extend(instance.pod.as_ref().map(|_| Action::AbandonPod(ordinal)));
             return Some(Verdict::yes(
@@ -28,7 +28,7 @@ pub(super) fn rebuild(
             ));
         }
         let when = if due {
-            "once a primary is known to have all its data".to_owned()
+            "once a primary, and a replica if one can, are known to have all its data".to_owned()
         } else {
             format!("after {}s (spec.failover.rebuildAfter)", fleet.rebuild_after.as_secs())
         };
@@ -40,6 +40,24 @@ pub(super) fn rebuild(
         }
     }
     None
+}
+
+/// Whether a replica has caught up with the primary, or else none could. Until then this volume may
+/// hold the only second copy, and its node may yet come back.
+fn is_spare(fleet: &Fleet, instance: &Instance) -> bool {
+    let Some(primary) = fleet.primary() else { return true };
+    let streaming = fleet.report(primary).map_or(&[][..], |report| &report.streaming);
+    let mut replicas = fleet.instances.iter().filter(|one| !fleet.is_primary(one));
+    let is_up = |one: &&Instance| one.lost_for.is_none() && !volume_deleted(one);
+    let can_catch_up = |one: &Instance| match (one.lost_for, &one.pod) {
+        // Of several that are lost, one goes first.
+        (Some(lost_for), _) => {
+            volume_deleted(one) || one.ordinal < instance.ordinal && lost_for >= fleet.rebuild_after
+        }
+        (None, pod) => pod.as_ref().is_none_or(|pod| pod.problem.is_none()),
+    };
+    replicas.clone().filter(is_up).any(|one| streaming.contains(&one.ordinal))
+        || !replicas.any(|one| one.ordinal <= fleet.last && can_catch_up(one))
 }
 
 /// Whether a live primary has every acknowledged write, so that this volume is not the last copy.

@@ -3,6 +3,7 @@
 //! Raft keeps the data safe. The agents decide who is a member, and the record only follows them,
 //! except in a recovery, which makes a new cluster from one volume.
 
+pub mod detection;
 mod lead;
 mod recovery;
 pub mod upkeep;

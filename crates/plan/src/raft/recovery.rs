@@ -4,14 +4,17 @@ use holdfast_api::record::{Cause, Claim, Cluster, Quorum, Record, Succession};
 use jiff::Timestamp;
 
 use super::{Beat, Step, View, stopped};
-use crate::founding::{Stored, Volume};
+use crate::founding::{Stored, Volume, republished};
 use crate::wait::Wait;
 
 pub(super) fn take_part(view: &View, record: &Record) -> Option<Step> {
     let me = view.me;
     let forced = view.request.filter(|request| request.cause == Cause::Forced);
-    if forced.is_some() && matches!(view.stored, Stored::Lost { .. }) {
-        return Some(Step::Republish(record.successor()));
+    // No leader will put the record back until the recovery is over.
+    let is_lost = matches!(view.stored, Stored::Lost { .. });
+    let put_back = || Step::Republish(republished(record));
+    if forced.is_some() && is_lost {
+        return Some(put_back());
     }
     let is_claimed = record.claim.is_some_and(|claim| claim.cause == Cause::Forced);
     if forced.is_some_and(|request| request.epoch == record.epoch)
@@ -24,12 +27,15 @@ pub(super) fn take_part(view: &View, record: &Record) -> Option<Step> {
         });
     }
     if let Some(claim) = record.claim {
-        return Some(choose(view, record, claim));
+        return Some(match choose(view, record, claim) {
+            Step::Write(_) if is_lost => put_back(),
+            step => step,
+        });
     }
     let is_chosen = record.primary == me.member && record.founded() == record.epoch;
     let is_done = me.seat.is_some_and(|seat| seat.founded == record.founded());
     (is_chosen && !is_done && record.established < record.epoch)
-        .then(|| stopped(view, Step::Refound))
+        .then(|| if is_lost { put_back() } else { stopped(view, Step::Refound) })
 }
 
 fn claim(record: Record, cause: Cause) -> Record {

@@ -345,8 +345,8 @@ impl Simulated for Raft {
             seated.filter_map(|claim| state.sound_data(claim.volume)).filter(|data| !data.corrupt);
         let mut sound: Vec<_> =
             sound.filter_map(|data| Some((data, data.raft.as_ref()?))).collect();
-        let record = state.api.board.record.as_ref();
-        sound.retain(|(_, stable)| record.is_none_or(|record| stable.founded >= record.founded()));
+        let Some(record) = state.newest_record() else { return true };
+        sound.retain(|(_, stable)| stable.founded >= record.founded());
         let has_majority = |stable: &Stable| {
             let is_sound = |voter: &&Listed| sound.iter().any(|(_, its)| its.id == voter.id);
             2 * stable.voters().filter(is_sound).count() > stable.voters().count()
@@ -361,9 +361,7 @@ impl Simulated for Raft {
                     has_majority(&later)
                 })
         };
-        let is_founded =
-            state.claims.values().any(|claim| state.volumes[claim.volume].data.is_some());
-        !is_founded && record.is_none() || !sound.is_empty() && sound.iter().all(stays_so)
+        !sound.is_empty() && sound.iter().all(stays_so)
     }
 
     fn ailment(state: &State) -> Option<String> {

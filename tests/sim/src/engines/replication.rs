@@ -284,19 +284,36 @@ impl Simulated for Failover {
 
     /// The primary has every write, and so have any of N voters that leave fewer than W out.
     fn can_form_quorum(state: &State) -> bool {
-        let mirrors = state
-            .claims
-            .values()
-            .filter_map(|claim| state.volumes[claim.volume].state.as_ref()?.record.as_ref());
-        let Some(record) = mirrors.chain(&state.api.board.record).max_by_key(|one| one.generation)
-        else {
-            return true;
-        };
+        let Some(record) = state.newest_record() else { return true };
+        if state
+            .api
+            .route
+            .as_ref()
+            .is_some_and(|route| route.lineage == record.lineage && route.epoch > record.epoch)
+        {
+            return false;
+        }
         let is_sound = |member: &&Member| state.sound_member(member.ordinal) == Some(**member);
         let suffices = |quorum: &Quorum| {
             let sound = quorum.voters.iter().filter(is_sound).count();
             sound > 0 && (quorum.acks == 0 || quorum.voters.len() - sound < quorum.acks)
         };
+        if state
+            .api
+            .board
+            .record
+            .as_ref()
+            .is_none_or(|stored| stored.generation < record.generation)
+        {
+            // Nobody can know what came after a lost record, if the lost volumes alone could have gone on.
+            let excludes = |quorum: &Quorum| {
+                quorum.voters.is_empty()
+                    || quorum.acks > 0
+                        && quorum.voters.iter().filter(is_sound).count() >= quorum.acks
+                    || quorum.voters.iter().all(|voter| is_sound(&voter))
+            };
+            return is_sound(&&record.primary) && record.quorums.iter().any(excludes);
+        }
         is_sound(&&record.primary) || record.quorums.iter().all(suffices)
     }
 

@@ -168,6 +168,10 @@ impl RecordStore for Port {
         Ok(self.remember(self.call(|state| state.apply(change)).await?))
     }
 
+    fn last_missed(&self) -> Option<Duration> {
+        None
+    }
+
     async fn secret(&self, name: &str) -> Result<BTreeMap<String, Vec<u8>>> {
         bail!("the Secret {name} does not exist")
     }

@@ -1,5 +1,7 @@
 //! A volume, as its agent uses it.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use async_trait::async_trait;
 use holdfast_agent::VolumeState;
@@ -9,6 +11,8 @@ use holdfast_engine::files::Room;
 use super::Port;
 use crate::judge::Culprit;
 
+/// An agent that asks first still acts on news of this age, if it is not paused.
+const LATEST_NEWS: Duration = Duration::from_millis(500);
 const CAPACITY: u64 = 1 << 30;
 
 #[async_trait]
@@ -20,13 +24,16 @@ impl Storage for Port {
 
     async fn write_state(&self, json: Vec<u8>) -> Result<()> {
         let saved: VolumeState = serde_json::from_slice(&json)?;
+        let begun_at = self.sim.lock().now;
         self.step(1..15).await;
         self.on_disk(|state, pod| {
             let (volume, content) = (state.pods[pod].volume, saved.content);
             let before = state.volumes[volume].state.replace(saved);
             if before.is_some_and(|before| before.content != content) {
-                tracing::info!("its volume is {content:?}");
-                state.count_copies(Culprit::Agent);
+                tracing::info!("volume {volume} is {content:?}");
+                state.count_copies(
+                    state.blame(Culprit::Agent, begun_at.saturating_sub(LATEST_NEWS)),
+                );
             }
         })
         .await;

@@ -53,30 +53,30 @@ async fn a_member_that_lost_its_volume_is_damaged_or_holds_wrong_data_is_replace
     judge.assert_nothing_lost().await;
 }
 
-#[tokio::test]
-async fn the_leaders_node_loses_power_and_its_member_is_rebuilt_elsewhere() {
-    let sandbox = Sandbox::alone().await;
-    let db = sandbox.etcd("kv", json!({"failover": {"rebuildAfter": "1s"}})).await;
-    let (judge, leader) = (db.kv_judge().await, db.primary().await);
-    let (node, old) = (db.node_of(&leader).await, db.member_id(&leader).await.unwrap());
-    // The operator may be on that node, and is not needed for writes to go on.
-    let others = xtask::lab::Node::ALL.into_iter().find(|other| *other != node);
-    sandbox.change_operator(1, others).await;
-
-    sandbox.power_off(node).await;
-    judge.assert_nothing_lost().await;
-
-    db.replaced(&leader, old).await;
-    assert_ne!(db.node_of(&leader).await, node);
-    judge.assert_nothing_lost().await;
-}
-
 mod long_tail {
     use anyhow::{Context, ensure};
     use holdfast_tests::{Subject, eventually};
     use xtask::lab::Node;
 
     use super::*;
+
+    #[tokio::test]
+    async fn the_leaders_node_loses_power_and_its_member_is_rebuilt_elsewhere() {
+        let sandbox = Sandbox::alone().await;
+        let db = sandbox.etcd("kv", json!({"failover": {"rebuildAfter": "1s"}})).await;
+        let (judge, leader) = (db.kv_judge().await, db.primary().await);
+        let (node, old) = (db.node_of(&leader).await, db.member_id(&leader).await.unwrap());
+        // The operator may be on that node, and is not needed for writes to go on.
+        let others = xtask::lab::Node::ALL.into_iter().find(|other| *other != node);
+        sandbox.change_operator(1, others).await;
+
+        sandbox.power_off(node).await;
+        judge.assert_nothing_lost().await;
+
+        db.replaced(&leader, old).await;
+        assert_ne!(db.node_of(&leader).await, node);
+        judge.assert_nothing_lost().await;
+    }
 
     #[tokio::test]
     async fn a_newcomer_whose_snapshot_does_not_come_joins_anew() {
