@@ -167,6 +167,16 @@ fn ailment<P: Simulated>(state: &State, since: Duration) -> Option<String> {
     {
         return Some("a commit rests on one node".into());
     }
+    let is_crowded = |free| {
+        state
+            .pods
+            .iter()
+            .flat_map(|pod| pod.node)
+            .any(|node| state.pods_on(node) > state.pods_on(free) + 1)
+    };
+    if size >= 3 && state.freest_node().is_some_and(is_crowded) {
+        return Some("instances share a node beside a free one".into());
+    }
     let health = operator::with_fleet(state, fleet::health).healthy;
     let is_settled = state.api.board.record.as_ref().is_some_and(|record| {
         record.claim.is_none() && record.quorums.len() == 1 && record.established == record.epoch

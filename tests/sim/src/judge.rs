@@ -20,6 +20,7 @@ pub struct Judge {
     pub last_commit: Option<(Duration, usize)>,
     /// The latest epoch that has acknowledged a write.
     latest: Epoch,
+    lineage: String,
     promised: Vec<Write>,
     /// What is acknowledged in earlier epochs is not promised, since a person has forced this one.
     forced: Epoch,
@@ -126,7 +127,8 @@ impl State {
             self.judge.promised.clear();
         }
         // With every volume and the record gone, nothing tells the database from a new one.
-        if record.generation <= 2 && record.succession.is_none() {
+        if std::mem::replace(&mut self.judge.lineage, record.lineage.clone()) != record.lineage {
+            (self.judge.latest, self.judge.forced) = (0, 0);
             self.judge.promised.retain(|write| !write.destroyed);
         }
     }

@@ -15,7 +15,7 @@ use tracing::Instrument;
 
 use crate::engines::Simulated;
 use crate::environment::Port;
-use crate::state::{Container, NAME, Sim, State};
+use crate::state::{Container, NAME, Node, Sim, State};
 use crate::troubles::Trouble;
 
 const GRACE: Duration = Duration::from_secs(20);
@@ -105,14 +105,23 @@ pub fn tick<P: Simulated>(sim: &Arc<Sim>) {
     }
 }
 
+impl State {
+    pub fn pods_on(&self, node: Node) -> usize {
+        self.pods.iter().filter(|pod| pod.node == Some(node)).count()
+    }
+
+    pub fn freest_node(&self) -> Option<Node> {
+        let up = (0..self.nodes).filter(|node| self.troubles.reaches_api(Some(*node)));
+        up.min_by_key(|node| self.pods_on(*node))
+    }
+}
+
 /// A pod goes where its volume is, or else to the node with the fewest.
 fn schedule(state: &mut State, pod: usize) {
     let volume = state.pods[pod].volume;
-    let is_up = |node: &usize| state.troubles.reaches_api(Some(*node));
-    let load = |node: &usize| state.pods.iter().filter(|pod| pod.node == Some(*node)).count();
     let node = match state.volumes[volume].node {
-        Some(node) => Some(node).filter(is_up),
-        None => (0..state.nodes).filter(is_up).min_by_key(load),
+        Some(node) => Some(node).filter(|node| state.troubles.reaches_api(Some(*node))),
+        None => state.freest_node(),
     };
     if let Some(node) = node {
         tracing::info!(

@@ -6,6 +6,7 @@ use std::time::Duration;
 use holdfast_api::instance::{Build, Config, PROTOCOL, Seed};
 use holdfast_api::names::Names;
 use holdfast_api::record::Ordinal;
+use holdfast_plan::fleet::spread::Relocation;
 use holdfast_plan::fleet::{self, Action, Fleet, Instance};
 use serde_json::json;
 
@@ -76,9 +77,9 @@ fn ensure_record(state: &mut State) {
     if state.api.board.build.is_none() {
         state.edit_board().build = Some(Build { requested: IMAGE.into(), resolved: IMAGE.into() });
     }
-    let ordinals = ordinals(state);
-    if state.api.board.reports.keys().any(|ordinal| !ordinals.contains(ordinal)) {
-        state.edit_board().reports.retain(|ordinal, _| ordinals.contains(ordinal));
+    let claimed = Vec::from_iter(state.claims.keys().copied());
+    if state.api.board.reports.keys().any(|ordinal| !claimed.contains(ordinal)) {
+        state.edit_board().reports.retain(|ordinal, _| claimed.contains(ordinal));
     }
 }
 
@@ -123,7 +124,6 @@ pub fn with_fleet<T>(state: &State, look: impl FnOnce(&Fleet) -> T) -> T {
     })
 }
 
-#[allow(clippy::needless_update, reason = "what is not simulated keeps its default")]
 fn describe(state: &State, ordinal: Ordinal) -> Instance {
     let pod = state.listed_pod(ordinal).map(|pod| &state.pods[pod]);
     let lost_for = |pod: &Pod| {
@@ -145,10 +145,15 @@ fn describe(state: &State, ordinal: Ordinal) -> Instance {
             deleting: pod.deleted_at.is_some(),
             ready: pod.unready_since.is_none(),
             agent_runs: pod.container.is_some(),
+            relocation: match pod.node.zip(state.freest_node()) {
+                Some((own, free)) if state.pods_on(free) + 1 < state.pods_on(own) => {
+                    Relocation::Volume
+                }
+                _ => Relocation::Needless,
+            },
             ..Default::default()
         }),
         lost_for: pod.and_then(lost_for),
-        ..Default::default()
     }
 }
 

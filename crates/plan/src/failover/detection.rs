@@ -145,8 +145,9 @@ where
             return Some(Cause::VolumeLost);
         }
         // A stall is the primary's fault only if this replica has been ready to receive all along.
-        let was_ready =
-            *self.role == Role::Following(record.epoch) && self.watch.replay_stalled >= self.after;
+        let was_ready = *self.role == Role::Following(record.epoch)
+            && self.watch.replay_stalled >= self.after
+            && !self.is_stranded();
         let current =
             primary.own.epoch == record.epoch && its_record.is_some_and(|its| its.claim.is_none());
         primary.fault.filter(|fault| current && (*fault != Cause::StreamStalled || was_ready))

@@ -19,7 +19,9 @@ pub(super) fn rebuild(
     {
         let due = lost_for >= fleet.rebuild_after;
         let begun = instance.claim.as_ref().is_none_or(|claim| claim.deleting);
-        if begun || due && is_replaceable(fleet, instance) && is_spare(fleet, instance) {
+        let is_needless = is_replaceable(fleet, instance) && is_spare(fleet, instance)
+            || has_founded_nothing(fleet, instance);
+        if begun || due && is_needless {
             actions.extend((!begun).then_some(Action::DeleteClaim(ordinal)));
             actions.extend(instance.pod.as_ref().map(|_| Action::AbandonPod(ordinal)));
             return Some(Verdict::yes(
@@ -40,6 +42,17 @@ pub(super) fn rebuild(
         }
     }
     None
+}
+
+/// A founder takes no write before its record is stored, and the others would wait for it for ever.
+fn has_founded_nothing(fleet: &Fleet, instance: &Instance) -> bool {
+    let board = fleet.board;
+    board.founder == Some(instance.ordinal)
+        && fleet.standby().is_none()
+        && board
+            .reports
+            .iter()
+            .all(|(ordinal, report)| *ordinal == instance.ordinal || report.epoch == 0)
 }
 
 /// Whether a replica has caught up with the primary, or else none could. Until then this volume may
