@@ -50,6 +50,20 @@ pub async fn furthest_slot(instance: &Instance) -> Result<Option<(Pressure, u64)
 }
 
 pub async fn keep_slot(instance: &Instance, from: Option<u64>) -> Result<()> {
+    let mut last = instance.unarchived.lock().await;
+    *last = from;
+    set_slot(instance, from).await
+}
+
+/// For one that somebody has dropped. While the store is away, no news from the archive would make it again.
+pub async fn restore_slot(instance: &Instance) -> Result<()> {
+    match instance.unarchived.try_lock() {
+        Ok(last) if last.is_some() => set_slot(instance, *last).await,
+        _ => Ok(()),
+    }
+}
+
+async fn set_slot(instance: &Instance, from: Option<u64>) -> Result<()> {
     let slot = format!("FROM pg_replication_slots WHERE slot_name = '{SLOT}'");
     let drop = format!("SELECT pg_drop_replication_slot(slot_name) {slot}");
     let statements = match from.map(format_lsn) {

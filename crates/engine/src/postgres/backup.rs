@@ -11,7 +11,7 @@ use walkdir::WalkDir;
 
 use super::config::Duty;
 use super::instance::Instance;
-use super::{needs, primary, sql};
+use super::{needs, primary, sql, tablespaces};
 use crate::files;
 
 /// The server rebuilds what is in these, or it belongs to this instance alone.
@@ -25,7 +25,9 @@ const EMPTIED: [&str; 8] = [
     "pg_stat_tmp",
     "pg_subtrans",
 ];
-const SKIPPED_PREFIXES: [&str; 7] = [
+const AUTO_CONF: &str = "postgresql.auto.conf";
+const SKIPPED_PREFIXES: [&str; 8] = [
+    AUTO_CONF,
     "pgsql_tmp",
     "pg_internal.init",
     "postmaster.",
@@ -42,12 +44,16 @@ pub async fn take(instance: &Instance, writer: &mut BackupWriter) -> Result<Desc
     // A standby of this backup would check them, and nothing else does.
     let needs = needs::of(&instance.local_connection()).await.ok();
     // The backup and its slot end with this session, so nothing is left behind if the agent dies.
-    let session = instance.connect().await?;
+    let session = instance.connect_for_long().await?;
     session.batch_execute("SELECT pg_create_physical_replication_slot('holdfast_backup_' || pg_backend_pid(), true, true)").await?;
     let log_start = sql::offset(&session, "pg_backup_start('holdfast', true)").await?;
 
     let data = instance.data.clone();
-    let entries = files::blocking(move || list(&data)).await?;
+    let (entries, locations) = files::blocking(move || {
+        let locations = tablespaces::list(&data)?;
+        Ok((list(&data, &locations)?, locations))
+    })
+    .await?;
     writer.meter.expect(entries.iter().filter_map(|(_, size)| *size).sum());
     for (path, size) in entries {
         ensure!(!session.is_closed(), "the server stopped during the backup");
@@ -56,6 +62,12 @@ pub async fn take(instance: &Instance, writer: &mut BackupWriter) -> Result<Desc
         } else if let Some(file) = open(&instance.data.join(&path)).await? {
             writer.add_file(&path, file).await?;
         }
+    }
+    // With that setting, a server starts on the files as they are unpacked.
+    let settings = if locations.is_empty() { "" } else { tablespaces::IN_PLACE };
+    writer.add_bytes(AUTO_CONF, settings.into()).await?;
+    if !locations.is_empty() {
+        writer.add_bytes(tablespaces::NOTE, serde_json::to_vec(&locations)?).await?;
     }
     writer.flush().await?;
 
@@ -96,9 +108,24 @@ pub async fn take(instance: &Instance, writer: &mut BackupWriter) -> Result<Desc
 }
 
 /// What to copy: folders, and files with their sizes. The log restores whatever appears later.
-fn list(data: &Path) -> Result<Vec<(String, Option<u64>)>> {
+fn list(data: &Path, locations: &tablespaces::Locations) -> Result<Vec<(String, Option<u64>)>> {
     let mut entries = Vec::new();
-    let mut walk = WalkDir::new(data).min_depth(1).sort_by_file_name().into_iter();
+    add_entries(data, data, &mut entries)?;
+    for oid in locations.keys() {
+        let link = format!("{}/{oid}", tablespaces::LINKS);
+        let folders = tablespaces::contents(&data.join(&link));
+        entries.push((link, None));
+        for folder in folders {
+            entries.push((folder.strip_prefix(data)?.to_string_lossy().into_owned(), None));
+            add_entries(data, &folder, &mut entries)?;
+        }
+    }
+    entries.push(("pg_wal/archive_status".into(), None));
+    Ok(entries)
+}
+
+fn add_entries(data: &Path, folder: &Path, entries: &mut Vec<(String, Option<u64>)>) -> Result<()> {
+    let mut walk = WalkDir::new(folder).min_depth(1).sort_by_file_name().into_iter();
     while let Some(entry) = walk.next() {
         let entry = match entry {
             Err(error)
@@ -114,22 +141,23 @@ fn list(data: &Path) -> Result<Vec<(String, Option<u64>)>> {
             .with_context(|| format!("the name of {} is not UTF-8: rename it", path.display()))?;
         ensure!(
             !entry.path_is_symlink(),
-            "{path} is a link, as a tablespace makes, and only the data folder is backed up: move its content there"
+            "{path} is a link, and only those of tablespaces are followed: put its content in its place"
         );
         let kind = entry.file_type();
-        let skipped = SKIPPED_PREFIXES
-            .iter()
-            .any(|prefix| entry.file_name().to_string_lossy().starts_with(prefix));
+        // A tablespace inside the data folder is listed once, by its link.
+        let skipped = tablespaces::version_of(entry.path()).is_some()
+            || SKIPPED_PREFIXES
+                .iter()
+                .any(|prefix| entry.file_name().to_string_lossy().starts_with(prefix));
         if !skipped && (kind.is_dir() || kind.is_file()) {
             let size = || entry.metadata().map_or(0, |found| found.len());
             entries.push((path.to_owned(), kind.is_file().then(size)));
         }
-        if kind.is_dir() && (skipped || EMPTIED.contains(&path)) {
+        if kind.is_dir() && (skipped || EMPTIED.contains(&path) || path == tablespaces::LINKS) {
             walk.skip_current_dir();
         }
     }
-    entries.push(("pg_wal/archive_status".into(), None));
-    Ok(entries)
+    Ok(())
 }
 
 /// `None` if the server has removed the file since it was listed.

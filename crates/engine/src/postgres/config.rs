@@ -43,6 +43,8 @@ pub struct Config {
     /// The server was started with `wal_level = logical`. Otherwise it dies of syncing slots.
     pub started_logical: bool,
     pub preload: Option<Preload>,
+    /// On a replica: the log that waits for replay is filling the volume.
+    pub hurries: bool,
     pub revision: u64,
 }
 
@@ -185,17 +187,23 @@ impl Config {
             ("ssl_key_file", file("server.key")),
             ("hot_standby", "on".into()),
             ("wal_log_hints", "on".into()),
+            // An image's initdb may have written other values.
+            ("fsync", "on".into()),
+            ("full_page_writes", "on".into()),
+            ("synchronous_commit", "on".into()),
             // The agent decides what follows a crash.
             ("restart_after_crash", "off".into()),
         ];
         values.extend((self.major >= 17).then(|| ("allow_alter_system", "off".into())));
+        // No query may hold up the replay that a promotion, or a volume that is filling, waits for.
+        if self.hurries || matches!(self.duty, Duty::Primary { .. }) {
+            let delays = ["max_standby_archive_delay", "max_standby_streaming_delay"];
+            values.extend(delays.map(|name| (name, "0".into())));
+        }
         match &self.duty {
-            Duty::Primary { epoch, quorum, .. } => values.extend([
-                ("synchronous_standby_names", standby_names(*epoch, quorum)),
-                // No query may hold up the replay that a promotion waits for.
-                ("max_standby_archive_delay", "0".into()),
-                ("max_standby_streaming_delay", "0".into()),
-            ]),
+            Duty::Primary { epoch, quorum, .. } => {
+                values.push(("synchronous_standby_names", standby_names(*epoch, quorum)));
+            }
             // The server learns late that this setting is no longer empty, so a replica never has it so.
             _ => values.push((
                 "synchronous_standby_names",

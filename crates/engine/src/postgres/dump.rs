@@ -18,7 +18,7 @@ pub async fn take(instance: &Instance, writer: &mut BackupWriter) -> Result<Desc
     let Duty::Primary { epoch, .. } = instance.duty() else {
         bail!("this instance is no longer the primary")
     };
-    let (session, position) = (instance.connect().await?, "pg_current_wal_flush_lsn()");
+    let (session, position) = (instance.connect_for_long().await?, "pg_current_wal_flush_lsn()");
     let size = "SELECT sum(pg_database_size(oid))::int8 FROM pg_database";
     let loaded_bytes = sql::value::<i64>(&session, size).await?.unsigned_abs();
     let log_start = sql::offset(&session, position).await?;

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
+use holdfast_api::access::Roster;
 use holdfast_api::postgres::Initdb;
 use nix::sys::signal::Signal;
 use parking_lot::Mutex;
@@ -14,11 +15,13 @@ use tokio_postgres::Client;
 
 use super::config::{self, Config, Duty};
 use super::control::Control;
+use super::hazards::Unlogged;
 use super::preload::Preload;
+use super::sessions::Sessions;
 use super::wal::Wal;
-use super::{SUPERUSER, sql};
+use super::{SUPERUSER, sql, tablespaces};
 use crate::process::{self, Pause, Process};
-use crate::{Home, Server, files};
+use crate::{Home, Passwords, Server, files};
 
 pub const STANDBY_SIGNAL: &str = "standby.signal";
 
@@ -39,7 +42,11 @@ pub struct Instance {
     /// The log is still in the segment where this timeline forked.
     pub segment_is_shared: AtomicBool,
     wal: tokio::sync::OnceCell<Wal>,
-    session: Mutex<Option<Arc<Client>>>,
+    pub sessions: Sessions,
+    /// What it was last given as the primary, and where the archive last was, for repairs.
+    pub roster: tokio::sync::Mutex<Option<(Roster, Passwords)>>,
+    pub unarchived: tokio::sync::Mutex<Option<u64>>,
+    pub unlogged: tokio::sync::Mutex<Unlogged>,
     /// A server that is told to reload before it has set up its signals dies of it.
     starting: tokio::sync::Mutex<()>,
 }
@@ -59,6 +66,7 @@ impl Instance {
             major,
             programs,
             process: Process::new("postgres", &data, |_| true),
+            sessions: Sessions::new(&home.run, major),
             home,
             data,
             config: Mutex::new(Config { major, primary_host, ..Config::default() }),
@@ -67,7 +75,9 @@ impl Instance {
             waiting_unproven: AtomicBool::new(false),
             segment_is_shared: AtomicBool::new(false),
             wal: tokio::sync::OnceCell::new(),
-            session: Mutex::default(),
+            roster: Default::default(),
+            unarchived: Default::default(),
+            unlogged: Default::default(),
             starting: tokio::sync::Mutex::new(()),
         })
     }
@@ -78,33 +88,19 @@ impl Instance {
         self.wal.get_or_try_init(read).await.cloned()
     }
 
+    /// A new session for a short task, in whichever database lets it in.
     pub async fn connect(&self) -> Result<Client, tokio_postgres::Error> {
-        sql::connect(&self.home.run, self.major, sql::HOME).await
+        self.sessions.connect().await
+    }
+
+    /// A new session that may last, since it is in nobody's template.
+    pub async fn connect_for_long(&self) -> Result<Client, tokio_postgres::Error> {
+        sql::connect_quietly(&self.home.run, self.major, SUPERUSER, sql::HOME).await
     }
 
     /// A session that is opened again when it breaks. Only short queries may share it.
     pub async fn session(&self) -> Result<Arc<Client>> {
-        let open = self.session.lock().clone().filter(|client| !client.is_closed());
-        if let Some(client) = open {
-            return Ok(client);
-        }
-        let client = Arc::new(self.connect().await?);
-        *self.session.lock() = Some(client.clone());
-        Ok(client)
-    }
-
-    /// Fails if the server turns new sessions away for any reason but being full.
-    pub async fn admits_sessions(&self) -> Result<()> {
-        match self.connect().await {
-            Err(error) if !sql::is_overload(&error) => {
-                // A server that is shutting down waits for this session to end.
-                self.session.lock().take();
-                Err(error
-                    .as_db_error()
-                    .map_or(anyhow!("{error}"), |refusal| anyhow!("{}", refusal.message())))
-            }
-            _ => Ok(()),
-        }
+        Ok(self.sessions.shared().await?)
     }
 
     /// Undoes ALTER SYSTEM, which could override the spec and with it the promise about commits.
@@ -203,8 +199,14 @@ impl Instance {
     /// Makes the files fit for a server of this pod, whoever wrote them.
     pub async fn tidy(&self) -> Result<()> {
         self.process.kill().await;
-        let data = self.data.clone();
+        let (volume, data, log) =
+            (self.home.volume.clone(), self.data.clone(), self.process.log_tail());
         files::blocking(move || {
+            for location in log.iter().filter_map(|line| tablespaces::missed_in(line)) {
+                // If this fails, the server names the folder again.
+                let _ = std::fs::create_dir_all(location);
+            }
+            tablespaces::settle(&volume, &data)?;
             // The kubelet opens the folder to the pod's group, which the server refuses.
             std::fs::set_permissions(&data, PermissionsExt::from_mode(0o700))?;
             files::remove(&data.join("postmaster.pid"))
@@ -266,7 +268,8 @@ impl Instance {
             "--synchronous_commit=local",
             "--default_transaction_read_only=off",
         ]);
-        process::run(command.args(options).arg("postgres"), statements).await.map(drop)
+        // It is the database that users are least likely to have dropped.
+        process::run(command.args(options).arg("template0"), statements).await.map(drop)
     }
 }
 

@@ -7,19 +7,24 @@ mod config;
 mod control;
 mod drill;
 mod dump;
+mod hazards;
 pub mod hba;
 mod instance;
 mod needs;
 pub mod pgbouncer;
 mod preload;
 mod primary;
+mod readers;
 mod recovery;
+mod repair;
 mod replica;
 mod server;
+mod sessions;
 mod slots;
 mod snapshot;
 mod sql;
 pub mod standby;
+mod tablespaces;
 pub mod upgrade;
 mod wal;
 
@@ -99,7 +104,7 @@ impl Engine for Postgres {
     }
 
     async fn add_log(&self, data: &Path, recovery: &Recovery) -> Result<u64> {
-        recovery::add_log(data, recovery).await
+        recovery::extract_log(data, recovery).await
     }
 }
 

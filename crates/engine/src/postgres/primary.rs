@@ -194,13 +194,13 @@ pub async fn keep_slots(instance: &Instance, replicas: &[Ordinal]) -> Result<()>
 }
 
 pub async fn vitals(instance: &Instance, epoch: Epoch) -> Result<Vitals> {
-    // Only the role of the instances' certificate may speak for a replica.
+    // Only the instances' certificate may speak for a replica. Its role may have been dropped since.
     let query = "SELECT (pg_current_wal_flush_lsn() - '0/0')::int8,
                         EXISTS (SELECT FROM pg_stat_get_activity(NULL) WHERE wait_event ILIKE ANY ('{WALWrite,WALSync}')),
                         a.application_name, (s.flush_lsn - '0/0')::int8, s.state = 'streaming'
                  FROM (VALUES (0)) AS one LEFT JOIN (
                      pg_stat_get_wal_senders() s JOIN pg_stat_get_activity(NULL) a USING (pid)
-                 ) ON a.usesysid = 'holdfast'::regrole";
+                 ) ON a.ssl_client_dn = '/CN=holdfast'";
     let mut vitals = Vitals::default();
     for row in instance.session().await?.query_typed(query, &[]).await? {
         vitals.flushed = row.try_get::<_, i64>(0)?.try_into()?;

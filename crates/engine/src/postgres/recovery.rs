@@ -16,7 +16,8 @@ use jiff::Timestamp;
 use super::config::Duty;
 use super::control::Control;
 use super::instance::Instance;
-use super::wal::{Spool, format_lsn};
+use super::tablespaces;
+use super::wal::{self, Spool, format_lsn};
 use crate::process::Pause;
 use crate::{Server, files};
 
@@ -67,19 +68,37 @@ pub async fn add_log(data: &Path, recovery: &Recovery) -> Result<u64> {
     let spool = prepare(data, recovery).await?;
     files::remove(&spool.last_of_backup())?;
     let end = deliver(spool, recovery, data.join("pg_wal"), None).await?;
+    files::remove(&data.join(SPOOL))?;
+    files::sync_volume(data).await?;
+    Ok(end)
+}
+
+/// The same for a server that is not Holdfast's, which must write nothing outside `data`.
+pub async fn extract_log(data: &Path, recovery: &Recovery) -> Result<u64> {
+    let end = add_log(data, recovery).await?;
+    let (folder, scratch) = (data.join("pg_wal"), data.join(SPOOL));
+    let (history, start) = (recovery.plan.history.clone(), recovery.manifest.description.log_start);
+    files::blocking(move || {
+        std::fs::create_dir(&scratch)?;
+        wal::measure(folder)?.confine_tablespaces(&history, start, end, &scratch)?;
+        files::remove(&scratch)
+    })
+    .await?;
     let timeline = recovery.plan.history.epoch;
     // A hot standby would insist on the source's values of max_connections and its kin.
     let settings = format!(
         "restore_command = 'false'\nrecovery_target_timeline = '{timeline}'\nhot_standby = off\n"
     );
-    files::replace(&data.join("postgresql.auto.conf"), settings)?;
-    files::remove(&data.join(SPOOL))?;
+    files::replace(&data.join("postgresql.auto.conf"), settings + tablespaces::IN_PLACE)?;
     files::sync_volume(data).await?;
     Ok(end)
 }
 
 pub async fn replay(instance: &Instance, recovery: &Recovery) -> Result<Position> {
     let (data, timeline) = (&instance.data, recovery.plan.history.epoch);
+    // An earlier attempt may have left some.
+    let (volume, own) = (instance.home.volume.clone(), data.clone());
+    files::blocking(move || tablespaces::remove_orphans(&volume, &own)).await?;
     let spool = prepare(data, recovery).await?;
     let ready = data.join(SPOOL).join("ready");
     std::fs::create_dir(&ready)?;

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use holdfast_api::record::Position;
 use holdfast_plan::recovery::History;
 use nix::sys::signal::{Signal, kill};
@@ -13,10 +13,11 @@ use tokio::process::Command;
 use super::config::{self, Duty};
 use super::control::Control;
 use super::instance::{Instance, STANDBY_SIGNAL};
+use super::tablespaces::{self, Locations};
 use super::wal::{self, Wal};
 use super::{slots, sql};
 use crate::process::Pause;
-use crate::{Server, Upstream, Vitals, files, process};
+use crate::{LogLost, Server, Upstream, Vitals, files, process};
 
 /// A server that takes longer to let go of its primary is killed.
 const SEAL_PATIENCE: Duration = Duration::from_secs(1);
@@ -36,16 +37,28 @@ pub async fn clone_primary(instance: &Instance, upstream: Upstream) -> Result<()
     let saved = instance.home.volume.join(REWINDING);
     files::blocking(move || files::remove(&saved)).await?;
     let slot = config::slot(upstream.member.ordinal);
-    copy(instance, &connection(instance, upstream, "clone"), Some(&slot)).await
+    let source = connection(instance, upstream, "clone");
+    copy(instance, &source, Some(&slot), tablespaces::ask(&source).await?).await
 }
 
 /// With no `slot`, a temporary one keeps the log meanwhile.
-pub async fn copy(instance: &Instance, connection: &str, slot: Option<&str>) -> Result<()> {
+pub async fn copy(
+    instance: &Instance,
+    connection: &str,
+    slot: Option<&str>,
+    locations: Locations,
+) -> Result<()> {
+    let folders = || (instance.home.volume.clone(), instance.data.clone());
+    let (volume, data) = folders();
+    files::blocking(move || tablespaces::remove_orphans(&volume, &data)).await?;
     let mut copy = Command::new("pg_basebackup");
+    copy.args(tablespaces::clone_options(&instance.home.volume, &locations));
     copy.args(["--checkpoint=fast", "--wal-method=stream", "--no-sync", "--no-manifest"]);
     copy.args(["--no-password", "--dbname", connection]);
     copy.args(slot.map(|slot| format!("--slot={slot}")));
     process::run(copy.arg("--pgdata").arg(&instance.data), "").await?;
+    let (volume, data) = folders();
+    files::blocking(move || tablespaces::receive(&volume, &data, locations)).await?;
     files::sync_volume(&instance.data).await
 }
 
@@ -58,6 +71,9 @@ pub async fn prepare_rewind(
     // Until its first checkpoint, the primary's control file names the old timeline.
     let source = connection(instance, upstream, "rewind");
     process::run(Command::new("psql").args(["-Xwc", "CHECKPOINT", &source]), "").await?;
+    // pg_rewind links to a tablespace that is new to this instance, but does not make its folder.
+    let (locations, data) = (tablespaces::ask(&source).await?, instance.data.clone());
+    files::blocking(move || tablespaces::make_way(&data, locations)).await?;
     instance.process.kill().await;
 
     let wal = instance.wal().await?;
@@ -160,6 +176,11 @@ pub async fn follow(instance: &Instance, upstream: Upstream) -> Result<()> {
     if instance.is_running() {
         instance.change(|config| config.duty = Duty::Replica(upstream)).await.map(drop)
     } else {
+        // Replay would die at the first change to one of its tables.
+        let (volume, data) = (instance.home.volume.clone(), instance.data.clone());
+        if let Some(location) = files::blocking(move || tablespaces::lost(&volume, &data)).await? {
+            bail!(LogLost(format!("the tablespace in {} has lost its files", location.display())));
+        }
         slots::drop_from_time_as_primary(instance).await?;
         start(instance, Duty::Replica(upstream), &[]).await
     }

@@ -23,8 +23,8 @@ use super::instance::Instance;
 use super::standby::Standby;
 use super::upgrade::{self, Upgrade};
 use super::{
-    accounts, archive, backup, drill, dump, needs, preload, primary, recovery, replica, slots,
-    snapshot,
+    accounts, archive, backup, drill, dump, hazards, needs, preload, primary, readers, recovery,
+    repair, replica, slots, snapshot,
 };
 use crate::{Log, Passwords, Replicated, Server, Settings, Upstream, Vitals, files, process};
 
@@ -144,7 +144,7 @@ impl Server for Instance {
             self.change(|config| std::mem::swap(&mut config.settings, &mut previous)).await?;
         if serving
             && self.reloaded(revision).await.is_ok()
-            && let Err(refusal) = self.admits_sessions().await
+            && let Err(refusal) = self.sessions.are_admitted().await
             && self.is_running()
         {
             self.change(|config| config.settings = previous).await?;
@@ -288,6 +288,10 @@ impl Replicated for Instance {
     }
 
     async fn follow(&self, upstream: Upstream, _: &[Position]) -> Result<()> {
+        // Another primary may change the passwords.
+        if let Ok(mut last) = self.roster.try_lock() {
+            *last = None;
+        }
         replica::follow(self, upstream).await
     }
 
@@ -329,6 +333,8 @@ impl Replicated for Instance {
     }
 
     async fn apply_roster(&self, roster: &Roster, passwords: &Passwords) -> Result<Vec<String>> {
+        let mut last = self.roster.lock().await;
+        *last = Some((roster.clone(), passwords.clone()));
         accounts::apply(self, roster, passwords).await
     }
 
@@ -341,9 +347,15 @@ impl Replicated for Instance {
     }
 
     async fn upkeep(&self) -> Result<()> {
-        primary::leave_shared_segment(self).await?;
-        slots::make_way_for_copies(self).await?;
-        accounts::end_sessions_of_leavers(self).await
+        // One that keeps failing must not hold up the others.
+        let outcomes = [
+            readers::make_room(self).await,
+            repair::run(self).await,
+            primary::leave_shared_segment(self).await,
+            slots::make_way_for_copies(self).await,
+            accounts::end_sessions_of_leavers(self).await,
+        ];
+        outcomes.into_iter().collect()
     }
 
     async fn oldest_offset(&self) -> Result<u64> {
@@ -357,7 +369,7 @@ impl Replicated for Instance {
 
     async fn vitals(&self, afresh: bool) -> Result<Vitals> {
         if afresh {
-            self.admits_sessions().await?;
+            self.sessions.are_admitted().await?;
         }
         let vitals = match self.duty() {
             Duty::Primary { epoch, .. } => primary::vitals(self, epoch).await?,
@@ -371,7 +383,7 @@ impl Replicated for Instance {
     }
 
     async fn hazards(&self) -> Result<Vec<Hazard>> {
-        Ok(self.config.lock().preload.iter().filter_map(preload::Preload::hazard).collect())
+        hazards::list(self).await
     }
 
     fn standby(&self) -> Option<Standby<'_>> {

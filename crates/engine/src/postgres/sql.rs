@@ -3,11 +3,10 @@
 use std::path::Path;
 
 use anyhow::Result;
-use tokio_postgres::error::SqlState;
 use tokio_postgres::types::FromSqlOwned;
-use tokio_postgres::{Client, NoTls};
+use tokio_postgres::{Client, Error, NoTls};
 
-/// The database that they are in.
+/// The database that they are in, whenever it lets them in.
 pub const HOME: &str = "postgres";
 /// Undoes whatever a spec or a role's settings could do to these sessions.
 const OPTIONS: &str = "-c search_path=pg_catalog -c synchronous_commit=local -c statement_timeout=0 -c lock_timeout=0 \
@@ -19,22 +18,28 @@ pub fn options(major: u32) -> String {
     if major >= 17 { format!("{OPTIONS} -c transaction_timeout=0") } else { OPTIONS.into() }
 }
 
-pub async fn connect(
-    run: &Path,
-    major: u32,
-    database: &str,
-) -> Result<Client, tokio_postgres::Error> {
-    let mut config = tokio_postgres::Config::new();
-    config.host_path(run).port(super::PORT).user(super::SUPERUSER).dbname(database);
-    let (client, connection) =
-        config.application_name("holdfast").options(options(major)).connect(NoTls).await?;
-    tokio::spawn(connection);
-    Ok(client)
+pub async fn connect(run: &Path, major: u32, database: &str) -> Result<Client, Error> {
+    open(run, super::SUPERUSER, database, options(major)).await
 }
 
-/// Whether the server is merely full, which no failover would cure.
-pub fn is_overload(error: &tokio_postgres::Error) -> bool {
-    error.code() == Some(&SqlState::TOO_MANY_CONNECTIONS)
+/// Fires no event trigger. One on login could keep the agent out, or wait for the quorum.
+pub async fn connect_quietly(
+    run: &Path,
+    major: u32,
+    user: &str,
+    database: &str,
+) -> Result<Client, Error> {
+    let triggers = if major >= 17 { " -c event_triggers=off" } else { "" };
+    open(run, user, database, options(major) + triggers).await
+}
+
+async fn open(run: &Path, user: &str, database: &str, options: String) -> Result<Client, Error> {
+    let mut config = tokio_postgres::Config::new();
+    config.host_path(run).port(super::PORT).user(user).dbname(database);
+    let (client, connection) =
+        config.application_name("holdfast").options(options).connect(NoTls).await?;
+    tokio::spawn(connection);
+    Ok(client)
 }
 
 /// The one value that a query returns.

@@ -7,6 +7,7 @@
 mod append;
 mod reader;
 mod spool;
+mod tablespaces;
 
 use std::fs::File;
 use std::io::ErrorKind;
@@ -19,7 +20,7 @@ use holdfast_plan::recovery::History;
 
 use crate::files;
 use reader::Reader;
-pub use spool::Spool;
+pub use spool::{Spool, measure};
 
 pub fn format_lsn(offset: u64) -> String {
     format!("{:X}/{:X}", offset >> 32, offset & 0xffff_ffff)

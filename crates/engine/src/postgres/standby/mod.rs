@@ -17,7 +17,7 @@ use jiff::Timestamp;
 use super::config::{self, Duty};
 use super::control::Control;
 use super::instance::{Instance, STANDBY_SIGNAL};
-use super::{SUPERUSER, needs, primary, replica};
+use super::{SUPERUSER, needs, primary, replica, tablespaces};
 use crate::{Server, files};
 pub use source::Link;
 
@@ -67,7 +67,8 @@ impl Standby<'_> {
     pub async fn copy_server(&self, link: &Link) -> Result<()> {
         let settings = link.check(self.0).await?;
         link.ensure_slot().await?;
-        self.copy_leader(link).await?;
+        let locations = tablespaces::ask(&link.connection).await?;
+        replica::copy(self.0, &link.connection, link.slot.as_deref(), locations).await?;
         // The source's own file may name programs, folders and servers that are not here.
         let file = self.0.data.join("postgresql.conf");
         if file.exists() {
@@ -79,7 +80,10 @@ impl Standby<'_> {
     }
 
     pub async fn copy_leader(&self, link: &Link) -> Result<()> {
-        replica::copy(self.0, &link.connection, link.slot.as_deref()).await
+        // Only a Holdfast's data has this role. With no list, each goes to the folder that it has there.
+        let asked = tablespaces::ask(&format!("{} user={INTERNAL_NAME}", link.connection)).await;
+        replica::copy(self.0, &link.connection, link.slot.as_deref(), asked.unwrap_or_default())
+            .await
     }
 
     /// Starts the server if need be. With no `link`, it replays what [`Self::append`] adds.

@@ -32,7 +32,6 @@ struct Facts {
     major: u32,
     has_superuser: bool,
     has_namesake: bool,
-    tablespaces: Option<String>,
     bytes: u64,
     settings: BTreeMap<String, String>,
 }
@@ -138,12 +137,11 @@ impl Link {
                  'major', current_setting('server_version_num')::int / 10000,
                  'has_superuser', EXISTS (SELECT FROM pg_roles WHERE rolname = '{SUPERUSER}' AND rolsuper AND rolcanlogin),
                  'has_namesake', EXISTS (SELECT FROM pg_roles WHERE rolname = '{INTERNAL_NAME}' AND NOT rolsuper),
-                 'tablespaces', (SELECT string_agg(spcname, ', ') FROM pg_tablespace WHERE spcname !~ '^pg_'),
                  'bytes', (SELECT coalesce(sum(pg_database_size(oid)), 0) FROM pg_database WHERE has_database_privilege(oid, 'CONNECT')),
                  'settings', (SELECT json_object_agg(name, setting) FROM pg_settings WHERE name IN ({CARRIED})))"
         );
         let facts = needs::ask(&self.connection, sql::HOME, &query).await;
-        let Facts { major, has_superuser, has_namesake, tablespaces, bytes, settings } = facts
+        let Facts { major, has_superuser, has_namesake, bytes, settings } = facts
             .context("the user must also be let into the database postgres, for the checks")?;
         ensure!(
             major == instance.major,
@@ -155,11 +153,6 @@ impl Link {
             !has_namesake,
             "it has a role {INTERNAL_NAME}, which Holdfast needs for itself: rename that"
         );
-        if let Some(names) = tablespaces {
-            anyhow::bail!(
-                "it has the tablespaces {names}, and Holdfast keeps all in one folder: move their content, and drop them"
-            );
-        }
         let capacity = files::room(&instance.home.volume)?.capacity;
         let [size, room] = [bytes, capacity].map(quantity::display);
         ensure!(

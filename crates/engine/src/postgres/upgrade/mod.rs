@@ -16,6 +16,7 @@ use walkdir::WalkDir;
 
 use super::control::Control;
 use super::instance::Instance;
+use super::tablespaces;
 use crate::process::{self, Helper};
 use crate::{Server, Settings, files};
 pub use old_server::copy_server;
@@ -107,7 +108,7 @@ impl Upgrade<'_> {
             Ok(())
         })
         .await?;
-        files::sync_volume(&self.0.data).await
+        self.drop_other_version().await
     }
 
     /// Drops the new version's folder. It may be repeated.
@@ -120,7 +121,15 @@ impl Upgrade<'_> {
             Ok(if disabled.exists() { std::fs::rename(disabled, control) } else { Ok(()) }?)
         })
         .await?;
-        files::sync_volume(&self.0.data).await
+        self.drop_other_version().await
+    }
+
+    /// From the tablespaces. The choice is made durable first, since it cannot be changed afterwards.
+    async fn drop_other_version(&self) -> Result<()> {
+        let data = self.0.data.clone();
+        files::sync_volume(&data).await?;
+        let major = major_of(&data).await?;
+        files::blocking(move || tablespaces::keep_version(&data, major)).await
     }
 
     /// On the new primary: gathers the planner's statistics, rough ones first.

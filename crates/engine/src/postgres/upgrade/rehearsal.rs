@@ -54,7 +54,7 @@ pub async fn rehearse(home: Home, mut task: Rehearsal) -> Result<()> {
     upgrade.convert(task.old_parameters, 2).await?;
     upgrade.finish().await?;
     new.start_closed(&["--fsync=off"]).await.context("the new server does not start")?;
-    let admitted = new.admits_sessions().await;
+    let admitted = new.sessions.are_admitted().await;
     new.kill().await;
     admitted.context("the new server lets nobody in")
 }

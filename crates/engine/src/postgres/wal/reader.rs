@@ -18,6 +18,7 @@ const OVERWRITES_RECORD: u16 = 0x8;
 /// The resource manager and the type of the record that skips the rest of a segment.
 const SWITCH: (u8, u8) = (0, 0x40);
 const SHUTDOWN: (u8, u8) = (0, 0x00);
+const NEW_TABLESPACE: (u8, u8) = (5, 0x00);
 /// The same for a commit, and for that of a prepared transaction.
 const COMMITS: [(u8, u8); 2] = [(1, 0x00), (1, 0x30)];
 /// A record's header, and enough of the rest for a commit's time.
@@ -25,6 +26,7 @@ const KEPT: usize = RECORD_HEADER + 24;
 /// The server counts microseconds from the year 2000.
 const SERVER_ERA: i64 = 946_684_800_000_000;
 
+#[derive(Default)]
 pub struct Record {
     pub start: u64,
     pub end: u64,
@@ -33,6 +35,7 @@ pub struct Record {
     pub committed_at: Option<i64>,
     /// It is the checkpoint of a server that stopped cleanly.
     pub is_shutdown: bool,
+    pub creates_tablespace: bool,
 }
 
 pub struct Reader<'a> {
@@ -126,6 +129,7 @@ impl<'a> Reader<'a> {
                 previous,
                 committed_at,
                 is_shutdown: kind == SHUTDOWN,
+                creates_tablespace: kind == NEW_TABLESPACE,
             }));
         }
     }
@@ -144,6 +148,10 @@ impl<'a> Reader<'a> {
             at += self.wal.page_size;
         }
         Ok(None)
+    }
+
+    pub fn is_in_page_header(&self, at: u64) -> bool {
+        at % self.wal.page_size < self.header_size(at - at % self.wal.page_size)
     }
 
     fn lacks(&mut self, end: u64) -> bool {
@@ -201,18 +209,22 @@ fn commit_time(record: &[u8]) -> Option<i64> {
     if !COMMITS.contains(&(record[17], record[16] & 0x70)) {
         return None;
     }
+    i64::from_ne_bytes(*main_data(record)?.first_chunk()?).checked_add(SERVER_ERA)
+}
+
+/// Of a record that changes no page.
+pub fn main_data(record: &[u8]) -> Option<&[u8]> {
     // Tags for a replication origin and a top-level transaction may come before that of the data.
     let mut rest = &record[RECORD_HEADER..];
-    let data = loop {
+    loop {
         match rest.first()? {
             252 => rest = rest.get(5..)?,
             253 => rest = rest.get(3..)?,
-            254 => break rest.get(5..)?,
-            255 => break rest.get(2..)?,
+            254 => return rest.get(5..),
+            255 => return rest.get(2..),
             _ => return None,
         }
-    };
-    i64::from_ne_bytes(*data.first_chunk()?).checked_add(SERVER_ERA)
+    }
 }
 
 pub fn field<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {

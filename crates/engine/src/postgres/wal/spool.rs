@@ -82,7 +82,7 @@ impl Spool {
             && let Some(end) = reader.skip_continuation(self.kept)?
         {
             // All that is known of this one is that it began in an earlier segment.
-            more(&Record { start: 0, end, previous: 0, committed_at: None, is_shutdown: false });
+            more(&Record { end, ..Record::default() });
             self.read = Some(end);
         }
         while let Some(record) = self.read.map(|at| reader.record_at(at)).transpose()?.flatten() {
@@ -155,7 +155,7 @@ impl Spool {
 }
 
 /// Takes the sizes from a segment's header, since `pg_controldata` may not be at hand.
-fn measure(folder: PathBuf) -> Result<Wal> {
+pub fn measure(folder: PathBuf) -> Result<Wal> {
     let segment = files::list(&folder)?.into_iter().find(|name| name.len() == 24);
     let mut header = [0; 40];
     File::open(folder.join(segment.context("the backup holds no log")?))?

@@ -37,9 +37,13 @@ impl Log {
     }
 
     fn add(&mut self, body: usize) -> u64 {
+        self.add_record(vec![7; RECORD_HEADER + body])
+    }
+
+    fn add_record(&mut self, mut record: Vec<u8>) -> u64 {
         self.begin_page(0);
-        let mut record = vec![7; RECORD_HEADER + body];
-        record[..4].copy_from_slice(&((RECORD_HEADER + body) as u32).to_ne_bytes());
+        let length = record.len() as u32;
+        record[..4].copy_from_slice(&length.to_ne_bytes());
         record[8..16].copy_from_slice(&self.previous.to_ne_bytes());
         let checksum =
             crc32c::crc32c_append(crc32c::crc32c(&record[RECORD_HEADER..]), &record[..CHECKSUM_AT]);
@@ -75,6 +79,38 @@ fn wal() -> (TempDir, Wal) {
 fn end(wal: &Wal, replayed: Option<u64>) -> (Epoch, u64) {
     let end = wal.durable_end(Position { epoch: 1, offset: SEGMENT }, replayed).unwrap();
     (end.epoch, end.offset)
+}
+
+#[test]
+fn a_tablespace_loses_its_location_wherever_a_page_or_a_segment_divides_its_record() {
+    let log_with = |padding: usize, location: &[u8]| {
+        let mut log = Log::new();
+        while log.end() < 2 * SEGMENT - PAGE {
+            log.add(4000);
+        }
+        log.add((2 * SEGMENT - log.end()) as usize - RECORD_HEADER - padding);
+        let mut record = [&[0; RECORD_HEADER][..], &[255, 12, 1, 2, 3, 4], location].concat();
+        record[17] = 5;
+        log.add_record(record);
+        log.add(10);
+        log
+    };
+    for padding in (0..=48).step_by(8) {
+        let ((_folder, wal), (_other, expected), scratch) = (wal(), wal(), TempDir::new().unwrap());
+        let log = log_with(padding, b"/data/a\0");
+        log.save(&wal, 1);
+        log_with(padding, b"\0data/a\0").save(&expected, 1);
+        let history = History { epoch: 1, forks: Vec::new() };
+        wal.confine_tablespaces(&history, SEGMENT, log.end(), scratch.path()).unwrap();
+        for name in files::list(&expected.folder).unwrap() {
+            let [found, wanted] =
+                [&wal, &expected].map(|one| std::fs::read(one.folder.join(&name)).unwrap());
+            assert!(
+                found == wanted,
+                "{name} differs, with {padding} bytes before the segment's end"
+            );
+        }
+    }
 }
 
 #[test]

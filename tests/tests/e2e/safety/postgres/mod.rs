@@ -1,6 +1,10 @@
 //! What only PostgreSQL can show.
 
 mod commits;
+mod hazards;
+mod readers;
+mod repairs;
+mod tablespaces;
 
 use anyhow::ensure;
 use holdfast_api::hazard::HazardKind;
@@ -27,4 +31,16 @@ async fn reports(db: &Database<'_>, expected: &[(HazardKind, &str)]) {
         Ok(())
     })
     .await;
+}
+
+/// Runs each statement by itself, as the superuser in one of a pod's databases.
+async fn run_in(db: &Database<'_>, pod: &str, database: &str, statements: &[&str]) {
+    let mut command = vec!["exec", pod, "--", "psql", "-Xq", "--set=ON_ERROR_STOP=1", database];
+    command.extend(statements.iter().flat_map(|statement| ["-c", statement]));
+    db.sandbox.kubectl(&command).await.unwrap();
+}
+
+/// Changes whenever the server starts again.
+async fn life_of(db: &Database<'_>, pod: &str) -> String {
+    db.sql_in(pod, "SELECT pg_postmaster_start_time()").await.unwrap()
 }
