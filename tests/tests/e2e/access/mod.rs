@@ -15,6 +15,11 @@ async fn login_of(db: &Database<'_>, user: &str) -> Login {
     Login::from_secret(secret).unwrap()
 }
 
+/// The same login, to the pooler by its address and under the name that its certificate has.
+async fn to_pooler(db: &Database<'_>, login: Login) -> Login {
+    login.through("db-pooler").at(&db.service_address("db-pooler").await)
+}
+
 /// Waits until a login is let in, as `user`.
 async fn admitted(login: &Login) {
     let user = login.config.get_user().unwrap();

@@ -5,7 +5,7 @@ use holdfast_tests::faults::Signal;
 use holdfast_tests::{Database, Login, Sandbox, assert_fails, eventually};
 use serde_json::{Value, json};
 
-use super::{admitted, login_of, turned_away};
+use super::{admitted, login_of, to_pooler, turned_away};
 
 /// Waits until a pooler leads to one of `pods`.
 async fn leads_to(db: &Database<'_>, login: &Login, pods: &[String]) {
@@ -45,7 +45,7 @@ async fn the_poolers_know_every_user_and_follow_a_failover() {
 
     db.edit(json!({"users": [{"name": "new"}]})).await;
     db.settled().await;
-    let new = login_of(&db, "new").await.at(&db.service_address("db-pooler").await);
+    let new = to_pooler(&db, login_of(&db, "new").await).await;
     admitted(&new).await;
     db.edit(json!({"users": null})).await;
     turned_away(&new, "authentication failed").await;
@@ -114,7 +114,7 @@ mod long_tail {
     async fn pgbench_sees_no_error_across_ten_switchovers_and_a_rolling_restart() {
         let sandbox = Sandbox::shared().await;
         let db = sandbox.settled_database("db", json!({"pooler": {}})).await;
-        admitted(&db.login().await.at(&db.service_address("db-pooler").await)).await;
+        admitted(&to_pooler(&db, db.login().await).await).await;
         sandbox.apply(pgbench_pod()).await;
         sandbox
             .kubectl(&["wait", "--for=condition=Ready", "pod/pgbench", "--timeout=3m"])
@@ -167,8 +167,7 @@ mod long_tail {
         let placed = json!({"spec": {"nodeSelector": {"kubernetes.io/hostname": db.node_of(&replicas[0]).await.to_string()}}});
         db.edit(json!({"pooler": {"instances": 1, "podTemplate": placed}})).await;
         db.settled().await;
-        let judge =
-            db.judge_with(db.login().await.at(&db.service_address("db-pooler").await)).await;
+        let judge = db.judge_with(to_pooler(&db, db.login().await).await).await;
         sandbox.change_operator(0, None).await;
         sandbox.power_off(db.node_of(&primary).await).await;
         db.successor_of(&primary).await;
@@ -187,12 +186,11 @@ mod long_tail {
         db.sql("DROP TABLE t").await;
         db.edit(json!({"pooler": {"instances": 1}, "users": [{"name": "late"}], "tls": {"overlap": "1s"}})).await;
         db.settled().await;
-        let (address, pods) =
-            (db.service_address("db-pooler").await, pods_of(&sandbox, "db-pooler").await);
+        let pods = pods_of(&sandbox, "db-pooler").await;
 
         sandbox.holdfast(&["restore", "db", "--in-place", "--time", &time]).await.unwrap();
-        admitted(&login_of(&db, "late").await.at(&address)).await;
-        let before = db.login().await.at(&address);
+        admitted(&to_pooler(&db, login_of(&db, "late").await).await).await;
+        let before = to_pooler(&db, db.login().await).await;
         assert_eq!(before.query("TABLE t").await.unwrap(), ["1"]);
         turned_away(&early, "password authentication failed").await;
 
@@ -200,7 +198,7 @@ mod long_tail {
         turned_away(&before, "certificate").await;
         db.settled().await;
         sandbox.holdfast(&["restart", "db", "--timeout=3m"]).await.unwrap();
-        admitted(&db.login().await.at(&address)).await;
+        admitted(&to_pooler(&db, db.login().await).await).await;
         assert_eq!(pods_of(&sandbox, "db-pooler").await, pods);
     }
 
@@ -213,7 +211,7 @@ mod long_tail {
         db.wait_for("Progressing", "PoolerFailing", "no_such_setting").await;
         db.edit(json!({"pooler": {"parameters": null}})).await;
         db.settled().await;
-        let pooled = db.login().await.at(&db.service_address("db-pooler").await);
+        let pooled = to_pooler(&db, db.login().await).await;
         admitted(&pooled).await;
 
         db.edit(json!({"pooler": {"parameters": {"max_client_conn": 1}}})).await;

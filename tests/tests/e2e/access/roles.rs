@@ -126,7 +126,7 @@ async fn names_and_passwords_stay_text_and_one_refusal_holds_up_nothing() {
     let odd = login_of(&db, ODD).await;
     assert_eq!(odd.config.get_password(), Some(password.as_bytes()));
     let everything = "SELECT current_database(); SELECT nspname FROM pg_namespace n JOIN pg_extension ON extnamespace = n.oid WHERE extname = 'citext'";
-    let pooled = odd.at(&db.service_address("db-pooler").await);
+    let pooled = super::to_pooler(&db, odd.clone()).await;
     for login in [&odd, &odd.without_tls(), &pooled] {
         admitted(login).await;
         assert_eq!(login.query(everything).await.unwrap(), [ODD; 2]);
