@@ -7,6 +7,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
+use crate::reserve;
+
 /// Runs work that may hang on a sick disk on a thread of its own.
 pub async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
@@ -43,7 +45,13 @@ fn write(path: &Path, content: &[u8], durably: bool) -> Result<()> {
             _ => Ok(()),
         }
     };
-    attempt().with_context(|| format!("cannot write {}", path.display()))
+    let outcome: std::io::Result<()> = match attempt() {
+        Err(error) if error.kind() == ErrorKind::StorageFull && reserve::spare_for(path) => {
+            attempt()
+        }
+        outcome => outcome,
+    };
+    outcome.with_context(|| format!("cannot write {}", path.display()))
 }
 
 /// Removes a file or a whole folder, if it is there.

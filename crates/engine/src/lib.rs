@@ -10,6 +10,7 @@ mod mysql;
 mod postgres;
 mod process;
 mod replicated;
+mod reserve;
 mod server;
 
 use std::path::Path;

@@ -16,6 +16,8 @@ use tokio::process::{Child, Command};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
+use crate::reserve::Keeper;
+
 const LINES_KEPT: usize = 8;
 const COMPLAINT_BYTES: usize = 16 << 10;
 const LONGEST_LINE: u64 = 4096;
@@ -46,6 +48,7 @@ impl Process {
     }
 
     pub fn spawn(&self, command: &mut Command) -> Result<Pid> {
+        let keeper = Keeper::start();
         let (log, log_writer) = std::io::pipe()?;
         let child = command.stdin(Stdio::null()).stderr(log_writer).spawn();
         command.stderr(Stdio::null());
@@ -65,6 +68,7 @@ impl Process {
         let (current, name, folder) = (self.pid.clone(), self.name, self.folder.clone());
         tokio::spawn(async move {
             let status = child.wait().await;
+            drop(keeper);
             tracing::info!(
                 status = status.map(|status| status.to_string()).ok(),
                 "the server exited"

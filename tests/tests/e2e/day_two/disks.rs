@@ -3,6 +3,7 @@
 use anyhow::ensure;
 use axum::http::StatusCode;
 use holdfast_api::database::Kind;
+use holdfast_tests::faults::Signal;
 use holdfast_tests::gateway::{Gateway, Treatment};
 use holdfast_tests::{Database, Sandbox, etcd, eventually};
 use serde_json::json;
@@ -60,6 +61,36 @@ async fn full_disks_lose_nothing_and_a_resize_cures_them(kind: Kind) {
     db.settled().await;
     writer.assert_nothing_lost().await;
     assert_eq!(uids(&sandbox, "pvc").await, claims);
+}
+
+async fn a_server_starts_on_a_full_volume(kind: Kind) {
+    let sandbox = Sandbox::shared().await.of(kind);
+    let db = sandbox.settled_database("db", json!({"instances": 1})).await;
+    let (agent, server) = (db.agent("db-1").await, db.server("db-1").await);
+    let reserve = agent.path("/data/holdfast.start-reserve");
+    write_much(&db).await.unwrap();
+    let held = reserve.metadata().unwrap().len();
+
+    // What the server frees as it dies is taken too.
+    agent.pause(&sandbox);
+    server.signal(Signal::SIGKILL);
+    server.ended().await;
+    db.fill_disk("db-1", 100).await;
+    agent.signal(Signal::SIGCONT);
+    eventually("the data to be read", async || match kind {
+        Kind::Etcd => db.kv().await.try_pairs("much-", 0).await.map(drop),
+        _ => db.login().await.query("SELECT count(*) FROM much").await.map(drop),
+    })
+    .await;
+    assert!(reserve.metadata().unwrap().len() < held);
+
+    db.edit(json!({"storage": {"size": "2Gi"}})).await;
+    eventually("the reserve to be held again", async || {
+        ensure!(reserve.metadata()?.len() > held);
+        Ok(())
+    })
+    .await;
+    eventually("writes", async || write_much(&db).await).await;
 }
 
 async fn a_lone_instance_moves_to_another_class_which_refuses_to_grow(kind: Kind) {
@@ -123,6 +154,7 @@ mod long_tail {
 
     on_all_engines!(
         full_disks_lose_nothing_and_a_resize_cures_them,
+        a_server_starts_on_a_full_volume,
         a_lone_instance_moves_to_another_class_which_refuses_to_grow
     );
 
