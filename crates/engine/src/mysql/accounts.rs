@@ -11,9 +11,9 @@ use super::instance::Instance;
 use super::sql::{self, identifier, literal};
 use crate::Passwords;
 
-const ROOT_ROLE: &str = "holdfast_root";
+pub const ROOT_ROLE: &str = "holdfast_root";
 /// With these, root could let a commit pass without a replica, or write on one.
-const WITHHELD: &str = "SUPER, RELOAD, SHUTDOWN, FILE, REPLICATION SLAVE, SYSTEM_USER, SYSTEM_VARIABLES_ADMIN, SESSION_VARIABLES_ADMIN, \
+pub const WITHHELD: &str = "SUPER, RELOAD, SHUTDOWN, FILE, REPLICATION SLAVE, SYSTEM_USER, SYSTEM_VARIABLES_ADMIN, SESSION_VARIABLES_ADMIN, \
      PERSIST_RO_VARIABLES_ADMIN, CONNECTION_ADMIN, SERVICE_CONNECTION_ADMIN, REPLICATION_SLAVE_ADMIN, REPLICATION_APPLIER, BINLOG_ADMIN, \
      BINLOG_ENCRYPTION_ADMIN, CLONE_ADMIN, GROUP_REPLICATION_ADMIN, INNODB_REDO_LOG_ENABLE, TRANSACTION_GTID_TAG, ROLE_ADMIN";
 /// In place of its Secret's revision, in the attribute of a user that has left the roster.
@@ -28,6 +28,10 @@ pub fn first_statements() -> [String; 3] {
         format!("GRANT ALL ON *.* TO {ROOT_ROLE} WITH GRANT OPTION"),
         format!("REVOKE {WITHHELD} ON *.* FROM {ROOT_ROLE}"),
     ]
+}
+
+pub fn empower_root() -> [String; 2] {
+    [format!("GRANT {ROOT_ROLE} TO {ROOT}"), format!("SET DEFAULT ROLE {ROOT_ROLE} TO {ROOT}")]
 }
 
 pub async fn apply(
@@ -75,7 +79,7 @@ pub async fn apply(
         if login.user != ROOT {
             statements.extend(changes(&user, &held(instance, &login.user).await?, &wanted(roster, login, folds_case)));
         } else if sql.rows(&format!("SELECT 1 FROM mysql.default_roles WHERE user = {user} AND default_role_user = '{ROOT_ROLE}'")).await?.is_empty() {
-            statements.extend([format!("GRANT {ROOT_ROLE} TO {user}"), format!("SET DEFAULT ROLE {ROOT_ROLE} TO {user}")]);
+            statements.extend(empower_root());
         }
         steps.extend(statements.into_iter().map(|statement| (login.user.clone(), statement)));
     }

@@ -21,7 +21,7 @@ use super::instance::Instance;
 use super::log_files::{self, LogFiles};
 use super::options::{FORMATIVE, Options};
 use super::sql::Sessions;
-use super::{binlog, seeding, sql};
+use super::{binlog, hazards, seeding, sql};
 use crate::files;
 
 /// A relay log of those transactions.
@@ -90,6 +90,9 @@ impl Drop for Scratch {
 
 pub async fn take(instance: &Instance, writer: &mut BackupWriter) -> Result<Description> {
     check_engines(instance, LEFT_EMPTY).await?;
+    if let Some(files) = instance.sql.list(hazards::FIXED_FILES).await? {
+        bail!(hazards::about_fixed_files(&files));
+    }
     check_room(instance).await?;
     let crowded = async {
         while files::room(&instance.data)?.free >= HEADROOM / 2 {
@@ -157,16 +160,10 @@ async fn copy_and_store(instance: &Instance, writer: &mut BackupWriter) -> Resul
 }
 
 pub async fn check_engines(instance: &Instance, harm: &str) -> Result<()> {
-    let query = "SELECT concat(table_schema, '.', table_name, ' (', engine, ')') FROM information_schema.tables \
-                 WHERE table_type = 'BASE TABLE' AND engine <> 'InnoDB' AND table_schema <> 'performance_schema' \
-                 AND (table_schema, table_name) NOT IN (('mysql', 'general_log'), ('mysql', 'slow_log')) ORDER BY 1 LIMIT 10";
-    let tables: Vec<_> = instance.sql.rows(query).await?.iter().map(|row| row.text(0)).collect();
-    ensure!(
-        tables.is_empty(),
-        "these tables {harm}: {}. Change each with ALTER TABLE … ENGINE = InnoDB",
-        tables.join(", ")
-    );
-    Ok(())
+    match instance.sql.list(&hazards::other_engines()).await? {
+        Some(tables) => bail!("these tables {harm}: {tables}. {}", hazards::CONVERT),
+        None => Ok(()),
+    }
 }
 
 async fn check_room(instance: &Instance) -> Result<()> {

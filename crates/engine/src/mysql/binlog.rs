@@ -10,6 +10,10 @@ pub const HEADER_BYTES: usize = 19;
 pub const PEEK_BYTES: usize = 96;
 const FLAGS_AT: usize = 17;
 const CHECKSUM_BYTES: usize = 4;
+const KIND_AT: usize = 4;
+const SIZE_AT: usize = 9;
+const IGNORABLE: u16 = 0x80;
+const BLANK: u8 = 28;
 /// Those that a server gives out.
 const GTID_NUMBERS: std::ops::Range<u64> = 1..1 << 63;
 const DAMAGED: &str = "the binary log is damaged";
@@ -28,6 +32,10 @@ pub enum Event {
         sequence: u64,
         committed_at_micros: i64,
     },
+    /// A transaction without a GTID, from a client of a replica.
+    Stray,
+    /// What a stray has been overwritten with.
+    Blank,
     Other,
 }
 
@@ -50,6 +58,13 @@ impl Fields<'_> {
 impl Event {
     /// Returns the event that `bytes` start with, and its length: for a transaction, that of all its events.
     pub fn read(bytes: &[u8]) -> Result<(Event, u64)> {
+        let read = Self::read_any(bytes)?;
+        ensure!(bytes[KIND_AT] != 42, TAGGED);
+        Ok(read)
+    }
+
+    /// The same, but each event of a transaction with a tagged GTID is an [`Event::Other`].
+    pub fn read_any(bytes: &[u8]) -> Result<(Event, u64)> {
         let mut fields = Fields(bytes);
         let (_, kind, _, size, _) = (
             fields.number(4)?,
@@ -59,19 +74,19 @@ impl Event {
             fields.number(6)?,
         );
         ensure!(size >= (HEADER_BYTES + CHECKSUM_BYTES) as u64 && kind != 0, DAMAGED);
-        ensure!(kind != 42, TAGGED);
-        let event = match kind {
+        let event = match kind as u8 {
             15 => Event::Format,
-            33 => return Self::transaction(fields, size),
+            BLANK => Event::Blank,
+            33 | 34 => return Self::transaction(fields, size, kind == 34),
             35 => Event::Previous,
             _ => Event::Other,
         };
         Ok((event, size))
     }
 
-    fn transaction(mut fields: Fields, size: u64) -> Result<(Event, u64)> {
+    fn transaction(mut fields: Fields, size: u64, is_stray: bool) -> Result<(Event, u64)> {
         let (_, server, number) = (fields.number(1)?, fields.uuid()?, fields.number(8)?);
-        ensure!(GTID_NUMBERS.contains(&number), DAMAGED);
+        ensure!(is_stray || GTID_NUMBERS.contains(&number), DAMAGED);
         fields.bytes(9)?;
         let sequence = fields.number(8)?;
         // On a replica, the time on the server that first committed it follows the replica's own.
@@ -84,9 +99,77 @@ impl Event {
             short => short,
         };
         ensure!(length >= size && length < 1 << 48, DAMAGED);
+        if is_stray {
+            return Ok((Event::Stray, length));
+        }
         let committed_at_micros = time.try_into()?;
         Ok((Event::Transaction { server, number, sequence, committed_at_micros }, length))
     }
+}
+
+/// Whether a stray of `length` bytes, which starts with `head`, has changed data: it has rows, is a
+/// statement that InnoDB has committed, or settles an XA transaction. Only that last text is the
+/// server's own, and any other could be made to mislead.
+pub fn changes_data(head: &[u8], length: u64) -> Result<bool> {
+    const QUERY: u64 = 2;
+    let mut fields = Fields(head);
+    fields.bytes(SIZE_AT)?;
+    let first = fields.number(4)?;
+    fields.bytes((first as usize).checked_sub(SIZE_AT + 4).context(DAMAGED)?)?;
+    let (_, kind, _, size) =
+        (fields.number(4)?, fields.number(1)?, fields.number(4)?, fields.number(4)?);
+    if kind != QUERY || first + size != length {
+        return Ok(true);
+    }
+    // The rest of the header, the session and its time.
+    fields.bytes(6 + 8)?;
+    let (database, _, variables) = (fields.number(1)?, fields.number(2)?, fields.number(2)?);
+    let committed = has_xid(Fields(fields.bytes(variables as usize)?))?;
+    fields.bytes(database as usize + 1)?;
+    Ok(committed || fields.0.starts_with(b"XA "))
+}
+
+/// Searches a statement's status variables, of which the server writes the newer ones after the XID.
+fn has_xid(mut variables: Fields) -> Result<bool> {
+    while !variables.0.is_empty() {
+        let length = match variables.number(1)? {
+            17 => return Ok(true),
+            16 => 1,
+            7 | 8 => 2,
+            13 => 3,
+            0 | 3 | 10 => 4,
+            4 => 6,
+            1 | 9 => 8,
+            5 | 6 => variables.number(1)?,
+            // The invoker's name and host.
+            11 => {
+                let name = variables.number(1)?;
+                variables.bytes(name as usize)?;
+                variables.number(1)?
+            }
+            // The names of the databases, unless there are too many.
+            12 => {
+                for _ in 0..variables.number(1).map(|count| if count > 16 { 0 } else { count })? {
+                    while variables.number(1)? != 0 {}
+                }
+                0
+            }
+            _ => break,
+        };
+        variables.bytes(length as usize)?;
+    }
+    Ok(false)
+}
+
+/// Makes one [`Event::Blank`] of the whole events of a stray that ends at byte `end` of its file.
+pub fn blank(events: &mut [u8], end: u64) {
+    let (size, summed) = (events.len() as u32, events.len() - CHECKSUM_BYTES);
+    events[KIND_AT] = BLANK;
+    let rest = [&size.to_le_bytes()[..], &(end as u32).to_le_bytes(), &IGNORABLE.to_le_bytes()];
+    events[SIZE_AT..HEADER_BYTES].copy_from_slice(&rest.concat());
+    events[HEADER_BYTES..].fill(0);
+    let checksum = crc32fast::hash(&events[..summed]);
+    events[summed..].copy_from_slice(&checksum.to_le_bytes());
 }
 
 /// The set in a whole [`Event::Previous`].
@@ -106,7 +189,6 @@ pub fn previous(event: &[u8]) -> Result<GtidSet> {
 
 /// What must come before the transactions in a relay log: their format, and an empty [`Event::Previous`].
 pub fn preamble(format: &[u8]) -> Vec<u8> {
-    const IGNORABLE: u16 = 0x80;
     let size = (HEADER_BYTES + 8 + CHECKSUM_BYTES) as u32;
     let previous = [
         &[0; 4][..],
@@ -154,6 +236,43 @@ pub mod tests {
         let mut all = event(33, &body.concat());
         all.resize(length, 0xee);
         all
+    }
+
+    pub fn query(variables: &[u8], text: &str) -> Vec<u8> {
+        let length = (variables.len() as u16).to_le_bytes();
+        event(2, &[&[0; 11][..], &length, variables, &[0], text.as_bytes()].concat())
+    }
+
+    /// A transaction of these events that has no GTID.
+    pub fn stray(events: &[u8]) -> Vec<u8> {
+        let first = |length: usize| {
+            event(34, &[&[0; 49][..], &[254], &(length as u64).to_le_bytes()].concat())
+        };
+        [&first(first(0).len() + events.len()), events].concat()
+    }
+
+    const VARIABLES: &[u8] = b"\0\x11\0\0\0\x06\x03std\x0b\x01\x11\x01%\x0c\x01a\x11\0\x10\x11";
+
+    #[test]
+    fn a_stray_changes_data_by_its_xid_whatever_its_text() {
+        let changes = |last: &[u8], text| {
+            let whole = stray(&query(&[VARIABLES, last].concat(), text));
+            assert_eq!(Event::read(&whole).unwrap(), (Event::Stray, whole.len() as u64));
+            changes_data(&whole, whole.len() as u64).unwrap()
+        };
+        assert!(!changes(b"\x12\x11\0", "/* DROP */ REPAIR TABLE t /* xid=7 */"));
+        assert!(changes(b"\x11\x07\0\0\0\0\0\0\0", "/* REPAIR */ DROP TABLE t"));
+        assert!(changes(b"", "XA ROLLBACK X'61',X'',1"));
+    }
+
+    #[test]
+    fn fuzzed_strays_are_judged_or_refused() {
+        holdfast_fuzz::bytes(&[stray(&query(VARIABLES, "FLUSH TABLES"))], |content| {
+            let (_, length) = Event::read(content).ok()?;
+            let changes = changes_data(content, length).ok()?;
+            assert!(changes || content.len() > 2 * HEADER_BYTES);
+            Some(())
+        });
     }
 
     #[test]

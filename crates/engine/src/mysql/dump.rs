@@ -8,7 +8,7 @@ use tokio::process::Command;
 
 use super::instance::Instance;
 use super::options::Purpose;
-use super::{SUPERUSER, recovery, seeding, sql};
+use super::{SUPERUSER, events, recovery, seeding, sql};
 use crate::dump::{self, Script};
 use crate::files;
 
@@ -84,6 +84,7 @@ pub async fn take(instance: &Instance, writer: &mut BackupWriter) -> Result<Desc
         dump.args(["--set-gtid-purged=OFF", "--no-tablespaces", "--databases", "--"]);
         script.add_output(dump.args(databases), |_| None).await?;
     }
+    script.add(events::for_dump(instance).await?.as_bytes()).await?;
     script.add(grants.as_bytes()).await?;
     script.finish().await?;
 

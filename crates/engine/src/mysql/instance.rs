@@ -1,18 +1,24 @@
 //! One MySQL server: its process, what it is meant to be doing, and the agent's sessions with it.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use holdfast_api::record::Quorum;
 use parking_lot::Mutex;
 use tokio::process::Command;
 
+use super::backlog::Blockage;
 use super::gtid::{self, GtidSet, Uuid};
+use super::hazards::Search;
 use super::log_files::{self, Cursor, LogFiles};
 use super::note::Note;
 use super::options::{self, Options, Purpose};
 use super::sql::{self, Sessions};
+use super::strays::Sweep;
+use super::{SUPERUSER, own};
 use crate::process::{self, Pause, Process};
 use crate::{Home, Settings, files};
 
@@ -50,8 +56,24 @@ pub struct State {
     /// How many rounds of upkeep in a row have found the applier stopped, or the commits stuck.
     pub stopped_rounds: u32,
     pub stuck_rounds: u32,
-    /// The replica has committed a transaction of its own.
+    /// The replica has committed a write of its own.
     pub errant: bool,
+    pub sweep: Option<Sweep>,
+    pub blockage: Option<Blockage>,
+    /// The replica's receiver rests, so that its applier has room.
+    pub starves: bool,
+    pub search: Option<Search>,
+    /// The primary lets clients in, and has then tried to restore its events.
+    pub is_open: bool,
+    pub restored_events: bool,
+    /// Those that the agent's account had when the server started.
+    pub all_privileges: BTreeSet<String>,
+    /// Repairs that the replicas and the archive have yet to get.
+    pub unlogged_repairs: Vec<String>,
+    /// How many rounds of upkeep in a row the server has refused the agent's account.
+    pub refused_rounds: u32,
+    /// At which count, and when, a round of the primary's upkeep last took too long.
+    pub stall: Option<(u64, Instant)>,
 }
 
 #[derive(Clone, Default, PartialEq)]
@@ -155,7 +177,15 @@ impl Instance {
     pub fn take_duty(&self, duty: Duty) -> Duty {
         let mut state = self.state.lock();
         (state.stopped_rounds, state.stuck_rounds, state.errant) = (0, 0, false);
+        if !matches!(duty, Duty::Primary(_)) {
+            (state.is_open, state.restored_events, state.search) = (false, false, None);
+            (state.starves, state.blockage) = (false, None);
+        }
         std::mem::replace(&mut state.duty, duty)
+    }
+
+    pub fn volume_bytes(&self) -> u64 {
+        self.state.lock().settings.volume_bytes
     }
 
     pub fn tunable(&self) -> Options {
@@ -168,17 +198,17 @@ impl Instance {
         self.process.kill().await;
         self.remove_leftovers().await?;
         let (tunable, note) = (self.tunable(), self.own_note().await?);
-        self.launch(self.command(&tunable).args(options::fixed(
-            &self.home,
-            purpose,
-            note.server_id,
-        )))
-        .await?;
+        let mut command = self.command(&tunable);
+        command.args(options::fixed(&self.home, purpose, note.server_id));
+        self.launch(command.arg(format!("--init-file={}", own::start_file(self)?.display())))
+            .await?;
+        let all_privileges = own::privileges(self, SUPERUSER, "localhost").await?;
         let uuid = gtid::parse_uuid(&self.sql.value("@@server_uuid").await?)
             .context("the server has no UUID")?;
         let mut state = self.state.lock();
         (state.tried, state.running, state.uuid, state.cursor) =
             (tunable.clone(), tunable, uuid, None);
+        (state.all_privileges, state.sweep, state.refused_rounds) = (all_privileges, None, 0);
         Ok(())
     }
 
@@ -231,7 +261,7 @@ impl Instance {
     /// The binary log's share of the volume, and the count from which it stays all the same.
     pub fn log_allowance(&self) -> (u64, u64) {
         let state = self.state.lock();
-        (state.settings.volume_bytes / 8, state.needed_from)
+        (if state.starves { 0 } else { state.settings.volume_bytes / 8 }, state.needed_from)
     }
 
     /// Purges the oldest files of a binary log that has outgrown its share of the volume.
@@ -250,7 +280,7 @@ impl Instance {
     /// Keeps the end of the binary log for inspection. It holds no acknowledged write, so a failure only is logged.
     pub async fn keep_diverged_log(&self) {
         let (data, kept) = (self.data.clone(), self.home.volume.join("diverged"));
-        let room = self.state.lock().settings.volume_bytes / 16;
+        let room = self.volume_bytes() / 16;
         if let Err(error) = files::blocking(move || log_files::keep(&data, &kept, room)).await {
             tracing::warn!("the diverged log was not kept: {error:#}");
         }

@@ -41,7 +41,7 @@ pub struct LogFiles {
 }
 
 /// Oldest first, with their sizes.
-fn list(folder: &Path) -> Result<Vec<(String, u64)>> {
+pub fn list(folder: &Path) -> Result<Vec<(String, u64)>> {
     let index = std::fs::read_to_string(folder.join(format!("{STEM}.index")))
         .context("cannot read the binary log's index")?;
     let names = index.lines().filter_map(|line| line.rsplit('/').next());
@@ -115,7 +115,15 @@ impl LogFiles {
             reader.by_ref().take(PEEK_BYTES as u64).read_to_end(&mut peeked)?;
             let (event, length) = Event::read(&peeked)
                 .with_context(|| format!("at byte {} of {}", cursor.at, cursor.name))?;
-            let Event::Transaction { server, number, .. } = event else { break };
+            let Event::Transaction { server, number, .. } = event else {
+                // A stretch is one run of bytes, so it ends before a stray, and the next skips that.
+                if from.is_some() || !matches!(event, Event::Stray | Event::Blank) {
+                    break;
+                }
+                cursor.at += length;
+                reader.seek_relative(i64::try_from(length)? - peeked.len() as i64)?;
+                continue;
+            };
             if from.as_ref().is_some_and(|from| cursor.at + length - from.at > STRETCH_BYTES) {
                 break;
             }
@@ -181,10 +189,10 @@ pub fn keep(folder: &Path, kept: &Path, room: u64) -> Result<()> {
 mod tests {
     use tempfile::TempDir;
 
-    use super::super::binlog::tests::{event, transaction};
+    use super::super::binlog::tests::{event, query, stray, transaction};
     use super::*;
 
-    /// Transactions 1 and 2 came with a clone. Each file holds those of these lengths.
+    /// Transactions 1 and 2 came with a clone. Each file holds those of these lengths, and a stray for 0.
     fn log(lengths: &[&[usize]]) -> (TempDir, LogFiles) {
         let (folder, mut next, mut index) = (TempDir::new().unwrap(), 3u64, String::new());
         for (at, lengths) in lengths.iter().enumerate() {
@@ -198,6 +206,10 @@ mod tests {
             let mut content =
                 [MAGIC, &event(15, b"format"), &event(35, &previous.concat())].concat();
             for length in *lengths {
+                if *length == 0 {
+                    content.extend(stray(&query(&[], "REPAIR TABLE t")));
+                    continue;
+                }
                 content.extend(transaction(next, *length));
                 next += 1;
             }
@@ -226,6 +238,19 @@ mod tests {
         assert_eq!(found, [(4, 300), (5, 200), (6, 5 << 20), (8, 600)]);
         assert!(files.read(None, 1, 8).unwrap().is_none());
         assert!(files.read(None, 9, 10).is_err());
+    }
+
+    #[test]
+    fn a_stray_is_in_no_stretch_and_is_not_counted() {
+        let (_folder, files) = log(&[&[0, 200, 0, 0, 300, 400, 0], &[500]]);
+        let (mut hint, mut start, mut found) = (None, 2, Vec::new());
+        while start < 6 {
+            let stretch = files.read(hint, start, 6).unwrap().unwrap();
+            start = stretch.to.before.count();
+            found.push((start, stretch.bytes.end - stretch.bytes.start));
+            hint = Some(stretch.to);
+        }
+        assert_eq!(found, [(3, 200), (5, 700), (6, 500)]);
     }
 
     #[test]

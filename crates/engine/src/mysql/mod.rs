@@ -4,15 +4,19 @@
 //! GTIDs in the same order, so the size of a set of them says which they are.
 
 mod accounts;
+mod backlog;
 mod backup;
 mod binlog;
 mod chunk;
 mod dump;
+mod events;
 mod gtid;
+mod hazards;
 mod instance;
 mod log_files;
 mod note;
 mod options;
+mod own;
 mod primary;
 mod recovery;
 mod replica;
@@ -20,7 +24,10 @@ mod seeding;
 mod server;
 mod snapshot;
 mod sql;
+mod strays;
 mod tuning;
+mod upkeep;
+mod zones;
 
 use std::path::Path;
 use std::sync::Arc;

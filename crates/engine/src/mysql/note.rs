@@ -26,6 +26,15 @@ pub struct Note {
     pub forks: Vec<Position>,
     /// How many transactions it had committed first when it last stopped being the primary.
     pub own_transactions: u64,
+    /// The first file of the binary log that may hold a stray.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unswept: Option<String>,
+    /// A stray has changed its data.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub written_to: bool,
+    /// It is a clone that has not been searched for tables which came without their rows.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unchecked: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -52,6 +61,9 @@ impl Note {
             epoch,
             forks: Vec::new(),
             own_transactions: 0,
+            unswept: None,
+            written_to: false,
+            unchecked: false,
         }
     }
 

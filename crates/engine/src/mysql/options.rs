@@ -162,6 +162,12 @@ pub fn fixed(home: &Home, purpose: Purpose, server_id: u32) -> Vec<String> {
     };
     let serving = [
         PLUGINS,
+        // Nobody can uninstall them.
+        "--clone=FORCE_PLUS_PERMANENT",
+        "--rpl-semi-sync-source=FORCE_PLUS_PERMANENT",
+        "--rpl-semi-sync-replica=FORCE_PLUS_PERMANENT",
+        // A primary starts it once it is open.
+        "--event-scheduler=OFF",
         "--offline-mode=ON",
         "--super-read-only=ON",
         "--sync-binlog=1",

@@ -3,7 +3,7 @@
 //! The server counts the acknowledgement of any replica that asks to give one. So only a voter has an
 //! account to do that with, for one epoch, and the other replicas share one and do not ask.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use holdfast_api::record::{Epoch, Member, Position, Quorum};
@@ -12,39 +12,22 @@ use holdfast_net::INTERNAL_NAME;
 use super::instance::{Duty, Instance};
 use super::note::{Note, Part};
 use super::options::Purpose;
-use super::{replica, sql};
+use super::own::{self, EPOCHS, REPLICA_ROLE};
+use super::{backlog, events, replica, sql, strays, upkeep};
 use crate::process::Pause;
 use crate::{FORKS_TOLD, LogLost, Server, Vitals};
 
-/// Has a row for each epoch in this server's log, with the count at which that began.
-pub const EPOCHS: &str = "mysql.holdfast_epochs";
-/// A session that signs in just as its account is dropped finds no role, and so has no rights.
-const ROLE: &str = "holdfast_replica";
 /// No secret: the certificate is the credential. But a password policy would refuse an empty one,
 /// and looks at none that is given by its hash.
 pub const OPEN_PASSWORD: &str = "certified";
 const OPEN_HASH: &str = "$A$005$holdfastholdfasthold0cIotreSMGYtT.47cJ7ysupyRjnlaAdhCXaZrJV7VU/";
-const ACCOUNT_PREFIX: &str = "hf.";
+pub const ACCOUNT_PREFIX: &str = "hf.";
 /// A statement on accounts that waits for a replica holds up every other.
 const ACCOUNTS_PATIENCE: Duration = Duration::from_secs(10);
 const PROMOTION_SILENCE: Duration = Duration::from_secs(10);
 /// How long a handover waits for the replicas that its commits do not need.
 const STRAGGLER_PATIENCE: Duration = Duration::from_secs(1);
-/// Rounds of upkeep for which commits may hold up the clone or the sign-in of the replica that they wait for.
-const DEADLOCKED: u32 = 10;
-const UPKEEP_PATIENCE: Duration = Duration::from_secs(1);
-
-pub fn first_statements() -> [String; 3] {
-    [
-        format!(
-            "CREATE TABLE {EPOCHS} (epoch BIGINT UNSIGNED PRIMARY KEY, began BIGINT UNSIGNED NOT NULL, markers BIGINT NOT NULL)"
-        ),
-        format!("CREATE ROLE {ROLE}"),
-        format!(
-            "GRANT REPLICATION SLAVE, BACKUP_ADMIN, CONNECTION_ADMIN, SERVICE_CONNECTION_ADMIN, SYSTEM_USER ON *.* TO {ROLE}"
-        ),
-    ]
-}
+const READERS_PAUSE: Duration = Duration::from_millis(250);
 
 pub fn voter(member: Member, epoch: Epoch) -> String {
     format!("{ACCOUNT_PREFIX}{:x}.{epoch}", member.nonce)
@@ -54,13 +37,13 @@ pub fn learner(epoch: Epoch) -> String {
     format!("{ACCOUNT_PREFIX}learner.{epoch}")
 }
 
-struct SemiSync {
-    is_on: bool,
-    replicas: usize,
-    waiting_commits: usize,
+pub struct SemiSync {
+    pub is_on: bool,
+    pub replicas: usize,
+    pub waiting_commits: usize,
 }
 
-async fn semi_sync(instance: &Instance) -> Result<SemiSync> {
+pub async fn semi_sync(instance: &Instance) -> Result<SemiSync> {
     let rows = instance.sql.rows("SHOW GLOBAL STATUS LIKE 'Rpl_semi_sync_source_%'").await?;
     let value = |name: &str| {
         let row =
@@ -89,7 +72,7 @@ pub async fn promote(
         .await
         .context("the server hangs")??;
     instance.take_duty(Duty::Sealed);
-    let mut pause = Pause::default();
+    let (mut pause, mut looked_at) = (Pause::default(), Instant::now());
     let applied = loop {
         let found = tokio::time::timeout(PROMOTION_SILENCE, replica::standing(instance, ""))
             .await
@@ -105,25 +88,37 @@ pub async fn promote(
         }
         if !found.applier_runs {
             instance.take_duty(Duty::Unknown);
-            bail!("cannot apply the relay log: {}", found.applier_error);
+            let goes_on = own::stand_in_for_accounts(instance).await?;
+            ensure!(goes_on, "cannot apply the relay log: {}", found.applier_error);
+            instance.sql.run("START REPLICA SQL_THREAD").await?;
+            instance.take_duty(Duty::Sealed);
+        }
+        // A logical backup, or the superuser, is still in.
+        if looked_at.elapsed() > READERS_PAUSE {
+            backlog::end_readers(instance, &found, true).await?;
+            looked_at = Instant::now();
         }
         pause.wait().await;
     };
 
     instance.take_duty(Duty::Unknown);
-    let earlier =
-        instance.sql.rows(&format!("SELECT epoch, began FROM {EPOCHS} ORDER BY epoch")).await?;
+    if applied.applier_runs {
+        replica::stop_applier(instance).await?;
+    }
+    strays::give_gtids(instance).await?;
+    ensure!(!replica::sweep(instance).await?, "it was written to after it was sealed");
+    let earlier = format!("SELECT epoch, began FROM {EPOCHS} ORDER BY epoch");
+    // Without the table, only a member from before the forks in the note is cloned for nothing.
+    let earlier = sql::unless_refused(instance.sql.rows(&earlier).await)?.unwrap_or_default();
     let earlier: Vec<_> = earlier
         .iter()
         .filter_map(|row| Some((row.text(0).parse().ok()?, row.text(1).parse().ok()?)))
         .collect();
     let noted = instance.change_note(|note| {
-        (note.forks, note.epoch, note.part) = (forks(&earlier, note, end), epoch, Part::Primary)
+        (note.forks, note.epoch, note.part) = (forks(&earlier, note, end), epoch, Part::Primary);
+        note.unswept = None;
     });
-    let stopped =
-        async { if applied.applier_runs { replica::stop_applier(instance).await } else { Ok(()) } };
-    let (note, ()) = tokio::try_join!(noted, stopped)?;
-    lead(instance, &note, quorum).await
+    lead(instance, &noted.await?, quorum).await
 }
 
 /// A replica's note has only the latest forks, so the others come from the epochs' rows.
@@ -153,7 +148,14 @@ pub async fn require(instance: &Instance, quorum: &Quorum) -> Result<()> {
     let _steering = instance.steering.lock().await;
     ensure!(matches!(instance.duty(), Duty::Primary(_)), "the server is not the primary");
     instance.take_duty(Duty::Primary(None));
-    let Ok(seated) = tokio::time::timeout(ACCOUNTS_PATIENCE, seat(instance, quorum)).await else {
+    let seating = async {
+        if sql::unless_refused(seat(instance, quorum).await)?.is_some() {
+            return Ok(());
+        }
+        upkeep::repair_unlogged(instance).await?;
+        seat(instance, quorum).await
+    };
+    let Ok(seated) = tokio::time::timeout(ACCOUNTS_PATIENCE, seating).await else {
         instance.process.kill().await;
         bail!("the voters' accounts could not be changed in time, so the server is restarted");
     };
@@ -161,27 +163,19 @@ pub async fn require(instance: &Instance, quorum: &Quorum) -> Result<()> {
 }
 
 /// At each point between these steps, a commit that passes has satisfied the old quorum or the new.
-async fn seat(instance: &Instance, quorum: &Quorum) -> Result<()> {
+pub async fn seat(instance: &Instance, quorum: &Quorum) -> Result<()> {
     let (sql, epoch) = (&instance.sql, instance.note().await?.epoch);
     if quorum.acks == 0 {
         wait_for(instance, 0).await?;
     }
-    let wanted: Vec<_> =
-        quorum.voters.iter().map(|member| voter(*member, epoch)).chain([learner(epoch)]).collect();
-    let present = sql
-        .rows(&format!(
-            "SELECT user FROM mysql.user WHERE user LIKE '{ACCOUNT_PREFIX}%' AND host = '%'"
-        ))
-        .await?;
-    let present: Vec<_> = present.iter().map(|row| row.text(0)).collect();
-    let only_in = |one: &[String], other: &[String], rest: &str| {
-        let names = one.iter().filter(|name| !other.contains(name));
-        Some(names.map(|name| sql::literal(name) + rest).collect::<Vec<_>>().join(", "))
-            .filter(|list| !list.is_empty())
+    let (wanted, present) = (accounts(quorum, epoch), seated(instance).await?);
+    let list = |names: &[&String], rest: &str| {
+        Vec::from_iter(names.iter().map(|name| sql::literal(name) + rest)).join(", ")
     };
-
-    if let Some(unwanted) = only_in(&present, &wanted, "") {
-        sql.run_unlogged(&format!("DROP USER {unwanted}")).await?;
+    let unwanted = present.iter().filter(|(name, is_sound)| !is_sound || !wanted.contains(name));
+    let unwanted = Vec::from_iter(unwanted.map(|(name, _)| name));
+    if !unwanted.is_empty() {
+        sql.run_unlogged(&format!("DROP USER {}", list(&unwanted, ""))).await?;
     }
     let mut pause = Pause::default();
     while sql
@@ -193,17 +187,43 @@ async fn seat(instance: &Instance, quorum: &Quorum) -> Result<()> {
         pause.wait().await;
     }
     wait_for(instance, quorum.acks).await?;
-    if let Some(missing) = only_in(
-        &wanted,
-        &present,
-        &format!(" IDENTIFIED WITH caching_sha2_password AS '{OPEN_HASH}'"),
-    ) {
+    let missing = wanted.iter().filter(|name| !present.contains(&((*name).clone(), true)));
+    let missing = Vec::from_iter(missing);
+    if !missing.is_empty() {
+        let created =
+            list(&missing, &format!(" IDENTIFIED WITH caching_sha2_password AS '{OPEN_HASH}'"));
         let rest = format!(
-            "DEFAULT ROLE {ROLE} REQUIRE SUBJECT '/CN={INTERNAL_NAME}' PASSWORD EXPIRE NEVER"
+            "DEFAULT ROLE {REPLICA_ROLE} REQUIRE SUBJECT '/CN={INTERNAL_NAME}' PASSWORD EXPIRE NEVER"
         );
-        sql.run_unlogged(&format!("CREATE USER {missing} {rest}")).await?;
+        // Only an account that has this right itself is out of root's reach.
+        let guard = format!("GRANT SYSTEM_USER ON *.* TO {}", list(&missing, ""));
+        sql.run_unlogged(&format!("CREATE USER {created} {rest}; {guard}")).await?;
     }
     Ok(())
+}
+
+pub fn accounts(quorum: &Quorum, epoch: Epoch) -> Vec<String> {
+    quorum.voters.iter().map(|member| voter(*member, epoch)).chain([learner(epoch)]).collect()
+}
+
+/// The replicas' accounts, and whether each is as it was created.
+pub async fn seated(instance: &Instance) -> Result<Vec<(String, bool)>> {
+    let query = format!(
+        "SELECT user, {} AND authentication_string = '{OPEN_HASH}' AND x509_subject = '/CN={INTERNAL_NAME}' \
+         AND x509_issuer = '' AND ssl_cipher = '' \
+         AND user IN (SELECT user FROM mysql.default_roles WHERE default_role_user = '{REPLICA_ROLE}') \
+         AND user IN (SELECT to_user FROM mysql.role_edges WHERE from_user = '{REPLICA_ROLE}') \
+         AND user IN (SELECT user FROM mysql.global_grants WHERE priv = 'SYSTEM_USER') \
+         FROM mysql.user WHERE user LIKE '{ACCOUNT_PREFIX}%' AND host = '%'",
+        own::IS_USABLE
+    );
+    Ok(instance
+        .sql
+        .rows(&query)
+        .await?
+        .iter()
+        .map(|row| (row.text(0), row.text(1) == "1"))
+        .collect())
 }
 
 /// With 0, the commits that are waiting report success. That takes a second while a replica is connected.
@@ -237,16 +257,28 @@ pub async fn confirm(instance: &Instance) -> Result<()> {
 pub async fn mark(instance: &Instance) -> Result<()> {
     let Note { epoch, forks, .. } = instance.note().await?;
     let began = forks.last().map_or(0, |fork| fork.offset);
-    instance.sql.run(&format!("INSERT INTO {EPOCHS} VALUES ({epoch}, {began}, 1) ON DUPLICATE KEY UPDATE markers = markers + 1")).await
+    let marker = format!(
+        "INSERT INTO {EPOCHS} VALUES ({epoch}, {began}, 1) ON DUPLICATE KEY UPDATE markers = markers + 1"
+    );
+    if sql::unless_refused(instance.sql.run(&marker).await)?.is_none() {
+        tracing::warn!("the table {EPOCHS} takes no marker, and is created again");
+        own::renew_epochs(instance).await?;
+        instance.sql.run(&marker).await?;
+    }
+    Ok(())
 }
 
 pub async fn open(instance: &Instance) -> Result<()> {
-    instance.sql.run("SET GLOBAL read_only = OFF, offline_mode = OFF").await
+    instance.sql.run("SET GLOBAL read_only = OFF, offline_mode = OFF").await?;
+    instance.state.lock().is_open = true;
+    Ok(())
 }
 
 /// Ends the clients' sessions first, so that none hears of a commit that is then let go unacknowledged.
 pub async fn close(instance: &Instance) -> Result<()> {
-    instance.sql.run("SET GLOBAL offline_mode = ON; SET GLOBAL read_only = ON").await
+    instance.sql.run("SET GLOBAL offline_mode = ON").await?;
+    events::set_scheduler(instance, false).await?;
+    instance.sql.run("SET GLOBAL read_only = ON").await
 }
 
 /// Leaves the server running and sealed, with all of its log on every replica that keeps up.
@@ -257,7 +289,10 @@ pub async fn hand_over(instance: &Instance) -> Result<()> {
     };
     close(instance).await?;
     wait_for(instance, semi_sync(instance).await?.replicas.max(quorum.acks)).await?;
-    let mut marked = std::pin::pin!(mark(instance));
+    let mut marked = std::pin::pin!(async {
+        events::hand_over(instance).await?;
+        mark(instance).await
+    });
     match tokio::time::timeout(STRAGGLER_PATIENCE, &mut marked).await {
         Ok(outcome) => outcome?,
         // No client is left to be told of a commit.
@@ -266,45 +301,6 @@ pub async fn hand_over(instance: &Instance) -> Result<()> {
     instance.sql.run("SET GLOBAL super_read_only = ON").await?;
     instance.take_duty(Duty::Sealed);
     Ok(())
-}
-
-/// Restarts a server that no longer waits for its replicas, or that waits for one which waits for it.
-pub async fn upkeep(instance: &Instance) -> Result<()> {
-    let _steering = instance.steering.lock().await;
-    let Duty::Primary(Some(Quorum { acks: acks @ 1.., .. })) = instance.duty() else {
-        return Ok(());
-    };
-    let look = async {
-        let found = semi_sync(instance).await?;
-        if found.waiting_commits == 0 || found.replicas >= acks {
-            return anyhow::Ok((found.is_on, false));
-        }
-        // This hangs while the commit is of a statement on accounts.
-        instance.sql.open().await.ok();
-        Ok((
-            found.is_on,
-            instance
-                .sql
-                .rows("SHOW PROCESSLIST")
-                .await?
-                .iter()
-                .any(|row| row.text("Command") == "clone"),
-        ))
-    };
-    let (is_on, is_stuck) =
-        tokio::time::timeout(UPKEEP_PATIENCE, look).await.unwrap_or(Ok((true, true)))?;
-    let rounds = {
-        let rounds = &mut instance.state.lock().stuck_rounds;
-        *rounds = if is_stuck { *rounds + 1 } else { 0 };
-        *rounds
-    };
-    let why = match is_on {
-        false => "semi-synchronous replication was switched off",
-        true if rounds >= DEADLOCKED => "its commits wait for a replica, which waits for them",
-        true => return Ok(()),
-    };
-    instance.process.kill().await;
-    bail!("the server is restarted, because {why}")
 }
 
 /// A commit shows in `gtid_executed` only once it is acknowledged.

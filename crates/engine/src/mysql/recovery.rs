@@ -18,7 +18,7 @@ use super::instance::{self, Instance};
 use super::note::{Note, Part};
 use super::options::Purpose;
 use super::seeding::FIRST_EPOCH;
-use super::{binlog, primary, replica, sql};
+use super::{binlog, own, replica, sql};
 use crate::process::Pause;
 use crate::{Server, files};
 
@@ -191,7 +191,7 @@ pub async fn replay(instance: &Instance, recovery: &Recovery) -> Result<Position
             None => break,
         }
     }
-    instance.sql.run(&format!("DELETE FROM {}", primary::EPOCHS)).await?;
+    own::renew_epochs(instance).await?;
     let reached = instance.executed().await?;
     ensure!(
         reached == feed.expected,
@@ -217,6 +217,10 @@ async fn applied(instance: &Instance, expected: &GtidSet) -> Result<()> {
                 found.executed
             );
             return instance.sql.run("STOP REPLICA; RESET REPLICA ALL").await;
+        }
+        if !found.applier_runs && own::stand_in_for_accounts(instance).await? {
+            instance.sql.run(&format!("START REPLICA SQL_THREAD FOR CHANNEL '{CHANNEL}'")).await?;
+            continue;
         }
         let why = instance.last_error().unwrap_or(found.applier_error);
         ensure!(

@@ -9,7 +9,7 @@ use super::gtid::GtidSet;
 use super::instance::{Duty, Instance};
 use super::note::Part;
 use super::options::{self, Purpose};
-use super::{ADMIN_PORT, primary, sql};
+use super::{ADMIN_PORT, backlog, own, primary, seeding, sql, strays};
 use crate::{LogLost, Server, Upstream, Vitals, files};
 
 /// A server that takes longer to let go of its primary is killed.
@@ -31,6 +31,14 @@ pub struct Standing {
     pub applier_runs: bool,
     pulse: u64,
     pub applier_error: String,
+    relay_bytes: u64,
+}
+
+impl Standing {
+    /// It is 0 while only a part of one transaction has come, since the applier then waits for more.
+    pub fn unapplied_bytes(&self) -> u64 {
+        if self.all == self.executed { 0 } else { self.relay_bytes }
+    }
 }
 
 pub async fn standing(instance: &Instance, channel: &str) -> Result<Standing> {
@@ -39,6 +47,7 @@ pub async fn standing(instance: &Instance, channel: &str) -> Result<Standing> {
         let executed = instance.executed().await?;
         return Ok(Standing { all: executed.clone(), executed, ..Standing::default() });
     };
+    let number = |column: &str| row.text(column).parse::<u64>().unwrap_or(0);
     let executed: GtidSet = row.text("Executed_Gtid_Set").parse()?;
     Ok(Standing {
         all: row.text("Retrieved_Gtid_Set").parse::<GtidSet>()?.union(&executed),
@@ -47,8 +56,8 @@ pub async fn standing(instance: &Instance, channel: &str) -> Result<Standing> {
         connected: row.text("Replica_IO_Running") == "Yes",
         receiver_runs: row.text("Replica_IO_Running") != "No",
         applier_runs: row.text("Replica_SQL_Running") == "Yes",
-        pulse: row.text("Read_Source_Log_Pos").parse().unwrap_or(0),
-
+        pulse: number("Read_Source_Log_Pos"),
+        relay_bytes: number("Relay_Log_Space").saturating_sub(number("Relay_Log_Pos")),
         applier_error: row.text("Last_SQL_Error"),
     })
 }
@@ -89,6 +98,11 @@ async fn stop_receiving(instance: &Instance) -> Result<Standing> {
     Ok(found)
 }
 
+pub async fn sweep(instance: &Instance) -> Result<bool> {
+    let _steering = instance.steering.lock().await;
+    strays::sweep(instance).await
+}
+
 async fn conclude(instance: &Instance, all: &GtidSet) -> Result<Position> {
     let own = all.count_of(instance.state.lock().uuid);
     let note = instance.change_note(|note| {
@@ -97,7 +111,7 @@ async fn conclude(instance: &Instance, all: &GtidSet) -> Result<Position> {
         }
     });
     let note = note.await?;
-    if own > note.own_transactions {
+    if own > note.own_transactions || sweep(instance).await? {
         instance.keep_diverged_log().await;
         bail!(
             "it has errant transactions, written while it was a replica, and is cloned afresh once a primary serves"
@@ -113,6 +127,7 @@ pub async fn follow(instance: &Instance, upstream: Upstream, forks: &[Position])
     }
     let _steering = instance.steering.lock().await;
     instance.take_duty(Duty::Unknown);
+    seeding::check_clone(instance).await?;
     // On a server that has handed over, the applier's commits would wait for replicas of its own.
     primary::wait_for(instance, 0).await?;
     let before = standing(instance, "").await?;
@@ -161,9 +176,11 @@ pub async fn follow(instance: &Instance, upstream: Upstream, forks: &[Position])
         files::sync_volume(&instance.data).await?;
     }
     let (acknowledges, syncs) = (upstream.votes, u8::from(upstream.votes));
+    let threads = if backlog::starves(instance, &before).await? { "SQL_THREAD" } else { "" };
     let start = format!(
-        "SET GLOBAL sync_relay_log = {syncs}, rpl_semi_sync_replica_enabled = {acknowledges}, offline_mode = OFF; START REPLICA"
+        "SET GLOBAL sync_relay_log = {syncs}, rpl_semi_sync_replica_enabled = {acknowledges}, offline_mode = OFF; START REPLICA {threads}"
     );
+    strays::withhold_gtids(instance).await?;
     instance.sql.run(&start).await?;
     instance.take_duty(Duty::Replica);
     Ok(())
@@ -186,20 +203,34 @@ pub async fn upkeep(instance: &Instance) -> Result<()> {
         return Ok(());
     }
     let (found, allowed) = (standing(instance, "").await?, instance.note().await?.own_transactions);
+    // On a full volume, the rest must not wait for this.
+    let swept = strays::sweep(instance).await;
+    let starves = backlog::starves(instance, &found).await?;
     let newly_errant = {
         let mut state = instance.state.lock();
         state.stopped_rounds = if found.applier_runs { 0 } else { state.stopped_rounds + 1 };
-        let errant = found.all.count_of(state.uuid) > allowed;
+        state.starves = starves;
+        let errant = found.all.count_of(state.uuid) > allowed || matches!(swept, Ok(true));
         !std::mem::replace(&mut state.errant, errant) && errant
     };
     if newly_errant {
         tracing::error!("this replica has errant transactions, and is cloned afresh");
         instance.keep_diverged_log().await;
     }
-    if !found.applier_runs || !found.receiver_runs {
-        instance.sql.run("START REPLICA").await?;
+    backlog::end_readers(instance, &found, starves).await?;
+    if !found.applier_runs {
+        if own::stand_in_for_accounts(instance).await? {
+            instance.state.lock().stopped_rounds = 0;
+        }
+        instance.sql.run("START REPLICA SQL_THREAD").await?;
     }
-    Ok(())
+    if starves && found.receiver_runs {
+        tracing::warn!("unapplied log is filling the volume, so no more is received for now");
+        instance.sql.run("STOP REPLICA IO_THREAD").await?;
+    } else if !starves && !found.receiver_runs {
+        instance.sql.run("START REPLICA IO_THREAD").await?;
+    }
+    swept.map(drop)
 }
 
 pub async fn vitals(instance: &Instance) -> Result<Vitals> {

@@ -2,31 +2,40 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use holdfast_api::record::Epoch;
+use tokio::process::Command;
 
 use super::instance::{self, Daemon, Instance, complaint};
 use super::note::{Note, Part};
 use super::options::{self, Options, Purpose};
-use super::{ADMIN_PORT, SUPERUSER, accounts, primary, sql};
-use crate::{Upstream, files, process};
+use super::{ADMIN_PORT, accounts, hazards, own, primary, sql, zones};
+use crate::{LogLost, Upstream, files, process};
 
 pub const FIRST_EPOCH: Epoch = 1;
+/// A server whose tables of time zones are still empty would refuse the spec's.
+const NO_ZONE: &str = "--default-time-zone=SYSTEM";
 
 /// Creates the server's own tables and Holdfast's, with nothing in the binary log.
-async fn create(instance: &Instance, daemon: &Daemon, tunable: &Options) -> Result<()> {
+async fn create(
+    instance: &Instance,
+    daemon: &Daemon,
+    tunable: &Options,
+    more: Vec<String>,
+) -> Result<()> {
+    let first = ["DROP USER root@localhost".into(), own::create_epochs()];
     let statements = [
-        format!("CREATE USER {SUPERUSER}@localhost PASSWORD EXPIRE NEVER"),
-        format!("GRANT ALL ON *.* TO {SUPERUSER}@localhost WITH GRANT OPTION"),
-        "DROP USER root@localhost".into(),
+        own::agent_account(),
+        first.into(),
+        own::replica_role(),
+        accounts::first_statements().into(),
+        more,
     ];
-    let statements = statements
-        .into_iter()
-        .chain(primary::first_statements())
-        .chain(accounts::first_statements());
+    let statements = statements.into_iter().flatten();
     let file = instance.home.run.join("first.sql");
     files::replace(&file, statements.map(|statement| statement + ";\n").collect::<String>())?;
     let mut command = daemon.command(tunable);
+    command.arg(NO_ZONE);
     command.args([
         "--initialize-insecure",
         "--innodb-flush-method=nosync",
@@ -40,7 +49,10 @@ async fn create(instance: &Instance, daemon: &Daemon, tunable: &Options) -> Resu
 }
 
 pub async fn initialize(instance: &Instance) -> Result<Epoch> {
-    create(instance, instance, &instance.tunable()).await.context("cannot create the database")?;
+    let zones = files::blocking(|| Ok(zones::statements())).await?;
+    create(instance, instance, &instance.tunable(), zones)
+        .await
+        .context("cannot create the database")?;
     files::sync_volume(&instance.data).await?;
     Note { part: Part::Primary, ..Note::new(instance::series().await?, FIRST_EPOCH) }
         .write(&instance.data)
@@ -56,10 +68,11 @@ pub async fn clone_primary(instance: &Instance, upstream: Upstream) -> Result<()
         tunable.insert(name.into(), small.into());
     }
     let work = async {
-        create(instance, helper, &tunable).await?;
+        check_donor(upstream).await?;
+        create(instance, helper, &tunable, Vec::new()).await?;
         let mut command = helper.command(&tunable);
         command.args(options::fixed(&instance.home, Purpose::Alone, 1));
-        command.args([options::PLUGINS, "--performance-schema=ON"]);
+        command.args([options::PLUGINS, "--performance-schema=ON", NO_ZONE]);
         command
             .args(options::certificates().map(|(name, file)| format!("--clone-ssl-{name}={file}")));
         helper.launch(&mut command).await?;
@@ -77,7 +90,44 @@ pub async fn clone_primary(instance: &Instance, upstream: Upstream) -> Result<()
     instance.remove_leftovers().await?;
     cloned.context("cannot clone the primary")?;
     files::sync_volume(&instance.data).await?;
-    Note::new(instance::series().await?, upstream.epoch).write(&instance.data).await
+    let note = Note { unchecked: true, ..Note::new(instance::series().await?, upstream.epoch) };
+    note.write(&instance.data).await
+}
+
+fn hollow(tables: &str) -> String {
+    format!(
+        "a clone leaves these tables empty, since it copies only InnoDB: {tables}. {} on the primary",
+        hazards::CONVERT
+    )
+}
+
+/// Saves copying all the data, only for [`check_clone`] to refuse it.
+async fn check_donor(upstream: Upstream) -> Result<()> {
+    let mut client = Command::new("mysql");
+    client.args(["--no-defaults", "--batch", "--skip-column-names", "--connect-timeout=5"]);
+    client.args([
+        "--default-character-set=utf8mb4".into(),
+        format!("--host={}", upstream.address),
+        format!("--port={ADMIN_PORT}"),
+        format!("--user={}", primary::learner(upstream.epoch)),
+        format!("--password={}", primary::OPEN_PASSWORD),
+    ]);
+    client.args(options::certificates().map(|(name, file)| format!("--ssl-{name}={file}")));
+    // The clone itself says better why it cannot reach the primary.
+    let tables = process::run(&mut client, &hazards::left_empty()).await.unwrap_or_default();
+    ensure!(tables.is_empty(), hollow(&Vec::from_iter(tables.lines()).join(", ")));
+    Ok(())
+}
+
+/// On a clone that has applied nothing yet. One that lacks rows must neither serve nor vote.
+pub async fn check_clone(instance: &Instance) -> Result<()> {
+    if instance.note().await?.unchecked {
+        if let Some(tables) = instance.sql.list(&hazards::left_empty()).await? {
+            bail!(LogLost(hollow(&tables)));
+        }
+        instance.change_note(|note| note.unchecked = false).await?;
+    }
+    Ok(())
 }
 
 /// Clones into `folder` once the donor has finished its last clone, since it does one at a time.

@@ -8,6 +8,7 @@ use anyhow::{Result, bail, ensure};
 use async_trait::async_trait;
 use holdfast_api::access::Roster;
 use holdfast_api::database::is_of_series;
+use holdfast_api::hazard::Hazard;
 use holdfast_api::instance::{Pressure, Restart};
 use holdfast_api::record::{Epoch, Position, Quorum};
 use holdfast_net::Keyring;
@@ -17,8 +18,8 @@ use nix::sys::signal::Signal;
 
 use super::instance::{self, Duty, Instance};
 use super::{
-    CLIENT_FILE, accounts, backup, chunk, dump, log_files, options, primary, recovery, replica,
-    seeding, snapshot, sql, tuning,
+    CLIENT_FILE, accounts, backup, chunk, dump, hazards, log_files, options, own, primary,
+    recovery, replica, seeding, snapshot, sql, tuning, upkeep,
 };
 use crate::{Log, Passwords, Replicated, Server, Settings, Upstream, Vitals, files};
 
@@ -269,12 +270,19 @@ impl Replicated for Instance {
     }
 
     async fn upkeep(&self) -> Result<()> {
-        match self.duty() {
-            Duty::Primary(_) => primary::upkeep(self).await?,
-            _ => replica::upkeep(self).await?,
+        let is_primary = matches!(self.duty(), Duty::Primary(_));
+        let kept = if is_primary { upkeep::run(self).await } else { replica::upkeep(self).await };
+        if is_primary && kept.is_ok() {
+            self.state.lock().refused_rounds = 0;
+        } else {
+            own::watch_account(self).await?;
         }
         // It must not hold up the next round.
-        tokio::time::timeout(PURGE_PATIENCE, self.purge_log()).await.unwrap_or(Ok(()))
+        tokio::time::timeout(PURGE_PATIENCE, self.purge_log()).await.unwrap_or(Ok(())).and(kept)
+    }
+
+    async fn hazards(&self) -> Result<Vec<Hazard>> {
+        hazards::find(self).await
     }
 
     async fn oldest_offset(&self) -> Result<u64> {
@@ -282,10 +290,11 @@ impl Replicated for Instance {
     }
 
     async fn vitals(&self, afresh: bool) -> Result<Vitals> {
-        // A server that is merely full is no reason to fail over.
+        // A server that is merely full is no reason to fail over, and upkeep repairs the account.
         if afresh
             && let Err(error) = self.sql.open().await
             && sql::code(&error) != Some(sql::TOO_MANY_CONNECTIONS)
+            && !sql::locks_out(&error)
         {
             return Err(error);
         }

@@ -10,11 +10,13 @@ use parking_lot::Mutex;
 /// Undoes whatever a spec could do to these sessions.
 const SETTINGS: &str = "SET NAMES utf8mb4, sql_mode = 'NO_ENGINE_SUBSTITUTION', autocommit = 1, completion_type = 0, \
                         transaction_read_only = 0, max_execution_time = 0, max_join_size = DEFAULT, sql_big_selects = 1, \
-                        wait_timeout = 31536000, lock_wait_timeout = 31536000";
+                        wait_timeout = 31536000, lock_wait_timeout = 31536000, time_zone = 'SYSTEM'";
 /// The server has one place beyond `max_connections`, so these are held from its start on.
-const KEPT: usize = 3;
+const KEPT: usize = 4;
 
 pub const TOO_MANY_CONNECTIONS: u16 = 1040;
+/// These say nothing about a statement: also a shutdown, a full disk, a lock, a kill and a read-only server.
+const PASSING: [u16; 7] = [TOO_MANY_CONNECTIONS, 1053, 1114, 1205, 1213, 1290, 1317];
 
 /// The server's own answer to a statement that it does not take.
 #[derive(Debug)]
@@ -31,6 +33,23 @@ impl std::fmt::Display for Refusal {
 
 pub fn code(error: &anyhow::Error) -> Option<u16> {
     error.downcast_ref::<Refusal>().map(|refusal| refusal.code)
+}
+
+/// `None` if the server has refused the statement itself.
+pub fn unless_refused<T>(outcome: Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(error) if is_refusal(&error) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+pub fn is_refusal(error: &anyhow::Error) -> bool {
+    code(error).is_some_and(|code| !PASSING.contains(&code)) && !locks_out(error)
+}
+
+/// Whether the agent's account is gone, locked or expired, or has been given a password or a limit.
+pub fn locks_out(error: &anyhow::Error) -> bool {
+    code(error).is_some_and(|code| [1045, 1130, 1226, 1820, 1862, 3032, 3118].contains(&code))
 }
 
 fn plain(error: mysql_async::Error) -> anyhow::Error {
@@ -129,6 +148,16 @@ impl Sessions {
 
     pub async fn run(&self, statements: &str) -> Result<()> {
         self.rows(statements).await.map(drop)
+    }
+
+    pub async fn run_each(&self, statements: &[String]) -> Result<()> {
+        if statements.is_empty() { Ok(()) } else { self.run(&statements.join("; ")).await }
+    }
+
+    /// The first column of every row, for a message. `None` if there is no row.
+    pub async fn list(&self, query: &str) -> Result<Option<String>> {
+        let rows = self.rows(query).await?;
+        Ok(rows.iter().map(|row| row.text(0)).reduce(|all, one| all + ", " + &one))
     }
 
     /// Runs statements that this server alone is to know of. They wait for no replica, and not

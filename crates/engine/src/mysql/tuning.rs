@@ -5,7 +5,7 @@ use holdfast_api::instance::Restart;
 use tokio::process::Command;
 
 use super::instance::{Instance, complaint};
-use super::{options, sql};
+use super::{events, options, sql};
 use crate::{Settings, process};
 
 pub async fn configure(instance: &Instance, settings: &Settings) -> Result<()> {
@@ -51,6 +51,10 @@ pub async fn apply(instance: &Instance) -> Result<Restart> {
 
 /// Returns whether the server took it.
 async fn set(instance: &Instance, name: &str, value: Option<&String>) -> Result<bool> {
+    // The primary's upkeep follows it, and no replica may.
+    if name == events::SCHEDULER {
+        return Ok(true);
+    }
     let forms = match value {
         Some(value) => number(value).into_iter().chain([sql::literal(value)]).collect(),
         None => vec!["DEFAULT".to_owned()],
