@@ -61,7 +61,10 @@ impl<P: Protocol> Agent<P> {
         let Environment { store, router, link, storage, server, wall_clock, mut random } =
             environment;
         let (claim, snapshot) = (&options.claim_uid, options.snapshot.as_deref());
-        let volume = VolumeState::open(&*storage, claim, snapshot, random.next_u64()).await?;
+        let volume = match VolumeState::open(&*storage, claim, snapshot, random.next_u64()).await {
+            Ok(volume) => volume,
+            Err(error) => return Err(report::unusable(&options, &*store, &*storage, error).await),
+        };
         let board = store.last_known_board().without_expired_request(wall_clock());
         let world = World::new(&options, config, volume, board);
         Ok(Arc::new(Agent {

@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
+use holdfast_api::names::path::STATE_FILE;
 use holdfast_engine::files::{self, Room};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 
 use crate::environment::Storage;
-use crate::volume::STATE_FILE;
 
 /// A file that is given up when the volume is full, since no step is taken before the state is saved.
 const RESERVE: (&str, usize) = ("holdfast.reserve", 256 << 10);

@@ -30,7 +30,10 @@ pub fn run(options: Options) -> Result<()> {
         let mut told_to_stop = init::stop_signals()?;
         let cluster = Arc::new(Cluster::connect(&options.namespace, &options.database)?);
         let prepare = async {
-            mount::lock(Path::new(path::VOLUME)).await?;
+            if let Err(error) = mount::lock(Path::new(path::VOLUME)).await {
+                let mount = Mount { root: path::VOLUME.into(), data: Default::default() };
+                return Err(report::unusable(&options, &*cluster, &mount, error).await);
+            }
             anyhow::Ok(cluster.first_config().await)
         };
         let config = tokio::select! {

@@ -12,10 +12,10 @@ use holdfast_api::names::port;
 use holdfast_engine::Server;
 use holdfast_plan::founding::Volume;
 
-use crate::environment::Change;
+use crate::environment::{Change, RecordStore, Storage};
 use crate::protocol::Protocol;
 use crate::world::World;
-use crate::{Agent, board, metrics};
+use crate::{Agent, Options, board, metrics};
 
 /// States that pass more quickly are not worth a write.
 const SETTLE: Duration = Duration::from_millis(150);
@@ -81,6 +81,26 @@ fn report<P: Protocol>(agent: &Agent<P>, world: &World<P>) -> Report {
         progress: progress.measured.clone(),
         ..own
     }
+}
+
+/// Tells why the agent cannot start on its volume, so that one on a failed disk is rebuilt. Returns the error.
+pub async fn unusable(
+    options: &Options,
+    store: &dyn RecordStore,
+    storage: &dyn Storage,
+    error: anyhow::Error,
+) -> anyhow::Error {
+    let report = Report {
+        protocol: PROTOCOL,
+        pod_uid: options.pod_uid.clone(),
+        message: format!("{error:#}"),
+        disk_failed: storage.has_failed().await,
+        ..Report::default()
+    };
+    if let Err(error) = store.write(Change::Report(options.ordinal, &report)).await {
+        tracing::warn!("cannot report: {error:#}");
+    }
+    error
 }
 
 /// Why the last step failed, or else the server's last start.

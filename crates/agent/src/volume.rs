@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
+use holdfast_api::names::path::STATE_FILE;
 use holdfast_api::record::{Epoch, Record};
 use holdfast_plan::founding::Volume;
 use holdfast_plan::raft::Seat;
@@ -13,7 +14,6 @@ use serde_json::Value;
 use crate::environment::Storage;
 
 const FORMAT: u32 = 1;
-pub const STATE_FILE: &str = "holdfast.json";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -277,6 +277,8 @@ pub struct Disk {
 pub enum Pressure {
     Slot(String),
     Archive,
+    /// Log that a replica has received and not applied.
+    Unapplied,
     /// etcd's data, against the quota that the volume's size gives.
     Quota,
     /// The same, against a quota that a larger volume would not raise.

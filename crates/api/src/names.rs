@@ -97,6 +97,8 @@ pub mod key {
 
 /// Mount points in Holdfast's pods.
 pub mod path {
+    /// What an agent keeps on its volume, beside the database's files.
+    pub const STATE_FILE: &str = "holdfast.json";
     pub const VOLUME: &str = "/data";
     pub const PROGRAMS: &str = "/holdfast-bin";
     /// The last major version's server, for an upgrade.

@@ -9,13 +9,12 @@ use std::time::Duration;
 
 use anyhow::Result;
 use holdfast_api::names::path;
+use holdfast_api::names::path::STATE_FILE;
 use nix::fcntl::posix_fallocate;
 
 use crate::files::{self, Room};
 
 const FILE: &str = "holdfast.start-reserve";
-/// Only an instance's volume has the agent's state.
-const STATE: &str = "holdfast.json";
 const MIB: u64 = 1 << 20;
 /// A segment of PostgreSQL's WAL, or MySQL's temporary tablespace, and a little more.
 const ONE_START: u64 = 20 * MIB;
@@ -50,7 +49,7 @@ impl Reserve {
     /// That of this pod's volume, if it is an instance's.
     fn of_pod() -> Option<Self> {
         let volume = Path::new(path::VOLUME);
-        volume.join(STATE).exists().then(|| Reserve(volume.into()))
+        volume.join(STATE_FILE).exists().then(|| Reserve(volume.into()))
     }
 
     fn held(&self) -> u64 {

@@ -60,10 +60,11 @@ pub fn first_record(
     }
 }
 
-/// A lost record as it is put back: newer than any that a silent member may have seen since.
-pub(crate) fn republished(record: &Record) -> Record {
-    const LEAP: u64 = 1000;
-    Record { generation: record.generation.saturating_add(LEAP), ..record.clone() }
+/// A lost record as it is put back: newer than any that a silent member may have seen since. If it
+/// is `forced`, the silent ones may have put back records of their own.
+pub(crate) fn republished(record: &Record, forced: bool) -> Record {
+    let leap = if forced { 1_000_000 } else { 1000 };
+    Record { generation: record.generation.saturating_add(leap), ..record.clone() }
 }
 
 /// Whether the instance `me`, which has never seen a record, may create the database. `heard` has

@@ -59,6 +59,7 @@ impl Node {
             suspects: None,
             leaving: false,
             stranded: false,
+            disk_stalls: false,
             missorts: false,
             slots: 0,
         }

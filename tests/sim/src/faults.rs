@@ -33,6 +33,8 @@ pub enum Fault {
     CopyVolume,
     /// No server starts on it.
     DamageVolume,
+    /// It takes no write ever again.
+    FailDisk,
     /// It serves other data than its peers, as an audit would find.
     CorruptVolume,
     LoseNode,
@@ -58,7 +60,7 @@ pub enum Fault {
     Force,
 }
 
-const WEIGHTS: [(Fault, u32); 30] = [
+const WEIGHTS: [(Fault, u32); 31] = [
     (Fault::CrashServer, 20),
     (Fault::CrashAgent, 10),
     (Fault::PowerOff, 20),
@@ -71,6 +73,7 @@ const WEIGHTS: [(Fault, u32); 30] = [
     (Fault::LoseVolume, 3),
     (Fault::CopyVolume, 2),
     (Fault::DamageVolume, 2),
+    (Fault::FailDisk, 2),
     (Fault::CorruptVolume, 2),
     (Fault::LoseNode, 2),
     (Fault::CutNode, 12),
@@ -156,9 +159,15 @@ impl State {
     pub fn set_spec(&mut self, spec: Spec) {
         tracing::info!("{spec:?}");
         self.spec = spec;
-        // A cluster of etcd begins with one member.
-        self.judge.may_go_alone |= spec.mode() != Mode::Strict || self.engine == Engine::Etcd;
+        self.judge.may_go_alone |= spec.mode() != Mode::Strict;
         self.judge.may_be_async |= spec.mode() == Mode::Async;
+    }
+
+    /// Once the database is well, its mode is in force.
+    pub fn hold_to_spec(&mut self) {
+        (self.judge.may_go_alone, self.judge.may_be_async, self.judge.is_calm) =
+            (false, false, false);
+        self.set_spec(self.spec);
     }
 
     pub fn spring_ambush(&mut self, pod: usize) {
@@ -176,6 +185,8 @@ impl State {
     /// What `holdfast switchover --force` or, for etcd, `holdfast recover` asks for.
     pub fn force(&mut self, to: Option<u8>) {
         let epoch = self.api.board.record.as_ref().map_or(0, |record| record.epoch);
+        // Like the first cluster of etcd, a recovered one begins with one member.
+        self.judge.may_go_alone |= self.engine == Engine::Etcd;
         self.request(Request { epoch, cause: Cause::Forced, to });
     }
 
@@ -232,12 +243,17 @@ impl State {
             Fault::CopyVolume => {
                 let other = self.random.random_range(0..self.volumes.len());
                 let source = if self.random.random_bool(0.5) { volume } else { other };
-                let mut copy =
-                    Volume { node: None, deleted: false, ..self.volumes[source].clone() };
+                let mut copy = Volume {
+                    node: None,
+                    deleted: false,
+                    failed: false,
+                    ..self.volumes[source].clone()
+                };
                 copy.data.iter_mut().for_each(|data| data.log.truncate(data.synced));
                 self.replace_volume(pod, copy);
             }
-            Fault::DamageVolume => {
+            Fault::DamageVolume | Fault::FailDisk => {
+                self.volumes[volume].failed |= fault == Fault::FailDisk;
                 self.data_mut(pod).into_iter().for_each(|data| data.damaged = true);
                 self.pods[pod].end_server(Some("a file is damaged"));
             }
@@ -303,7 +319,11 @@ impl State {
         }
         if matches!(
             fault,
-            Fault::LoseVolume | Fault::CopyVolume | Fault::DamageVolume | Fault::LoseNode
+            Fault::LoseVolume
+                | Fault::CopyVolume
+                | Fault::DamageVolume
+                | Fault::FailDisk
+                | Fault::LoseNode
         ) {
             self.judge.destroyed_at = Some(self.now);
             self.count_copies(Culprit::Fault);

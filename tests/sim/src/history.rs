@@ -56,6 +56,7 @@ async fn torment<P: Simulated>(sim: &Sim, tally: &mut Tally) {
     let (mix, is_born_in_peace) = {
         let state = &mut *sim.lock();
         state.set_spec(state.spec);
+        state.judge.may_go_alone |= state.engine == crate::Engine::Etcd;
         (Mix::new(state), state.random.random_bool(0.9))
     };
     if is_born_in_peace && !heal::<P>(sim, tally).await {
@@ -91,9 +92,14 @@ async fn torment<P: Simulated>(sim: &Sim, tally: &mut Tally) {
 
 /// Returns whether the history can go on.
 async fn heal<P: Simulated>(sim: &Sim, tally: &mut Tally) -> bool {
-    let stopped_at = sim.lock().now;
+    let (stopped_at, had_quorum) = {
+        let state = sim.lock();
+        // What was begun before a volume's loss could be known may yet cost another.
+        let is_informed = state.judge.destroyed_at.is_none_or(|at| state.now - at > AFTERMATH);
+        (state.now, is_informed && P::can_form_quorum(&state))
+    };
     let mut outcome = recovers::<P>(sim, AFTERMATH).await;
-    if outcome.is_err() && P::can_form_quorum(&sim.lock()) {
+    if outcome.is_err() && (had_quorum || P::can_form_quorum(&sim.lock())) {
         outcome = recovers::<P>(sim, HEALING - AFTERMATH).await;
     } else if outcome.is_err() {
         if !has_data(&sim.lock()) {
@@ -101,6 +107,7 @@ async fn heal<P: Simulated>(sim: &Sim, tally: &mut Tally) -> bool {
             return false;
         }
         tally.forced += 1;
+        sim.lock().judge.is_calm = true;
         return verdict(sim, force::<P>(sim).await);
     }
     tally.longest_healing = tally.longest_healing.max(sim.lock().now - stopped_at);
@@ -121,8 +128,11 @@ async fn force<P: Simulated>(sim: &Sim) -> Result<(), String> {
 }
 
 fn verdict(sim: &Sim, outcome: Result<(), String>) -> bool {
-    let Err(ailment) = outcome else { return true };
     let mut state = sim.lock();
+    let Err(ailment) = outcome else {
+        state.hold_to_spec();
+        return true;
+    };
     let status = operator::with_fleet(&state, |fleet| {
         let states =
             fleet.instances.iter().map(|one| format!("\n  {}: {}", one.ordinal, fleet.state(one)));

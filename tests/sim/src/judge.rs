@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use holdfast_api::record::{Cause, Epoch, Record};
+use holdfast_api::record::{Cause, Epoch, Ordinal, Record};
 
 use crate::engines::Data;
 use crate::kubelet::NOTICING;
-use crate::state::{NAME, State, VolumeId};
+use crate::state::{NAME, Pod, REBUILD_AFTER, State, VolumeId};
 
 /// A primary that has been replaced must turn its readers away within this time.
 const STALE_READS: Duration = Duration::from_secs(8);
@@ -24,7 +24,9 @@ pub struct Judge {
     promised: Vec<Write>,
     /// What is acknowledged in earlier epochs is not promised, since a person has forced this one.
     forced: Epoch,
-    /// The spec has allowed commits that are on one volume.
+    /// No fault has struck for a while, and a person forces a choice as status advises.
+    pub is_calm: bool,
+    /// Since the database was last well, the spec has allowed commits that are on one volume.
     pub may_go_alone: bool,
     pub may_be_async: bool,
     /// When a fault last destroyed a volume.
@@ -65,10 +67,9 @@ impl Data {
 impl State {
     /// The server in `pod` has told a client of a commit. `is_async` if it waited for nobody by choice.
     pub fn acknowledge(&mut self, pod: usize, write: Write, is_async: bool) {
-        let holders = self
-            .volumes
-            .iter()
-            .filter(|one| one.data.as_ref().is_some_and(|data| data.has(&write)));
+        let holders = self.volumes.iter().filter(|one| {
+            one.data.as_ref().is_some_and(|data| data.has(&write) && write.index < data.synced)
+        });
         let (copies, nodes) = holders.fold((0, 0u64), |(copies, nodes), one| {
             (copies + 1, nodes | 1 << (one.node.unwrap_or(0) % 64))
         });
@@ -114,13 +115,18 @@ impl State {
         let is_new = self.api.board.record.as_ref().is_none_or(|last| last.epoch < record.epoch);
         let is_forced = record.succession.is_some_and(|one| one.cause == Cause::Forced);
         if is_forced && is_new && record.epoch > self.judge.forced {
-            let chosen = self.claims.get(&record.primary.ordinal);
-            let data = chosen.and_then(|claim| self.volumes[claim.volume].data.as_ref());
+            // Amid faults, the agents may not hear the best volume. Otherwise they must choose it.
+            let counts =
+                |ordinal: &&Ordinal| self.judge.is_calm || **ordinal == record.primary.ordinal;
+            let volumes =
+                self.claims.keys().filter(counts).map(|ordinal| self.claims[ordinal].volume);
+            let sound =
+                volumes.filter_map(|volume| self.sound_data(volume)).filter(|data| !data.corrupt);
             // A new cluster of etcd is made from what the survivor knew to be committed.
-            let survives = |write: &Write| {
-                data.is_some_and(|data| data.has(write) && write.index < data.kept_by_force())
+            let survives = |write: &&Write| {
+                sound.clone().any(|data| data.has(write) && write.index < data.kept_by_force())
             };
-            self.judge.promised.retain(survives);
+            self.judge.promised = self.judge.promised.iter().filter(survives).copied().collect();
             self.judge.forced = record.epoch;
         }
         if record.quorums.iter().any(|quorum| quorum.is_async()) {
@@ -158,14 +164,18 @@ impl State {
     pub fn judge_deletion(&mut self, volume: VolumeId) {
         let culprit = self
             .blame(Culprit::Operator, self.now.saturating_sub(NOTICING + Duration::from_secs(1)));
-        if culprit != Culprit::Fault && !self.judge.may_go_alone {
+        let is_overdue = |pod: &Pod| {
+            pod.unready_since.is_some_and(|since| self.now - since >= 2 * REBUILD_AFTER)
+        };
+        let has_waited = self.pods.iter().any(|pod| pod.volume == volume && is_overdue(pod));
+        if culprit != Culprit::Fault && !self.judge.may_go_alone && !has_waited {
             self.judge_second_copy(volume);
         }
         self.volumes[volume].deleted = true;
         self.count_copies(culprit);
     }
 
-    /// It must not leave a write with one copy while a sound replica lacks that.
+    /// It must not leave a write with one copy while a sound replica has yet to catch up.
     fn judge_second_copy(&mut self, volume: VolumeId) {
         let others = self.claims.iter().filter(|(_, claim)| !claim.deleting);
         let sound: Vec<_> =

@@ -196,7 +196,7 @@ fn start<P: Simulated>(sim: &Arc<Sim>, state: &mut State, pod: usize) {
         };
         let outcome: Option<Result<()>> = switch.govern(run).await;
         if let Some(Err(error)) = outcome {
-            port.sim.lock().judge.fail(format!("an agent gave up: {error:#}"));
+            tracing::info!("its agent exits: {error:#}");
         }
         port.peek(State::end_container);
     };

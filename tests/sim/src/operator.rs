@@ -127,8 +127,12 @@ pub fn with_fleet<T>(state: &State, look: impl FnOnce(&Fleet) -> T) -> T {
 fn describe(state: &State, ordinal: Ordinal) -> Instance {
     let pod = state.listed_pod(ordinal).map(|pod| &state.pods[pod]);
     let lost_for = |pod: &Pod| {
+        let report =
+            state.api.board.reports.get(&ordinal).filter(|its| its.pod_uid == pod.uid.to_string());
+        let has_failed = report.is_some_and(|report| report.disk_failed);
         let node = pod.node.or(state.volumes[pod.volume].node)?;
-        let since = pod.unready_since.filter(|_| !state.troubles.reaches_api(Some(node)))?;
+        let since =
+            pod.unready_since.filter(|_| has_failed || !state.troubles.reaches_api(Some(node)))?;
         Some(state.now - since)
     };
     Instance {

@@ -98,6 +98,7 @@ pub struct Volume {
     pub data: Option<Data>,
     /// Its claim is gone or going. A pod may still use it.
     pub deleted: bool,
+    pub failed: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -205,9 +206,10 @@ impl State {
 
     /// The data of a volume that says it is whole, and that a server could start on.
     pub fn sound_data(&self, volume: VolumeId) -> Option<&Data> {
-        let Volume { node, state, data, deleted } = &self.volumes[volume];
+        let Volume { node, state, data, deleted, failed } = &self.volumes[volume];
         let is_whole = state.as_ref()?.content == founding::Volume::Whole;
-        let is_there = !deleted && !node.is_some_and(|node| self.troubles.has(Trouble::Lost(node)));
+        let is_there =
+            !deleted && !failed && !node.is_some_and(|node| self.troubles.has(Trouble::Lost(node)));
         data.as_ref().filter(|data| is_whole && is_there && !data.damaged)
     }
 
@@ -224,6 +226,15 @@ impl State {
             self.claims.values().filter_map(|claim| self.volumes[claim.volume].state.as_ref());
         let mirrors = states.filter_map(|state| state.record.as_ref());
         mirrors.chain(&self.api.board.record).max_by_key(|record| record.generation)
+    }
+
+    /// With no founder named, every volume must answer that it holds no database.
+    pub fn can_be_founded(&self) -> bool {
+        let is_lost = |claim: &Claim| {
+            let volume = &self.volumes[claim.volume];
+            volume.failed || volume.node.is_some_and(|node| self.troubles.has(Trouble::Lost(node)))
+        };
+        self.api.board.founder.is_some() || !self.claims.values().any(is_lost)
     }
 
     /// Ends the agent and its server. What they had not synced stays in the node's memory.

@@ -159,7 +159,7 @@ mod long_tail {
         db.wait_for("Progressing", "WaitingForNode", "rebuilt after 10s").await;
         db.settled().await;
         assert_ne!(db.node_of("db-1").await, node);
-        db.wait_for("Durable", "SharedNode", "holds 2 instances").await;
+        db.wait_for("Durable", "Replicated", "").await;
         judge.assert_nothing_lost().await;
     }
 

@@ -111,7 +111,7 @@ impl Protocol for Failover {
 
     /// A ready replica is in the read Service. The write Service takes no notice of readiness.
     fn is_ready(world: &World) -> bool {
-        world.lead().is_some() && !world.is_deposed() && !world.missorts()
+        world.lead().is_some_and(|lead| lead.open || !world.missorts()) && !world.is_deposed()
             || world.serves_reads()
             || world.stands_by()
     }

@@ -213,6 +213,7 @@ impl World {
             suspects: evidence.suspicion(),
             leaving: self.leaving,
             stranded: evidence.is_stranded(),
+            disk_stalls: self.disk_stalls(),
             missorts: self.missorts(),
             slots: self.own.slots.iter().filter(|slot| slot.failover && slot.usable).count(),
         }

@@ -204,6 +204,7 @@ impl World {
             seat: self.volume.seat,
             pulse: self.pulse(),
             broken: self.is_broken(),
+            disk_stalls: self.disk_stalls(),
             leaving: self.leaving,
             defragmentation: self.defragmentation(),
             finding: self.own.run.finding,

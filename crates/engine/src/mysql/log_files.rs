@@ -54,6 +54,13 @@ pub fn total_bytes(folder: &Path) -> Result<u64> {
     Ok(list(folder)?.iter().map(|(_, bytes)| bytes).sum())
 }
 
+/// The server removes a file of the relay log once that is applied.
+pub fn relay_bytes(folder: &Path) -> Result<u64> {
+    let names = files::list(folder)?;
+    let logs = names.iter().filter(|name| name.starts_with("relay."));
+    Ok(logs.filter_map(|name| folder.join(name).metadata().ok()).map(|found| found.len()).sum())
+}
+
 impl LogFiles {
     /// The start of a file's first transaction.
     fn open(&self, name: &str) -> Result<Cursor> {

@@ -143,11 +143,14 @@ impl Server for Instance {
         Ok(())
     }
 
-    /// Only the archive keeps the log from being purged down to its share.
+    /// The archive keeps the binary log beyond its share, and the applier the relay log.
     async fn log_holder(&self) -> Result<Option<(Pressure, u64)>> {
         let (data, (share, needed_from)) = (self.data.clone(), self.log_allowance());
-        let all = files::blocking(move || log_files::total_bytes(&data)).await?;
-        Ok((needed_from != u64::MAX).then_some((Pressure::Archive, all.saturating_sub(share))))
+        let sizes = move || Ok((log_files::total_bytes(&data)?, log_files::relay_bytes(&data)?));
+        let (all, unapplied) = files::blocking(sizes).await?;
+        let unarchived = if needed_from == u64::MAX { 0 } else { all.saturating_sub(share) };
+        let holders = [(Pressure::Archive, unarchived), (Pressure::Unapplied, unapplied)];
+        Ok(holders.into_iter().max_by_key(|(_, bytes)| *bytes))
     }
 
     fn connection_limit(&self) -> Option<u64> {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use holdfast_api::instance::Board;
 use holdfast_api::names::{Names, key};
-use holdfast_api::record::{Cause, Record, Request};
+use holdfast_api::record::{Cause, Ordinal, Record, Request};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::{Patch, PatchParams};
@@ -41,8 +41,9 @@ impl Agents<'_> {
     }
 
     /// Has them put back the newest record that they have, without hearing from every volume.
-    pub async fn recover_record(&self, timeout: Duration) -> Result<Record> {
-        self.request(Request { epoch: 0, cause: Cause::Forced, to: None }).await?;
+    /// Where it may be outdated, they also force an election, of `to` if that is given.
+    pub async fn recover_record(&self, to: Option<Ordinal>, timeout: Duration) -> Result<Record> {
+        self.request(Request { epoch: 0, cause: Cause::Forced, to }).await?;
         let recovered = async || {
             let waiting = Progress::Waiting("waiting for an agent to put the record back".into());
             Ok(self.board().await?.record.map_or(waiting, Progress::Done))

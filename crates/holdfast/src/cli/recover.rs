@@ -62,7 +62,7 @@ impl Recover {
         agents.confirm(&warning(&database), self.yes)?;
         let before = match board.record {
             Some(record) => record,
-            None => agents.recover_record(self.timeout).await?,
+            None => agents.recover_record(None, self.timeout).await?,
         };
         agents.request(Request { epoch: before.epoch, cause: Cause::Forced, to: None }).await?;
         let record = wait::until(self.timeout, async || {

@@ -7,7 +7,7 @@ use holdfast_api::condition::READY;
 use holdfast_api::database::Kind;
 use holdfast_api::instance::{Activity, Board};
 use holdfast_api::names::Names;
-use holdfast_api::record::{Cause, Ordinal, Record, Request};
+use holdfast_api::record::{Cause, Epoch, Ordinal, Record, Request};
 use serde_json::json;
 
 use super::agents::Agents;
@@ -58,19 +58,30 @@ impl Switchover {
                 self.yes,
             )?;
         }
-        let record = match board.record.clone() {
-            Some(record) => record,
-            None if self.force => agents.recover_record(self.timeout).await?,
+        let ask =
+            async |epoch, cause| agents.request(Request { epoch, cause, to }).await.map(|()| epoch);
+        let epoch = match &board.record {
+            Some(record) if self.force => ask(record.epoch, Cause::Forced).await?,
+            Some(record) => {
+                check(names, &board, record, to)?;
+                ask(record.epoch, Cause::Requested).await?
+            }
+            None if self.force => {
+                let known = board.reports.values().map(|report| report.epoch).max().unwrap_or(0);
+                let record = agents.recover_record(to, self.timeout).await?;
+                match (record.claim, record.succession) {
+                    (Some(claim), _) if claim.cause == Cause::Forced => record.epoch,
+                    (None, Some(last)) if last.cause == Cause::Forced && record.epoch > known => {
+                        known
+                    }
+                    _ => ask(record.epoch, Cause::Forced).await?,
+                }
+            }
             None => bail!("{} has no primary yet: see `holdfast status {0}`", self.name),
         };
-        if !self.force {
-            check(names, &board, &record, to)?;
-        }
-        let cause = if self.force { Cause::Forced } else { Cause::Requested };
-        agents.request(Request { epoch: record.epoch, cause, to }).await?;
 
         let primary =
-            wait::until(self.timeout, async || self.outcome(&agents, &record).await).await?;
+            wait::until(self.timeout, async || self.outcome(&agents, epoch).await).await?;
         ensure!(
             to.is_none_or(|to| to == primary),
             "{} became the primary instead, as the safe choice",
@@ -80,11 +91,11 @@ impl Switchover {
         session.format.print(&json!({"primary": primary}), &format!("{primary} is the primary."))
     }
 
-    async fn outcome(&self, agents: &Agents<'_>, before: &Record) -> Result<Progress<Ordinal>> {
+    async fn outcome(&self, agents: &Agents<'_>, before: Epoch) -> Result<Progress<Ordinal>> {
         let board = agents.board().await?;
         let record = board.record.as_ref().context("the record has gone")?;
         let primary = record.primary.ordinal;
-        if record.epoch == before.epoch && record.claim.is_none() && board.request.is_none() {
+        if record.epoch == before && record.claim.is_none() && board.request.is_none() {
             bail!(
                 "the primary found no replica to hand over to: see `holdfast status {}`",
                 self.name
@@ -93,7 +104,7 @@ impl Switchover {
         let report = board.reports.get(&primary).filter(|report| report.epoch == record.epoch);
         let serving = report.is_some_and(|report| report.activity == Activity::Serving);
         Ok(match report {
-            _ if record.epoch == before.epoch => {
+            _ if record.epoch == before => {
                 Progress::Waiting("waiting for the agents to choose a primary".into())
             }
             // Under Strict, a lone survivor takes writes only once it has a replica again.

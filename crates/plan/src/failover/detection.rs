@@ -144,6 +144,10 @@ where
         if primary.own.member != record.primary {
             return Some(Cause::VolumeLost);
         }
+        // It may not even have mirrored the record that makes it the primary.
+        if primary.own.disk_stalls {
+            return Some(Cause::DiskFailed);
+        }
         // A stall is the primary's fault only if this replica has been ready to receive all along.
         let was_ready = *self.role == Role::Following(record.epoch)
             && self.watch.replay_stalled >= self.after

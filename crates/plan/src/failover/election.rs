@@ -38,8 +38,7 @@ pub(super) fn claim(record: &Record, cause: Cause, prefer: Option<Ordinal>) -> S
 /// A replica's claim, once enough replicas suspect the primary to seal it out.
 pub(super) fn depose(view: &View, record: &Record) -> Option<Step> {
     let cause = view.me.suspects.filter(|_| !view.upgrading)?;
-    let voters =
-        || view.beats().filter(|beat| record.is_voter(beat.member) && beat.volume == Volume::Whole);
+    let voters = || view.beats().filter(|beat| record.is_voter(beat.member) && beat.can_vote());
     let agreeing = voters().filter(|beat| beat.epoch == record.epoch && beat.suspects.is_some());
     let agreeing: Vec<_> = agreeing.map(|beat| beat.member).collect();
     // One replica can be a quorum, as under Async, and a single bad link must not be enough.
@@ -70,8 +69,7 @@ pub(super) fn forced(view: &View, record: Record, prefer: Option<Ordinal>) -> Re
 
 /// The members without which no failover is safe.
 pub(super) fn missing(view: &View, record: &Record) -> Wait {
-    let can_vote =
-        |member: &Member| view.beat_of(*member).is_some_and(|beat| beat.volume == Volume::Whole);
+    let can_vote = |member: &Member| view.beat_of(*member).is_some_and(Beat::can_vote);
     let members = record.voters().chain([record.primary]);
     let mut missing: Vec<_> =
         members.filter(|member| !can_vote(member)).map(|member| member.ordinal).collect();
@@ -87,21 +85,27 @@ pub(super) fn missing(view: &View, record: &Record) -> Wait {
 
 /// Any member may finish a claim, so none can stall it by dying.
 pub(super) fn take_part(view: &View, record: &Record, claim: Claim) -> Step {
-    let vote_of = |role: &Role| match role {
-        Role::Sealed { epoch, end } if *epoch == claim.epoch => Some(*end),
+    // An old beat may be of an earlier claim of this epoch, which went with a lost record.
+    let vote_of = |beat: &Beat| match beat.role {
+        Role::Sealed { epoch, end }
+            if epoch == claim.epoch && beat.generation >= record.generation =>
+        {
+            Some(end)
+        }
         _ => None,
     };
-    if view.me.volume == Volume::Whole && vote_of(&view.me.role).is_none() {
+    if view.me.volume == Volume::Whole && vote_of(view.me).is_none() {
         return Step::Seal(claim.epoch);
     }
     let whole = || view.beats().filter(|beat| beat.volume == Volume::Whole);
     let votes: Vec<_> = whole()
-        .filter_map(|beat| Some(Vote { member: beat.member, end: vote_of(&beat.role)? }))
+        .filter_map(|beat| Some(Vote { member: beat.member, end: vote_of(beat)? }))
         .collect();
 
     let forced = claim.cause == Cause::Forced;
     let is_patient = view.election_age < if forced { FORCED_PATIENCE } else { 1 };
-    let expected = |beat: &Beat| is_patient && vote_of(&beat.role).is_none() && !beat.stranded;
+    let expected =
+        |beat: &Beat| is_patient && vote_of(beat).is_none() && !beat.stranded && !beat.disk_stalls;
     let awaited = |member: Member| {
         forced || record.is_voter(member) || claim.cause.is_planned() && member == record.primary
     };

@@ -61,7 +61,9 @@ fn is_needed(view: &View, record: &Record, leader: &Lead) -> bool {
         _ => beat.stranded.then(Position::default),
     };
     let replicas = || {
-        view.beats().filter(|beat| beat.member != record.primary && beat.volume != Volume::Foreign)
+        view.beats().filter(|beat| {
+            beat.member != record.primary && beat.volume != Volume::Foreign && !beat.disk_stalls
+        })
     };
     let able = || replicas().filter(|beat| holding(beat).is_none());
     let stays = |beat: &&Beat| view.instances.contains(&beat.member.ordinal);

@@ -42,13 +42,19 @@ pub(super) fn republish(view: &View, record: &Record) -> Option<Step> {
         && view.beats().all(|beat| beat.generation <= record.generation)
     {
         let founding = founder == Some(record.primary.ordinal) && record.generation == 1;
-        // Only the primary changes the voters, and only a seal quorum elects. Without either among
-        // the unheard, nothing has come of whichever later record they may have seen.
-        if founding || !is_outdated && !election::is_seal_quorum(record, &unheard()) {
-            return Some(Step::Republish(republished(record)));
+        // Only the primary changes the voters, and only a seal quorum elects. If the primary misses
+        // none, nothing has come of whichever later record the unheard may have seen.
+        let is_last =
+            record.primary == view.me.member && !election::is_seal_quorum(record, &unheard());
+        if founding || is_last && !is_outdated {
+            return Some(Step::Republish(republished(record, false)));
         }
         if let Some(request) = forced {
-            return Some(Step::Republish(election::forced(view, republished(record), request.to)));
+            return Some(Step::Republish(election::forced(
+                view,
+                republished(record, true),
+                request.to,
+            )));
         }
     }
     match view.stored {

@@ -46,16 +46,15 @@ fn serve(view: &View, record: &Record, lead: &Lead) -> Step {
     if !lead.confirmed {
         return Step::Confirm;
     }
-    if view.me.missorts {
-        let can_hand_over = can_record && successor(view, record, None).is_some();
-        return match lead.open {
-            _ if can_hand_over => Step::Retire,
-            true => Step::Seal(record.epoch),
-            false => Step::Wait(Wait::Collation),
-        };
+    if view.me.missorts && can_record && successor(view, record, None).is_some() {
+        return Step::Retire;
     }
     if !lead.open {
-        return if view.vetted { Step::Open } else { Step::Wait(Wait::Server) };
+        return match view.me.missorts {
+            true => Step::Wait(Wait::Collation),
+            false if view.vetted => Step::Open,
+            false => Step::Wait(Wait::Server),
+        };
     }
     if !view.routed {
         return Step::Route;

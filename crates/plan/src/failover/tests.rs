@@ -39,6 +39,7 @@ fn beat(ordinal: u8, role: Role) -> Beat {
         suspects: None,
         leaving: false,
         stranded: false,
+        disk_stalls: false,
         missorts: false,
         slots: 0,
     }
@@ -141,6 +142,17 @@ fn a_vote_that_is_on_its_way_is_waited_for_but_not_for_ever() {
 }
 
 #[test]
+fn a_vote_from_before_the_record_was_put_back_does_not_count() {
+    let record = Record { generation: 1002, ..claimed(Cause::Silent, None) };
+    let current = |beat| Beat { generation: 1002, ..beat };
+    assert!(matches!(next(&view(&record, &[current(sealed(2, 10)), sealed(3, 5)])), Step::Wait(_)));
+    assert_eq!(
+        written(&view(&record, &[sealed(2, 10), sealed(3, 5)].map(current))).primary,
+        member(2)
+    );
+}
+
+#[test]
 fn a_forced_survivor_still_waits_for_a_second_copy_under_strict() {
     let (record, beats) = (claimed(Cause::Forced, None), [sealed(3, 5)]);
     assert_eq!(written(&view(&record, &beats)).quorums, [quorum(&[], 1)]);
@@ -224,6 +236,8 @@ fn an_instance_that_sorts_otherwise_is_chosen_last_and_never_opens() {
     let beats = [Beat { missorts: true, ..closed }, beat(2, Role::Following(1))];
     assert_eq!(next(&view(&record, &beats)), Step::Wait(Wait::Collation));
     assert_eq!(next(&View { streaming: &[member(2)], ..view(&record, &beats) }), Step::Retire);
+    // Taking the permission back does not stop a primary that serves.
+    assert_eq!(next(&view(&record, &[Beat { missorts: true, ..leading(&record) }])), Step::Rest);
 }
 
 #[test]
@@ -262,12 +276,15 @@ fn a_primary_whose_pod_is_deleted_hands_over_if_anyone_can_take_over() {
 
 #[test]
 fn a_lost_record_comes_back_once_the_unheard_cannot_have_gone_on_or_by_force() {
-    let (record, beats) =
-        (record(vec![quorum(&[2, 3], 1)]), [1, 2, 3].map(|ordinal| beat(ordinal, Role::Stopped)));
+    let record = record(vec![quorum(&[2, 3], 1)]);
+    let [beats, from_a_replica] =
+        [[1, 2, 3], [2, 1, 3]].map(|all| all.map(|one| beat(one, Role::Stopped)));
     let lost = |beats| View { stored: Stored::Lost { founder: None }, ..view(&record, beats) };
     let back = Step::Republish(Record { generation: 1001, ..record.clone() });
     assert_eq!(next(&lost(&beats[..2])), back);
     assert_eq!(next(&lost(&beats[..1])), Step::Wait(Wait::Mirrors(vec![2, 3])));
+    // The primary may have written a later record since its last beat.
+    assert!(matches!(next(&lost(&from_a_replica)), Step::Wait(_)));
     assert_eq!(next(&lost(&beats[1..])), Step::Wait(Wait::Mirrors(vec![1])));
     let request = Some(Request { epoch: 0, cause: Cause::Forced, to: None });
     let Step::Republish(forced) = next(&View { request, ..lost(&beats[1..]) }) else { panic!() };

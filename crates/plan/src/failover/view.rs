@@ -22,6 +22,9 @@ pub struct Beat {
     /// The primary no longer has the log that it needs, or its own is of no use.
     #[serde(default)]
     pub stranded: bool,
+    /// Its volume takes no writes, so it can mirror no record and cannot vote.
+    #[serde(default)]
+    pub disk_stalls: bool,
     /// Its image sorts text in another order than the indexes have, and that is not allowed.
     #[serde(default)]
     pub missorts: bool,
@@ -56,6 +59,12 @@ pub struct Lead {
     pub confirmed: bool,
     /// Clients are let in.
     pub open: bool,
+}
+
+impl Beat {
+    pub(super) fn can_vote(&self) -> bool {
+        self.volume == Volume::Whole && !self.disk_stalls
+    }
 }
 
 impl Lead {

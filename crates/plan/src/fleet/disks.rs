@@ -38,6 +38,10 @@ pub fn disk_pressure(fleet: &Fleet, room: &str) -> Verdict {
                 "{full}, and keeps log for the replication slot {slot}: bring its reader back or drop it; {room}"
             ),
         ),
+        Pressure::Unapplied => Verdict::yes(
+            "Unapplied",
+            format!("{full}, and keeps log that it has yet to apply: write more slowly; {room}"),
+        ),
         Pressure::Archive => Verdict::yes(
             "Archive",
             format!(

@@ -62,12 +62,16 @@ fn is_spare(fleet: &Fleet, instance: &Instance) -> bool {
     let streaming = fleet.report(primary).map_or(&[][..], |report| &report.streaming);
     let mut replicas = fleet.instances.iter().filter(|one| !fleet.is_primary(one));
     let is_up = |one: &&Instance| one.lost_for.is_none() && !volume_deleted(one);
-    let can_catch_up = |one: &Instance| match (one.lost_for, &one.pod) {
+    let has_data =
+        |one: &Instance| fleet.board.reports.get(&one.ordinal).is_some_and(|its| its.has_data);
+    let can_catch_up = |one: &Instance| match one.lost_for {
         // Of several that are lost, one goes first.
-        (Some(lost_for), _) => {
+        Some(lost_for) => {
             volume_deleted(one) || one.ordinal < instance.ordinal && lost_for >= fleet.rebuild_after
         }
-        (None, pod) => pod.as_ref().is_none_or(|pod| pod.problem.is_none()),
+        // Whatever keeps an empty volume from being filled would keep another too.
+        None if !has_data(one) => true,
+        None => instance.lost_for < Some(fleet.rebuild_after.saturating_mul(2)),
     };
     replicas.clone().filter(is_up).any(|one| streaming.contains(&one.ordinal))
         || !replicas.any(|one| one.ordinal <= fleet.last && can_catch_up(one))

@@ -320,4 +320,5 @@ fn a_restart_that_clients_wait_for_waits_for_no_window() {
 mod conditions;
 mod images;
 mod moves;
+mod removal;
 mod spreading;

@@ -140,12 +140,13 @@ fn remove(view: &View, lead: &Lead) -> Option<Step> {
         .map(|listed| Step::Remove(listed.id))
 }
 
-/// etcd takes one learner at a time, so one whose agent has gone makes way.
+/// etcd takes one learner at a time, so one whose agent or disk has gone makes way.
 fn admit(view: &View, lead: &Lead) -> Option<Step> {
     let is_waiting = |beat: &&Beat| {
         let ordinal = beat.member.ordinal;
         beat.volume == Volume::Empty
             && !beat.leaving
+            && !beat.disk_stalls
             && view.instances.contains(&ordinal)
             && !lead.members.iter().any(|listed| listed.ordinal == Some(ordinal))
     };
@@ -153,8 +154,10 @@ fn admit(view: &View, lead: &Lead) -> Option<Step> {
     match lead.members.iter().find(|listed| listed.learner) {
         None => Some(Step::Admit(newcomer.member.ordinal)),
         Some(learner) => {
-            let is_heard =
-                view.peers.iter().any(|beat| Some(beat.member.ordinal) == learner.ordinal);
+            let is_heard = view
+                .peers
+                .iter()
+                .any(|beat| Some(beat.member.ordinal) == learner.ordinal && !beat.disk_stalls);
             (!is_heard && !view.patient).then_some(Step::Remove(learner.id))
         }
     }

@@ -12,7 +12,7 @@ pub(super) fn take_part(view: &View, record: &Record) -> Option<Step> {
     let forced = view.request.filter(|request| request.cause == Cause::Forced);
     // No leader will put the record back until the recovery is over.
     let is_lost = matches!(view.stored, Stored::Lost { .. });
-    let put_back = || Step::Republish(republished(record));
+    let put_back = || Step::Republish(republished(record, true));
     if forced.is_some() && is_lost {
         return Some(put_back());
     }
@@ -57,16 +57,16 @@ fn choose(view: &View, record: &Record, claim: Claim) -> Step {
     }
     let is_awaited = |ordinal: &u8| match view.beats().find(|beat| beat.member.ordinal == *ordinal)
     {
-        Some(beat) => sealed(beat).is_none() && beat.volume != Volume::Foreign,
+        Some(beat) if !beat.disk_stalls => sealed(beat).is_none() && beat.volume != Volume::Foreign,
         // Only a person may give up on a volume.
-        None => view.patient || claim.cause != Cause::Forced,
+        _ => view.patient || claim.cause != Cause::Forced,
     };
     let awaited: Vec<_> = view.existing.iter().copied().filter(is_awaited).collect();
     if !awaited.is_empty() {
         return Step::Wait(Wait::Survivors(awaited));
     }
     // A revision is comparable across recoveries, since each of them raises it.
-    let survivors = view.beats().filter(|beat| beat.volume == Volume::Whole);
+    let survivors = view.beats().filter(|beat| beat.volume == Volume::Whole && !beat.disk_stalls);
     let best = survivors.max_by_key(|beat| {
         (sealed(beat).and_then(|sealed| sealed.revision), std::cmp::Reverse(beat.member.ordinal))
     });

@@ -133,6 +133,7 @@ fn empty(ordinal: u8) -> Beat {
         seat: None,
         pulse: None,
         broken: false,
+        disk_stalls: false,
         leaving: false,
         defragmentation: Defragmentation::Needless,
         finding: None,

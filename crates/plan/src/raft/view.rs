@@ -18,6 +18,9 @@ pub struct Beat {
     pub pulse: Option<Pulse>,
     /// Its data differs from the majority's, or its server does not start on it.
     pub broken: bool,
+    /// Its volume takes no writes.
+    #[serde(default)]
+    pub disk_stalls: bool,
     /// Its pod is being deleted.
     pub leaving: bool,
     pub defragmentation: Defragmentation,

@@ -345,7 +345,7 @@ impl Simulated for Raft {
             seated.filter_map(|claim| state.sound_data(claim.volume)).filter(|data| !data.corrupt);
         let mut sound: Vec<_> =
             sound.filter_map(|data| Some((data, data.raft.as_ref()?))).collect();
-        let Some(record) = state.newest_record() else { return true };
+        let Some(record) = state.newest_record() else { return state.can_be_founded() };
         sound.retain(|(_, stable)| stable.founded >= record.founded());
         let has_majority = |stable: &Stable| {
             let is_sound = |voter: &&Listed| sound.iter().any(|(_, its)| its.id == voter.id);

@@ -254,9 +254,10 @@ impl State {
         Some(())
     }
 
-    /// Either server exits when it cannot write its log.
+    /// When it cannot write its log, MySQL waits and the others exit.
     pub(super) fn sync(&mut self, pod: usize) -> Option<()> {
         let is_full = self.disk_is_full(pod);
+        (!is_full || self.engine != Engine::Mysql).then_some(())?;
         let data = self.data_mut(pod)?;
         if is_full && data.synced < data.log.len() {
             data.log.truncate(data.synced);
@@ -284,7 +285,7 @@ impl Simulated for Failover {
 
     /// The primary has every write, and so have any of N voters that leave fewer than W out.
     fn can_form_quorum(state: &State) -> bool {
-        let Some(record) = state.newest_record() else { return true };
+        let Some(record) = state.newest_record() else { return state.can_be_founded() };
         if state
             .api
             .route

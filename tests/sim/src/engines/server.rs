@@ -28,6 +28,7 @@ impl Port {
             let (id, is_full) = (state.new_id(), state.disk_is_full(pod));
             let refusal = match state.data(pod) {
                 Some(data) if data.damaged => Some("a file is damaged"),
+                _ if state.volumes[state.pods[pod].volume].failed => Some("input/output error"),
                 _ => is_full.then_some("no space is left"),
             };
             let Some(container) = &mut state.pods[pod].container else { return Ok(()) };

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use async_trait::async_trait;
 use holdfast_agent::VolumeState;
 use holdfast_agent::environment::Storage;
@@ -26,6 +26,7 @@ impl Storage for Port {
         let saved: VolumeState = serde_json::from_slice(&json)?;
         let begun_at = self.sim.lock().now;
         self.step(1..15).await;
+        ensure!(!self.has_failed().await, "input/output error");
         self.on_disk(|state, pod| {
             let (volume, content) = (state.pods[pod].volume, saved.content);
             let before = state.volumes[volume].state.replace(saved);
@@ -57,7 +58,7 @@ impl Storage for Port {
     }
 
     async fn has_failed(&self) -> bool {
-        self.on_disk(|_, _| false).await
+        self.on_disk(|state, pod| state.volumes[state.pods[pod].volume].failed).await
     }
 
     async fn room(&self) -> Result<Room> {

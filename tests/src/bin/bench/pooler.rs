@@ -13,7 +13,14 @@ impl Subject for Pooled<'_> {
     }
 
     async fn judge(&self) -> Judge {
-        Judge::start(self.0.login().await.at(&self.0.service_address("db-pooler").await)).await
+        Judge::start(
+            self.0
+                .login()
+                .await
+                .through("db-pooler")
+                .at(&self.0.service_address("db-pooler").await),
+        )
+        .await
     }
 
     async fn primary(&self) -> String {

@@ -1,0 +1,41 @@
+use super::*;
+
+fn lose(case: &mut Case, ordinal: usize) {
+    (case.instances[ordinal - 1].lost_for, case.pod(ordinal).ready) = (Some(WAIT), false);
+}
+
+#[test]
+fn a_lost_volume_stays_until_a_replica_has_caught_up_or_none_can() {
+    let (mut case, rebuild) = (Case::new(), [Action::DeleteClaim(3), Action::AbandonPod(3)]);
+    lose(&mut case, 3);
+    case.report(1).streaming.clear();
+    assert_eq!(case.actions(), []);
+    case.report(1).streaming = vec![2];
+    assert_eq!(case.actions(), rebuild);
+
+    case.report(1).streaming.clear();
+    case.instances[2].lost_for = Some(2 * WAIT);
+    assert_eq!(case.actions(), rebuild);
+    case.report(2).has_data = false;
+    assert_eq!(case.actions(), []);
+}
+
+#[test]
+fn of_two_lost_volumes_one_is_replaced_first() {
+    let mut case = Case::new();
+    case.report(1).streaming.clear();
+    [2, 3].into_iter().for_each(|ordinal| lose(&mut case, ordinal));
+    assert_eq!(case.actions(), [Action::DeleteClaim(2), Action::AbandonPod(2)]);
+}
+
+#[test]
+fn a_lost_founder_is_replaced_only_if_nobody_has_seen_its_record() {
+    let mut case = Case::new();
+    (case.board.record, case.board.founder) = (None, Some(1));
+    lose(&mut case, 1);
+    assert_eq!(case.actions(), []);
+    (case.report(2).epoch, case.report(3).epoch) = (0, 0);
+    assert_eq!(case.actions(), [Action::DeleteClaim(1), Action::AbandonPod(1)]);
+    case.board.founder = None;
+    assert_eq!(case.actions(), []);
+}
