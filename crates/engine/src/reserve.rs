@@ -72,8 +72,8 @@ impl Reserve {
         if kept < held {
             tracing::warn!("the volume is full, so some of its reserve is given up for the start");
             self.shrink_to(kept)
-        } else if room.free < ONE_START {
-            // It holds no acknowledged write.
+        } else if room.free < ONE_START && self.0.join("diverged").exists() {
+            tracing::warn!("the volume is full, so the diverged log is removed for the start");
             files::remove(&self.0.join("diverged"))
         } else {
             Ok(())

@@ -112,12 +112,20 @@ async fn what_a_deposed_primary_wrote_is_never_restored(kind: Kind) {
     let db = sandbox.archived_database("db", json!({})).await;
     db.sql(TABLE).await;
 
-    // It reaches nothing but the store, so it does not learn that it is deposed.
+    // Nobody can depose it yet, so it has time to archive what no replica has.
+    let mut replicas = Vec::new();
+    for pod in ["db-2", "db-3"] {
+        replicas.push(db.agent(pod).await);
+        db.agent(pod).await.pause(&sandbox);
+        db.block_log("db-1", pod).await;
+    }
+    db.write_unacknowledged("db-1").await;
+    // It then reaches nothing but the store, and so does not learn that it is deposed.
     let (node, address) = (db.node_of("db-1").await, db.address_of("db-1").await);
     sandbox.block(node, "0.0.0.0/0", &address, "! --sport 9000").await;
     sandbox.block(node, &address, "0.0.0.0/0", "! --dport 9000").await;
+    replicas.iter().for_each(|agent| agent.signal(Signal::SIGCONT));
     db.successor_of("db-1").await;
-    db.write_unacknowledged("db-1").await;
     eventually("a write", async || db.login().await.query("INSERT INTO t VALUES (1)").await).await;
     db.archived().await;
     let copy = db.copy("strict", &[]).await.unwrap();

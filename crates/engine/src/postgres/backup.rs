@@ -113,7 +113,7 @@ fn list(data: &Path, locations: &tablespaces::Locations) -> Result<Vec<(String, 
     add_entries(data, data, &mut entries)?;
     for oid in locations.keys() {
         let link = format!("{}/{oid}", tablespaces::LINKS);
-        let folders = tablespaces::contents(&data.join(&link));
+        let folders = tablespaces::contents(&data.join(&link))?;
         entries.push((link, None));
         for folder in folders {
             entries.push((folder.strip_prefix(data)?.to_string_lossy().into_owned(), None));

@@ -147,7 +147,7 @@ fn next_turns(databases: &BTreeMap<u32, String>, last: u32) -> Vec<u32> {
 
 /// Each unlogged relation has a file whose name ends in `_init`.
 fn inspect(data: &Path, database: u32, before: Seen) -> Result<Seen> {
-    let versions = tablespaces::list(data)?.into_values().flat_map(|at| tablespaces::contents(&at));
+    let versions = tablespaces::folders(data)?.into_iter();
     let folders: Vec<PathBuf> =
         versions.chain([data.join("base")]).map(|at| at.join(database.to_string())).collect();
     let changed = folders.iter().filter_map(|folder| folder.metadata().ok()?.modified().ok()).max();

@@ -83,7 +83,7 @@ pub async fn make_room(instance: &Instance) -> Result<()> {
 
 /// The process with the most bytes in temporary files. Their names start with its ID.
 fn largest_spiller(data: &Path) -> Result<Option<(i32, u64)>> {
-    let versions = tablespaces::list(data)?.into_values().flat_map(|at| tablespaces::contents(&at));
+    let versions = tablespaces::folders(data)?.into_iter();
     let folders = versions.chain([data.join("base")]).map(|at| at.join(TEMPORARY));
     let mut bytes = BTreeMap::<i32, u64>::new();
     for entry in folders.flat_map(std::fs::read_dir).flatten().flatten() {

@@ -51,9 +51,16 @@ pub fn version_of(folder: &Path) -> Option<u32> {
     catalog.parse::<u32>().ok().filter(|_| catalog.len() == 9).and(major.parse().ok())
 }
 
-pub fn contents(location: &Path) -> Vec<PathBuf> {
-    let entries = std::fs::read_dir(location).into_iter().flatten().flatten();
-    entries.map(|entry| entry.path()).filter(|path| version_of(path).is_some()).collect()
+/// The versions' folders in a location. One that does not exist has none.
+pub fn contents(location: &Path) -> Result<Vec<PathBuf>> {
+    let names = if location.try_exists()? { files::list(location)? } else { Vec::new() };
+    let paths = names.iter().map(|name| location.join(name));
+    Ok(paths.filter(|path| version_of(path).is_some()).collect())
+}
+
+/// Those of every tablespace.
+pub fn folders(data: &Path) -> Result<Vec<PathBuf>> {
+    Ok(list(data)?.values().map(|at| contents(at)).collect::<Result<Vec<_>>>()?.concat())
 }
 
 /// A link or a mount below the volume may lead off it. The location need not exist yet.
@@ -67,7 +74,9 @@ pub fn is_on(volume: &Path, location: &Path) -> bool {
 /// One that was outside the volume, and whose files have gone with the last pod.
 pub fn lost(volume: &Path, data: &Path) -> Result<Option<PathBuf>> {
     let mut linked = list(data)?.into_values().filter(|location| !location.starts_with(data));
-    Ok(linked.find(|location| !is_on(volume, location) && contents(location).is_empty()))
+    Ok(linked.find(|location| {
+        !is_on(volume, location) && contents(location).is_ok_and(|found| found.is_empty())
+    }))
 }
 
 /// With no server running: makes each a link to a folder that exists. None stays inside the data
@@ -108,7 +117,7 @@ fn relocate(link: &Path, location: &Path) -> Result<()> {
         return Ok(());
     }
     std::fs::create_dir_all(location)?;
-    for folder in contents(link) {
+    for folder in contents(link)? {
         let target = location.join(folder.strip_prefix(link)?);
         files::remove(&target)?;
         std::fs::rename(folder, target)?;
@@ -120,7 +129,8 @@ fn relocate(link: &Path, location: &Path) -> Result<()> {
 /// Removes the files of those that belonged to an earlier data folder.
 pub fn remove_orphans(volume: &Path, data: &Path) -> Result<()> {
     files::remove(&volume.join(ARRIVING))?;
-    let used = list(data)?;
+    // A location may be named through a link.
+    let used = Vec::from_iter(list(data)?.into_values().map(|at| at.canonicalize().unwrap_or(at)));
     let mut walk = WalkDir::new(volume).same_file_system(true).into_iter();
     while let Some(entry) = walk.next() {
         // Only root may read `lost+found`.
@@ -130,7 +140,7 @@ pub fn remove_orphans(volume: &Path, data: &Path) -> Result<()> {
             walk.skip_current_dir();
         } else if version_of(folder).is_some() {
             walk.skip_current_dir();
-            if !used.values().any(|location| folder.parent() == Some(location)) {
+            if !used.contains(&folder.parent().unwrap_or(folder).canonicalize()?) {
                 files::remove(folder)?;
             }
         }
@@ -140,8 +150,8 @@ pub fn remove_orphans(volume: &Path, data: &Path) -> Result<()> {
 
 /// An upgrade puts the new version's files beside the old one's. This keeps those of `major`.
 pub fn keep_version(data: &Path, major: u32) -> Result<()> {
-    let folders = list(data)?.into_values().flat_map(|location| contents(&location));
-    folders
+    folders(data)?
+        .into_iter()
         .filter(|folder| version_of(folder) != Some(major))
         .try_for_each(|one| files::remove(&one))
 }
@@ -263,11 +273,12 @@ mod tests {
         for version in [VERSION, "PG_16_202307071", "PG_notes"] {
             [&used, &orphan, &volume.link(2)].iter().for_each(|at| fill(at, version, "table"));
         }
-        symlink(&used, volume.link(1)).unwrap();
+        symlink(&used, volume.root.join("alias")).unwrap();
+        symlink(volume.root.join("alias"), volume.link(1)).unwrap();
 
         remove_orphans(&volume.root, &volume.data).unwrap();
         assert_eq!(files::list(&orphan).unwrap(), ["PG_notes"]);
-        assert_eq!([&used, &volume.link(2)].map(|at| contents(at).len()), [2, 2]);
+        assert_eq!([&used, &volume.link(2)].map(|at| contents(at).unwrap().len()), [2, 2]);
         keep_version(&volume.data, 17).unwrap();
         assert_eq!(files::list(&used).unwrap(), [VERSION, "PG_notes"]);
     }
@@ -281,6 +292,14 @@ mod tests {
         assert_eq!(lost(root, data).unwrap().as_ref(), Some(outside));
         fill(outside, VERSION, "table");
         assert_eq!(lost(root, data).unwrap(), None);
+    }
+
+    #[test]
+    fn a_location_that_cannot_be_read_is_not_taken_for_an_empty_one() {
+        let volume = volume();
+        assert!(contents(&volume.outside).unwrap().is_empty());
+        std::fs::write(&volume.outside, "").unwrap();
+        assert!(contents(&volume.outside).is_err());
     }
 
     #[test]

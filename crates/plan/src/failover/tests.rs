@@ -257,6 +257,20 @@ fn commits_wait_for_another_node_while_a_voter_there_keeps_up() {
 }
 
 #[test]
+fn a_replaced_volume_loses_its_vote_so_that_the_other_replica_can_take_over() {
+    let record = record(vec![quorum(&[2, 3], 1)]);
+    let empty = Beat {
+        member: Member { ordinal: 3, nonce: 9 },
+        volume: Volume::Empty,
+        ..beat(3, Role::Stopped)
+    };
+    let beats = [leading(&record), empty];
+    let wanted = |streaming| voters::wanted(&View { streaming, ..view(&record, &beats) }, &record);
+    let streaming = [member(2)];
+    assert_eq!([wanted(&streaming), wanted(&[])], [quorum(&[2], 1), quorum(&[2, 3], 1)]);
+}
+
+#[test]
 fn a_named_instance_that_cannot_vote_makes_way_only_for_a_safe_choice() {
     let record = claimed(Cause::Forced, Some(3));
     let beats = [sealed(2, 12), beat(3, Role::Stopped), sealed(1, 12)];

@@ -21,13 +21,17 @@ pub(super) fn wanted(view: &View, record: &Record) -> Quorum {
         Mode::Available => {
             let present: Vec<_> =
                 seats.iter().copied().filter(|seat| !view.absent.contains(seat)).collect();
-            let everyone = half_of(seats);
-            if present.len() >= everyone.acks { everyone } else { half_of(present) }
+            let everyone = everyone(view, seats);
+            if present.len().min(everyone.voters.len()) >= everyone.acks {
+                everyone
+            } else {
+                half_of(present)
+            }
         }
         Mode::Strict => {
             // A change of spec must not be what stops the writes.
             let streaming = seats.iter().filter(|seat| view.streaming.contains(seat)).count();
-            let everyone = half_of(seats);
+            let everyone = everyone(view, seats);
             if streaming < everyone.acks.max(1) {
                 return current.clone();
             }
@@ -48,6 +52,17 @@ fn beyond_this_node(view: &View, current: &Quorum, quorum: Quorum) -> Quorum {
             .count(),
     };
     if there >= acks { Quorum { acks: acks.max(quorum.acks), ..quorum } } else { quorum }
+}
+
+/// A volume whose instance now has another can never be sealed, and would bar every election until
+/// that one is filled. It loses its vote, and commits wait for as many replicas as before.
+fn everyone(view: &View, seats: Vec<Member>) -> Quorum {
+    let is_gone = |seat: &Member| {
+        view.peers.iter().any(|beat| beat.member.ordinal == seat.ordinal && beat.member != *seat)
+    };
+    let mut quorum = half_of(seats);
+    quorum.voters.retain(|seat| !is_gone(seat));
+    quorum
 }
 
 /// Commits wait for half the instances, rounded down. The primary is one of them.

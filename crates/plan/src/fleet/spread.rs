@@ -1,11 +1,12 @@
 //! Moving a replica off a node that it shares, once another node could take it.
 
 use holdfast_api::condition::Verdict;
+use holdfast_api::hazard::HazardKind;
 use holdfast_api::instance::Moves;
 
 use super::removal::is_replaceable;
 use super::rollout::{self, Action, volume_deleted};
-use super::{Fleet, Instance, Mode};
+use super::{Fleet, Instance};
 
 pub const SPREADING: &str = "Spreading";
 /// How many moves may end where they began, each with other nodes on offer.
@@ -54,13 +55,16 @@ impl Fleet<'_> {
     }
 
     fn relocation(&self, instance: &Instance) -> Relocation {
-        let has_etcd = self.record().is_some_and(|record| record.cluster.is_some());
-        let needs_both = self.instances.len() < 3 && (self.mode == Mode::Strict || has_etcd);
+        let mut hazards = self.board.reports.values().flat_map(|report| &report.hazards);
+        let stays =
+            |why: &str| Relocation::Impossible(format!("it would need a new volume, and {why}"));
         match instance.pod.as_ref().map(|pod| pod.relocation.clone()).unwrap_or_default() {
-            Relocation::Volume if needs_both => Relocation::Impossible(
-                "it would need a new volume, and writes would wait for that: add a third instance"
-                    .into(),
-            ),
+            Relocation::Volume if self.instances.len() < 3 => {
+                stays("it holds the only second copy: add a third instance")
+            }
+            Relocation::Volume if hazards.any(|hazard| hazard.kind == HazardKind::UncopiedData) => {
+                stays("some data cannot be copied: see the condition Durable")
+            }
             relocation => relocation,
         }
     }

@@ -43,16 +43,22 @@ fn nothing_moves_unless_all_is_well_and_a_window_is_open() {
 }
 
 #[test]
-fn of_two_instances_none_loses_its_volume_if_commits_need_both() {
+fn of_two_instances_none_loses_its_volume() {
     let mut case = Case { size: 2, ..Case::crowded(Relocation::Volume) };
     case.instances.pop();
     case.board.record.as_mut().unwrap().quorums[0].voters.pop();
     assert_eq!(case.actions(), []);
     assert!(notes(&case.fleet())[0].ends_with("add a third instance"));
-    let available = |case: &Case| plan(&Fleet { mode: Mode::Available, ..case.fleet() }).actions;
-    assert_eq!(available(&case), [Action::DeleteClaim(2)]);
-    case.board.record.as_mut().unwrap().cluster = Some(Default::default());
-    assert_eq!(available(&case), []);
+    assert_eq!(plan(&Fleet { mode: Mode::Available, ..case.fleet() }).actions, []);
+}
+
+#[test]
+fn no_volume_is_given_up_while_a_clone_would_lack_some_of_its_data() {
+    use holdfast_api::hazard::{Hazard, HazardKind};
+    let mut case = Case::crowded(Relocation::Volume);
+    assert_eq!(case.actions(), [Action::DeleteClaim(2)]);
+    case.report(1).hazards = vec![Hazard { kind: HazardKind::UncopiedData, message: "t".into() }];
+    assert_eq!(case.actions(), []);
 }
 
 #[test]
