@@ -159,7 +159,8 @@ impl State {
     pub fn set_spec(&mut self, spec: Spec) {
         tracing::info!("{spec:?}");
         self.spec = spec;
-        self.judge.may_go_alone |= spec.mode() != Mode::Strict;
+        // etcd has no Strict: it begins with one member, and drops those that are broken.
+        self.judge.may_go_alone |= spec.mode() != Mode::Strict || self.engine == Engine::Etcd;
         self.judge.may_be_async |= spec.mode() == Mode::Async;
     }
 
@@ -185,8 +186,6 @@ impl State {
     /// What `holdfast switchover --force` or, for etcd, `holdfast recover` asks for.
     pub fn force(&mut self, to: Option<u8>) {
         let epoch = self.api.board.record.as_ref().map_or(0, |record| record.epoch);
-        // Like the first cluster of etcd, a recovered one begins with one member.
-        self.judge.may_go_alone |= self.engine == Engine::Etcd;
         self.request(Request { epoch, cause: Cause::Forced, to });
     }
 

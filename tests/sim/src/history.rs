@@ -56,7 +56,6 @@ async fn torment<P: Simulated>(sim: &Sim, tally: &mut Tally) {
     let (mix, is_born_in_peace) = {
         let state = &mut *sim.lock();
         state.set_spec(state.spec);
-        state.judge.may_go_alone |= state.engine == crate::Engine::Etcd;
         (Mix::new(state), state.random.random_bool(0.9))
     };
     if is_born_in_peace && !heal::<P>(sim, tally).await {

@@ -95,7 +95,9 @@ impl Protocol for Raft {
         let electing = world.own.run.leaderless.length(world.now) < world.config.failover_after();
         let pausing = world.own.defragmenting && world.config.peers.len() > 1;
         let serves = |pulse: raft::Pulse| electing && pulse.current && !pulse.learner;
-        world.pulse().is_some_and(serves) && !pausing && !world.is_broken()
+        // The operator may replace a founder whose first record was never stored.
+        let is_stored = world.newest.as_ref().is_some_and(|record| record.generation > 1);
+        world.pulse().is_some_and(serves) && is_stored && !pausing && !world.is_broken()
     }
 
     fn report(agent: &Agent, world: &World) -> Report {

@@ -111,6 +111,13 @@ impl State {
             .is_some_and(|(stable, own)| own.leader == stable.id)
     }
 
+    /// Clients find a new cluster once it has been recorded, or its pod is ready.
+    fn is_known(&self, pod: usize) -> bool {
+        let mirror =
+            self.volumes[self.pods[pod].volume].state.as_ref().and_then(|own| own.record.as_ref());
+        mirror.is_some_and(|record| record.generation > 1) || self.pods[pod].unready_since.is_none()
+    }
+
     /// Makes a cluster of one from what the volume knows to be committed.
     pub(super) fn found_cluster(&mut self, pod: usize, founded: Epoch) {
         let (id, ordinal) = (self.new_id(), self.pods[pod].ordinal);
@@ -226,7 +233,9 @@ impl State {
         }
         tracing::info!("db-{} leads term {term}", self.pods[pod].ordinal);
         self.volatile_mut(pod)?.matched.clear();
-        self.judge_primary(pod, founded);
+        if self.is_known(pod) {
+            self.judge_primary(pod, founded);
+        }
         self.append(pod, term, None).map(drop)
     }
 
@@ -287,7 +296,10 @@ impl State {
                 self.acknowledge(pod, write, false);
             }
         }
-        if self.volatile(pod)?.is_published && self.random.random_bool(self.load) {
+        if self.volatile(pod)?.is_published
+            && self.is_known(pod)
+            && self.random.random_bool(self.load)
+        {
             let (index, id) = self.append(pod, term, None)?;
             self.pods[pod].server_mut()?.waiting.push(Write { index, id, epoch, destroyed: false });
         }

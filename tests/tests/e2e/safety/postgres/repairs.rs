@@ -15,7 +15,8 @@ mod long_tail {
         let db = sandbox.archived_database("db", json!({"pooler": {"instances": 1}})).await;
         db.settled().await;
         let (judge, epoch) = (db.judge().await, db.epoch().await);
-        let pooled = db.login().await.at(&db.service_address("db-pooler").await);
+        let pooled =
+            db.login().await.through("db-pooler").at(&db.service_address("db-pooler").await);
 
         let end_agent = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = 'postgres' AND pid <> pg_backend_pid()";
         let mishaps: [&[&str]; _] = [
