@@ -175,7 +175,8 @@ impl RaftMember for Port {
             }
             let successor =
                 state.pod_of(pod, listed(state, pod).iter().find(|one| one.id == id)?)?;
-            (state.works(pod) && state.talk(pod, successor)).then_some(())?;
+            let is_current = state.stable(successor)?.term <= state.stable(pod)?.term;
+            (is_current && state.works(pod) && state.talk(pod, successor)).then_some(())?;
             // The leader takes no writes meanwhile, so its successor catches up.
             let (own, its) = (state.data(pod)?, state.data(successor)?);
             let shared = own.shared_with(its);
