@@ -154,7 +154,7 @@ fn activity(agent: &Agent, world: &World) -> (Activity, String) {
         Step::Rest if world.pulse().is_some_and(|pulse| pulse.learner) => {
             "learner, waiting to be promoted".into()
         }
-        Step::Rest => "catching up with the leader".into(),
+        Step::Rest if !world.own.defragmenting => "catching up with the leader".into(),
         _ => report::doing(world),
     };
     (Activity::Other, message)

@@ -2,7 +2,7 @@
 
 use anyhow::ensure;
 use holdfast_tests::etcd::{Login, put};
-use holdfast_tests::{Sandbox, eventually};
+use holdfast_tests::{Database, Sandbox, eventually};
 use serde_json::json;
 
 use super::pods;
@@ -24,6 +24,18 @@ async fn takes_writes(kv: &Login) {
     eventually("a write", async || put(&kv.client()?, [("after".into(), "1".into())]).await).await;
 }
 
+async fn files_shrink_below(db: &Database<'_>, limit: u64) {
+    for pod in ["kv-1", "kv-2", "kv-3"] {
+        eventually("the file to shrink", async || {
+            let size = db.member(pod).await.client()?.status().await?.size;
+            ensure!(size < limit, "{pod} has {size} bytes");
+            Ok(())
+        })
+        .await;
+    }
+    db.settled().await;
+}
+
 #[tokio::test]
 async fn a_full_quota_is_freed_or_else_explained() {
     let sandbox = Sandbox::shared().await;
@@ -31,10 +43,8 @@ async fn a_full_quota_is_freed_or_else_explained() {
     let (kv, before) = (db.kv().await, pods(&db).await);
     fill(&kv, |_| "history".into()).await;
     takes_writes(&kv).await;
-    db.settled().await;
-    for pod in ["kv-1", "kv-2", "kv-3"] {
-        assert!(db.member(pod).await.connected().await.status().await.unwrap().size < QUOTA / 2);
-    }
+    // A member whose file was not quite full has its turn only after the alarm.
+    files_shrink_below(&db, QUOTA / 2).await;
 
     fill(&kv, |number| format!("live/{number}")).await;
     db.wait_for("Ready", "QuotaFull", "quota of 16.0 MiB").await;
@@ -58,15 +68,7 @@ mod long_tail {
         for _ in 0..40 {
             put(&client, [("k".into(), vec![b'x'; 500_000].into())]).await.unwrap();
         }
-        for pod in ["kv-1", "kv-2", "kv-3"] {
-            eventually("the file to shrink", async || {
-                let size = db.member(pod).await.client()?.status().await?.size;
-                ensure!(size < 12 << 20, "{pod} has {size} bytes");
-                Ok(())
-            })
-            .await;
-        }
-        db.settled().await;
+        files_shrink_below(&db, 12 << 20).await;
         assert!(kv.try_pairs("k", first).await.unwrap_err().to_string().contains("compacted"));
         judge.assert_nothing_lost().await;
         let events = sandbox
