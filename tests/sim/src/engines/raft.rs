@@ -309,7 +309,9 @@ impl State {
     fn step(&mut self, pod: usize) -> Option<()> {
         let Some(own) = self.stable(pod) else { return self.join(pod) };
         let knows_of_removal = |other: usize| {
+            // A leader outlives its own removal for long enough to tell the others.
             self.stable(other).is_some_and(|its| its.removed.contains(&own.id))
+                && !(other == pod && self.leads(pod))
                 && self.works(other)
                 && self.talk(pod, other)
         };
