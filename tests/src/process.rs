@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 use serde_json::Value;
+use xtask::lab::Node;
 
 use crate::{Sandbox, eventually};
 
@@ -34,10 +35,19 @@ impl Process {
         })
     }
 
-    pub fn checkpointer_of(pod: &Value) -> Result<Self> {
+    /// The oldest of PostgreSQL's processes whose title has this in it.
+    pub fn titled(pod: &Value, title: &str) -> Result<Self> {
         Self::find_in(pod, |process| {
-            process.status("Name") == "postgres" && process.read("cmdline").contains("checkpointer")
+            process.status("Name") == "postgres" && process.read("cmdline").contains(title)
         })
+    }
+
+    pub fn kubelet_of(node: Node) -> Result<Self> {
+        let is_it = |process: &Process| {
+            process.status("Name") == "kubelet"
+                && process.read("cmdline").contains(&format!("--node-ip={}\0", node.address()))
+        };
+        Self::all().find(is_it).context("the node has no kubelet")
     }
 
     fn find_in(pod: &Value, wanted: impl Fn(&Process) -> bool) -> Result<Self> {

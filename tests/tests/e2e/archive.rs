@@ -246,7 +246,8 @@ mod long_tail {
 
         // The replayed log piles up while nothing removes it, and must not fill the volume.
         let stall = async {
-            let find = async || Process::checkpointer_of(&sandbox.get("Pod", "copy-1").await?);
+            let find =
+                async || Process::titled(&sandbox.get("Pod", "copy-1").await?, "checkpointer");
             let checkpointer = eventually("the replay to start", find).await;
             checkpointer.pause(&sandbox);
             eventually("the volume to be nearly full", async || {

@@ -164,7 +164,7 @@ fn inspect(data: &Path, database: u32, before: Seen) -> Result<Seen> {
 }
 
 async fn visit(instance: &Instance, database: &str) -> Result<Vec<String>> {
-    let session =
+    let (session, _) =
         sql::connect_quietly(&instance.home.run, instance.major, SUPERUSER, database).await?;
     let query = format!(
         "SELECT array(SELECT format('%I.%s', current_database(), oid::regclass) FROM pg_class

@@ -95,7 +95,7 @@ impl Instance {
 
     /// A new session that may last, since it is in nobody's template.
     pub async fn connect_for_long(&self) -> Result<Client, tokio_postgres::Error> {
-        sql::connect_quietly(&self.home.run, self.major, SUPERUSER, sql::HOME).await
+        Ok(sql::connect_quietly(&self.home.run, self.major, SUPERUSER, sql::HOME).await?.0)
     }
 
     /// A session that is opened again when it breaks. Only short queries may share it.

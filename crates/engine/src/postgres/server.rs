@@ -368,14 +368,17 @@ impl Replicated for Instance {
     }
 
     async fn vitals(&self, afresh: bool) -> Result<Vitals> {
-        if afresh {
-            self.sessions.are_admitted().await?;
-        }
-        let vitals = match self.duty() {
-            Duty::Primary { epoch, .. } => primary::vitals(self, epoch).await?,
-            _ => replica::vitals(self).await?,
+        let queries = || async {
+            if afresh {
+                self.sessions.are_admitted().await?;
+            }
+            let vitals = match self.duty() {
+                Duty::Primary { epoch, .. } => primary::vitals(self, epoch).await?,
+                _ => replica::vitals(self).await?,
+            };
+            Ok(Vitals { sorted_otherwise: needs::sorted_otherwise(self).await, ..vitals })
         };
-        Ok(Vitals { sorted_otherwise: needs::sorted_otherwise(self).await, ..vitals })
+        self.sessions.probe(queries).await
     }
 
     async fn slots(&self) -> Result<Vec<Slot>> {

@@ -11,6 +11,7 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use holdfast_net::INTERNAL_NAME;
 use parking_lot::Mutex;
+use tokio::task::AbortHandle;
 use tokio::time::timeout;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::{Client, Error};
@@ -21,11 +22,13 @@ use super::sql::{self, HOME};
 /// A new session waits for as long as its database is being dropped, renamed or copied, which must
 /// not look like a hung server.
 const PATIENCE: Duration = Duration::from_millis(400);
+/// Half of the time after which a probe is given up.
+const STUCK: Duration = Duration::from_secs(5);
 
 pub struct Sessions {
     run: PathBuf,
     major: u32,
-    shared: Mutex<Option<Arc<Client>>>,
+    shared: Mutex<Option<(Arc<Client>, AbortHandle)>>,
     /// A few of the users' databases, for when neither of the server's own lets anybody in.
     spare: Mutex<Vec<String>>,
     /// An attempt still waits for each of these. More of them would fill the server.
@@ -34,6 +37,7 @@ pub struct Sessions {
 
 struct Entered {
     client: Client,
+    connection: AbortHandle,
     /// It is the superuser's, in [`HOME`]. Any other would be in somebody's way if it stayed.
     may_stay: bool,
 }
@@ -59,13 +63,28 @@ impl Sessions {
     }
 
     pub async fn shared(&self) -> Result<Arc<Client>, Error> {
-        if let Some(client) = self.shared.lock().clone().filter(|client| !client.is_closed()) {
+        if let Some((client, _)) = self.shared.lock().clone().filter(|kept| !kept.0.is_closed()) {
             return Ok(client);
         }
-        let Entered { client, may_stay } = self.open().await?;
+        let Entered { client, connection, may_stay } = self.open().await?;
         let client = Arc::new(client);
-        *self.shared.lock() = may_stay.then(|| client.clone());
-        Ok(client)
+        let mut shared = self.shared.lock();
+        // Of two that were opened at once, all must share one, or a hang of the other would go unseen.
+        if shared.as_ref().is_none_or(|kept| kept.0.is_closed()) {
+            *shared = may_stay.then(|| (client.clone(), connection));
+        }
+        Ok(shared.as_ref().map_or(client, |kept| kept.0.clone()))
+    }
+
+    /// The shared session may be all that hangs, so `queries` that take long are tried on a new one.
+    pub async fn probe<T, F: Future<Output = T>>(&self, queries: impl Fn() -> F) -> T {
+        if let Ok(outcome) = timeout(STUCK, queries()).await {
+            return outcome;
+        }
+        if let Some((_, connection)) = self.shared.lock().take() {
+            connection.abort();
+        }
+        queries().await
     }
 
     /// Fails if the server turns new sessions away, but for being full or for the agent's roles,
@@ -125,10 +144,15 @@ impl Sessions {
 async fn enter(run: &Path, major: u32, database: &str) -> Result<Entered, Error> {
     match sql::connect_quietly(run, major, SUPERUSER, database).await {
         Err(error) if is_particular(&error) => {
-            let client = sql::connect_quietly(run, major, INTERNAL_NAME, database).await;
-            Ok(Entered { client: client.map_err(|_| error)?, may_stay: false })
+            let other = sql::connect_quietly(run, major, INTERNAL_NAME, database).await;
+            let (client, connection) = other.map_err(|_| error)?;
+            Ok(Entered { client, connection, may_stay: false })
         }
-        client => Ok(Entered { client: client?, may_stay: database == HOME }),
+        opened => opened.map(|(client, connection)| Entered {
+            client,
+            connection,
+            may_stay: database == HOME,
+        }),
     }
 }
 

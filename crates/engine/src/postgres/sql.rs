@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
+use tokio::task::AbortHandle;
 use tokio_postgres::types::FromSqlOwned;
 use tokio_postgres::{Client, Error, NoTls};
 
@@ -19,27 +20,32 @@ pub fn options(major: u32) -> String {
 }
 
 pub async fn connect(run: &Path, major: u32, database: &str) -> Result<Client, Error> {
-    open(run, super::SUPERUSER, database, options(major)).await
+    Ok(open(run, super::SUPERUSER, database, options(major)).await?.0)
 }
 
 /// Fires no event trigger. One on login could keep the agent out, or wait for the quorum.
+/// The handle closes the session, and fails the queries that wait for it.
 pub async fn connect_quietly(
     run: &Path,
     major: u32,
     user: &str,
     database: &str,
-) -> Result<Client, Error> {
+) -> Result<(Client, AbortHandle), Error> {
     let triggers = if major >= 17 { " -c event_triggers=off" } else { "" };
     open(run, user, database, options(major) + triggers).await
 }
 
-async fn open(run: &Path, user: &str, database: &str, options: String) -> Result<Client, Error> {
+async fn open(
+    run: &Path,
+    user: &str,
+    database: &str,
+    options: String,
+) -> Result<(Client, AbortHandle), Error> {
     let mut config = tokio_postgres::Config::new();
     config.host_path(run).port(super::PORT).user(user).dbname(database);
     let (client, connection) =
         config.application_name("holdfast").options(options).connect(NoTls).await?;
-    tokio::spawn(connection);
-    Ok(client)
+    Ok((client, tokio::spawn(connection).abort_handle()))
 }
 
 /// The one value that a query returns.

@@ -1,12 +1,32 @@
 //! A superuser drops or alters what Holdfast keeps among the data.
 
 mod long_tail {
+    use holdfast_tests::faults::Process;
     use holdfast_tests::{Sandbox, eventually};
     use serde_json::json;
 
-    use super::super::{answers, run_in};
+    use super::super::{answers, life_of, run_in};
 
     const IN_ORDER: &str = "SELECT count(*) FROM pg_roles WHERE rolname IN ('postgres', 'holdfast') AND rolsuper AND rolcanlogin";
+
+    #[tokio::test]
+    async fn a_lone_server_is_not_restarted_when_only_the_agents_session_hangs() {
+        let sandbox = Sandbox::shared().await;
+        let db = sandbox.settled_database("db", json!({"instances": 1})).await;
+        let (life, pod) = (life_of(&db, "db-1").await, db.pod("db-1").await);
+        let session = Process::titled(&pod, "postgres postgres [local]").unwrap();
+        session.pause(&sandbox);
+        let pid = session.status("NSpid").split_whitespace().last().unwrap().to_owned();
+        let successors = format!(
+            "SELECT count(*) FROM pg_stat_activity
+             WHERE pid NOT IN (pg_backend_pid(), {pid}) AND query LIKE '%WALWrite,WALSync%'"
+        );
+        answers(&db, "db-1", &successors, "1").await;
+        db.edit(json!({"parameters": {"work_mem": "7MB"}})).await;
+        db.settled().await;
+        answers(&db, "db-1", "SHOW work_mem", "7MB").await;
+        assert_eq!(life_of(&db, "db-1").await, life);
+    }
 
     #[tokio::test]
     async fn holdfasts_database_roles_and_slot_come_back_with_no_failover() {
