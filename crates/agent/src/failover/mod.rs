@@ -113,7 +113,7 @@ impl Protocol for Failover {
     fn is_ready(world: &World) -> bool {
         world.lead().is_some_and(|lead| lead.open || !world.missorts()) && !world.is_deposed()
             || world.serves_reads()
-            || world.stands_by()
+            || world.stands_by() && !world.missorts()
     }
 
     fn report(agent: &Agent, world: &World) -> Report {

@@ -67,6 +67,29 @@ async fn a_running_server_moves_in_with_every_write_and_its_replicas_are_not_cop
 mod long_tail {
     use super::*;
 
+    #[tokio::test]
+    async fn an_instance_whose_image_sorts_otherwise_serves_no_reads_until_that_is_allowed() {
+        let sandbox = Sandbox::shared().await;
+        let legacy = Legacy::start(&sandbox, "17").await;
+        let db = sandbox.start_database("db", Legacy::standby()).await;
+        db.following().await;
+        let pretend = "UPDATE pg_database SET datcollversion = '2.17' WHERE datname = 'app';
+                       CREATE TABLE pretended ()";
+        legacy.sql("app", pretend).await;
+        arrives(&db, "db-2", "pretended").await;
+        sandbox.delete("Pod", "db-2").await;
+        eventually("db-2 to notice", async || {
+            ensure!(db.board().await?.reports[&2].sorted_otherwise.is_some());
+            let pod = sandbox.get("Pod", "db-2").await?;
+            ensure!(pod["status"]["containerStatuses"][0]["ready"] == false);
+            Ok(())
+        })
+        .await;
+        db.wait_for("Following", "Degraded", "sorts text in another order").await;
+        db.edit(json!({"allowCollationChange": true})).await;
+        db.following().await;
+    }
+
     /// What lets another database copy this one.
     fn copyable(instances: u8) -> Value {
         json!({

@@ -174,7 +174,11 @@ async fn look(agent: &Agent, trouble: Option<String>) -> Result<Option<Standing>
         bail!("the server stopped: {}", standby.complaint().unwrap_or("it exited".into()));
     }
     let standing = standby.standing().await.ok();
+    let sorted_otherwise = standby.sorted_otherwise().await;
     agent.update(|world| {
+        if standing.is_some() {
+            world.own.sorted_otherwise = sorted_otherwise;
+        }
         let leads = course(world).is_some_and(|(leader, ..)| leader == world.ordinal);
         world.own.watch.vitals = standing.map(|standing| Vitals {
             flushed: standing.received,

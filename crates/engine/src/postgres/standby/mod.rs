@@ -119,6 +119,10 @@ impl Standby<'_> {
         })
     }
 
+    pub async fn sorted_otherwise(&self) -> Option<String> {
+        needs::sorted_otherwise(self.0).await
+    }
+
     /// The server's last word on why it does not stream.
     pub fn complaint(&self) -> Option<String> {
         self.0.last_words()
