@@ -115,7 +115,12 @@ fn upkeep(fleet: &Fleet, instance: &Instance, actions: &mut Vec<Action>) -> Opti
             let may_go = is_stuck(fleet, instance, pod)
                 && (!is_working(fleet, instance) || has_its_turn(fleet, instance, actions));
             let is_closed = !pod.ready && !claim.deleting && fleet.misreading(instance).is_some();
-            if pod.finished || in_vain || would_differ && (may_go || is_closed) {
+            // The claim would go with the pod, and no other instance has taken over.
+            let holds_last_copy = claim.deleting
+                && fleet.is_primary(instance)
+                && fleet.board.reports.get(&ordinal).is_some_and(|report| report.has_data);
+            let is_due = would_differ && !holds_last_copy && (may_go || is_closed);
+            if pod.finished || in_vain || is_due {
                 actions.push(Action::DeletePod(ordinal));
             }
         }

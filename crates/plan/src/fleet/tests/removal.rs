@@ -39,3 +39,15 @@ fn a_lost_founder_is_replaced_only_if_nobody_has_seen_its_record() {
     case.board.founder = None;
     assert_eq!(case.actions(), []);
 }
+
+#[test]
+fn a_stuck_primary_whose_claim_is_being_deleted_keeps_its_pod_while_it_has_data() {
+    let mut case = Case { size: 1, ..Case::new() };
+    case.instances.truncate(1);
+    (case.claim(1).deleting, case.report(1).has_data) = (true, true);
+    (case.pod(1).ready, case.pod(1).agent_runs) = (false, false);
+    case.pod(1).problem = Some("it keeps exiting".into());
+    assert_eq!(case.actions(), []);
+    case.report(1).has_data = false;
+    assert_eq!(case.actions(), [Action::DeletePod(1)]);
+}
