@@ -109,6 +109,11 @@ impl<S: Subject> Judge<S> {
         .await;
     }
 
+    /// The time since the last acknowledgement.
+    pub fn silence(&self) -> Duration {
+        self.ledger.acknowledged.lock().last().map_or(Duration::ZERO, |last| last.2.elapsed())
+    }
+
     /// The longest time between two acknowledgements, of those that end after `moment`.
     pub fn longest_gap_since(&self, moment: Instant) -> Duration {
         let acknowledged = self.ledger.acknowledged.lock();

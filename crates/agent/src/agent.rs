@@ -96,7 +96,17 @@ impl<P: Protocol> Agent<P> {
             () = chores::configure(self) => Ok(()),
             () = disk::run(self) => Ok(()),
             () = report::publish(self) => Ok(()),
+            () = self.leave_once_departed() => Ok(()),
         }
+    }
+
+    /// The kubelet's signal may never come: the kubelet may be down, and a container's first process
+    /// is deaf until it has set its handlers.
+    async fn leave_once_departed(&self) {
+        let uid = &self.options.pod_uid;
+        self.until(|world| world.config.departed.contains(uid).then_some(())).await;
+        self.leave();
+        std::future::pending().await
     }
 
     /// Its pod is being deleted.

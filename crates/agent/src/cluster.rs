@@ -81,29 +81,6 @@ impl Cluster {
         }
     }
 
-    pub fn last_known_board(&self) -> Board {
-        recall(&self.names().record()).as_ref().map(Board::read).unwrap_or_default()
-    }
-
-    /// Passes on each config, and each state of the record's ConfigMap.
-    pub async fn follow(
-        &self,
-        mut new_config: impl FnMut(Config),
-        mut new_record: impl FnMut(Option<&ConfigMap>),
-    ) {
-        let config = self.watch_object(self.maps.clone(), self.names().config(), |map| {
-            if let Some((config, map)) =
-                map.and_then(|map| Some((instance::decode(&map, key::CONFIG)?, map)))
-            {
-                remember(&map);
-                new_config(config);
-            }
-        });
-        let record = self
-            .watch_object(self.maps.clone(), self.names().record(), |map| new_record(map.as_ref()));
-        tokio::join!(config, record);
-    }
-
     pub async fn watch_object<K>(&self, api: Api<K>, name: String, mut seen: impl FnMut(Option<K>))
     where
         K: kube::Resource + Clone + Debug + DeserializeOwned + Send + 'static,
@@ -139,29 +116,6 @@ impl Cluster {
         })?;
         keys.own.client_tls().and(keys.served().client_tls()).map(|_| keys)
     }
-
-    /// The operator grants the right to a Secret just before it is needed, so a refusal may pass.
-    pub async fn secret(&self, name: &str) -> Result<BTreeMap<String, Vec<u8>>> {
-        let mut attempts = 10;
-        loop {
-            match call(self.secrets.get_opt(name)).await {
-                Ok(secret) => {
-                    let data =
-                        secret.with_context(|| format!("the Secret {name} does not exist"))?.data;
-                    return Ok(data
-                        .into_iter()
-                        .flatten()
-                        .map(|(key, value)| (key, value.0))
-                        .collect());
-                }
-                Err(error) if attempts == 0 => {
-                    return Err(error.context(format!("cannot read the Secret {name}")));
-                }
-                Err(_) => attempts -= 1,
-            }
-            tokio::time::sleep(POLL).await;
-        }
-    }
 }
 
 pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
@@ -182,7 +136,7 @@ fn copy_of(name: &str) -> PathBuf {
     Path::new(path::RUN).join(format!("{name}.json"))
 }
 
-pub fn remember(map: &ConfigMap) {
+fn remember(map: &ConfigMap) {
     if let Err(error) = serde_json::to_vec(map)
         .map_err(Into::into)
         .and_then(|json| files::replace(&copy_of(&map.name_any()), json))
@@ -198,11 +152,20 @@ fn recall(name: &str) -> Option<ConfigMap> {
 #[async_trait]
 impl RecordStore for Cluster {
     fn last_known_board(&self) -> Board {
-        Cluster::last_known_board(self)
+        recall(&self.names().record()).as_ref().map(Board::read).unwrap_or_default()
     }
 
     async fn watch(&self, config: Seen<'_, Config>, board: Seen<'_, Board>) {
-        self.follow(config, |map| board(note_board(map))).await;
+        let configs = self.watch_object(self.maps.clone(), self.names().config(), |map| {
+            if let Some((decoded, map)) =
+                map.and_then(|map| Some((instance::decode(&map, key::CONFIG)?, map)))
+            {
+                remember(&map);
+                config(decoded);
+            }
+        });
+        let seen = |map: Option<ConfigMap>| board(note_board(map.as_ref()));
+        tokio::join!(configs, self.watch_object(self.maps.clone(), self.names().record(), seen));
     }
 
     async fn read(&self) -> Result<Board> {
@@ -230,8 +193,27 @@ impl RecordStore for Cluster {
         self.missed_at.lock().map(|at| at.elapsed())
     }
 
+    /// The operator grants the right to a Secret just before it is needed, so a refusal may pass.
     async fn secret(&self, name: &str) -> Result<BTreeMap<String, Vec<u8>>> {
-        Cluster::secret(self, name).await
+        let mut attempts = 10;
+        loop {
+            match call(self.secrets.get_opt(name)).await {
+                Ok(secret) => {
+                    let data =
+                        secret.with_context(|| format!("the Secret {name} does not exist"))?.data;
+                    return Ok(data
+                        .into_iter()
+                        .flatten()
+                        .map(|(key, value)| (key, value.0))
+                        .collect());
+                }
+                Err(error) if attempts == 0 => {
+                    return Err(error.context(format!("cannot read the Secret {name}")));
+                }
+                Err(_) => attempts -= 1,
+            }
+            tokio::time::sleep(POLL).await;
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! The volume that is mounted in an instance's pod.
 
+use std::convert::Infallible;
 use std::fs::{File, OpenOptions, TryLockError};
 use std::io::{ErrorKind, Write};
 use std::os::fd::IntoRawFd;
@@ -26,22 +27,21 @@ pub struct Mount {
 ///
 /// A pod that is deleted by force runs on for a while beside its successor. Every program that the
 /// agent starts inherits the lock, so it holds until the last of them has gone.
-pub async fn lock(root: &Path) -> Result<()> {
+/// `waiting` runs for as long as the lock is another's.
+pub async fn lock(root: &Path, waiting: impl Future<Output = Infallible>) -> Result<()> {
     let root = root.to_owned();
-    files::blocking(move || {
-        let take = || {
-            // The folder itself, since a full volume has no room for a file and nobody can delete this.
-            let file = File::open(&root)?;
-            if let Err(TryLockError::WouldBlock) = file.try_lock() {
-                tracing::warn!("waiting for the processes of an earlier pod to leave the volume");
-            }
+    let take = async {
+        // The folder itself, since a full volume has no room for a file and nobody can delete this.
+        let file = files::blocking(move || Ok(File::open(root)?)).await?;
+        let is_held = matches!(file.try_lock(), Err(TryLockError::WouldBlock));
+        let taken = files::blocking(move || {
             file.lock()?;
             fcntl(&file, FcntlArg::F_SETFD(FdFlag::empty()))?;
-            anyhow::Ok(file.into_raw_fd())
-        };
-        take().map(drop).context("cannot lock the volume")
-    })
-    .await
+            Ok(file.into_raw_fd())
+        });
+        tokio::select! { taken = taken => taken, never = waiting, if is_held => match never {} }
+    };
+    take.await.map(drop).context("cannot lock the volume")
 }
 
 #[async_trait]

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use holdfast_api::instance::Report;
 use holdfast_api::record::{Ordinal, Position, Record};
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinHandle;
@@ -81,16 +82,16 @@ pub async fn listen<P: Protocol>(agent: &Arc<Agent<P>>) {
     let mut tasks = Listeners::default();
     loop {
         let changed = agent.until(|world| {
-            let others =
-                world.config.peers.iter().filter(|ordinal| **ordinal != agent.options.ordinal);
-            let wanted: Vec<_> = others
-                .filter_map(|ordinal| Some((*ordinal, world.address_of(*ordinal)?)))
-                .collect();
-            // A record that was deleted takes the addresses with it, while the peers stay where they are.
-            let kept = |(ordinal, _): &(Ordinal, IpAddr)| {
-                world.config.peers.contains(ordinal) && world.address_of(*ordinal).is_none()
-            };
-            let mut wanted: Vec<_> = tasks.0.keys().copied().filter(kept).chain(wanted).collect();
+            let mut wanted = Vec::new();
+            for &ordinal in world.config.peers.iter().filter(|one| **one != agent.options.ordinal) {
+                match world.board.reports.get(&ordinal) {
+                    // No Service leads to it any more, so however well it is, it counts as silent.
+                    Some(report) if world.config.departed.contains(&report.pod_uid) => {}
+                    Some(Report { address: Some(address), .. }) => wanted.push((ordinal, *address)),
+                    // A record that was deleted takes the addresses with it, while the peers stay where they are.
+                    _ => wanted.extend(tasks.0.keys().filter(|peer| peer.0 == ordinal)),
+                }
+            }
             wanted.sort_unstable();
             (!tasks.are(&wanted)).then_some(wanted)
         });

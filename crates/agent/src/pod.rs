@@ -30,7 +30,8 @@ pub fn run(options: Options) -> Result<()> {
         let mut told_to_stop = init::stop_signals()?;
         let cluster = Arc::new(Cluster::connect(&options.namespace, &options.database)?);
         let prepare = async {
-            if let Err(error) = mount::lock(Path::new(path::VOLUME)).await {
+            let waiting = report::locked_out(&options, &*cluster);
+            if let Err(error) = mount::lock(Path::new(path::VOLUME), waiting).await {
                 let mount = Mount { root: path::VOLUME.into(), data: Default::default() };
                 return Err(report::unusable(&options, &*cluster, &mount, error).await);
             }

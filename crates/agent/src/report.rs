@@ -1,5 +1,6 @@
 //! What an agent tells the operator and the kubelet.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,6 +20,7 @@ use crate::{Agent, Options, board, metrics};
 
 /// States that pass more quickly are not worth a write.
 const SETTLE: Duration = Duration::from_millis(150);
+const LOCKED_OUT_PACE: Duration = Duration::from_secs(2);
 const LONGEST_MESSAGE: usize = 1000;
 
 pub async fn publish<P: Protocol>(agent: &Agent<P>) {
@@ -101,6 +103,35 @@ pub async fn unusable(
         tracing::warn!("cannot report: {error:#}");
     }
     error
+}
+
+/// Tells that an earlier pod still has the volume. That pod's agent may report too, so this never ends.
+pub async fn locked_out(options: &Options, store: &dyn RecordStore) -> Infallible {
+    let why = "waiting for the processes of an earlier pod to leave the volume";
+    tracing::warn!("{why}");
+    let tell = async || {
+        let last = store.read().await?.reports.remove(&options.ordinal).unwrap_or_default();
+        // It is the same volume, so what was said of that still holds.
+        let report = Report {
+            protocol: PROTOCOL,
+            pod_uid: options.pod_uid.clone(),
+            address: Some(options.address),
+            message: why.into(),
+            member: last.member,
+            epoch: last.epoch,
+            has_data: last.has_data,
+            disk: last.disk,
+            proven_parameters: last.proven_parameters,
+            ..Report::default()
+        };
+        store.write(Change::Report(options.ordinal, &report)).await
+    };
+    loop {
+        if let Err(error) = tell().await {
+            tracing::debug!("cannot report: {error:#}");
+        }
+        tokio::time::sleep(LOCKED_OUT_PACE).await;
+    }
 }
 
 /// Why the last step failed, or else the server's last start.

@@ -77,6 +77,9 @@ pub struct Config {
     /// The node of each instance whose pod has one.
     #[serde(default)]
     pub nodes: BTreeMap<Ordinal, String>,
+    /// The UIDs of the pods that have a report, and no longer exist. Their agents may still run.
+    #[serde(default)]
+    pub departed: Vec<String>,
     /// Where the first data comes from. With none, no database may be created.
     pub seed: Option<Seed>,
     /// Where it came from, if the replicas' volumes are made from the same snapshot.
@@ -372,6 +375,12 @@ pub struct Board {
 }
 
 impl Board {
+    /// The UIDs of the pods that have reported, and are not among those that exist.
+    pub fn departed(&self, existing: &[String]) -> Vec<String> {
+        let reporters = self.reports.values().map(|report| &report.pod_uid);
+        reporters.filter(|uid| !existing.contains(uid)).cloned().collect()
+    }
+
     pub fn without_expired_request(mut self, now: jiff::Timestamp) -> Board {
         self.request.take_if(|_| self.request_expiry.is_some_and(|expiry| expiry.until < now));
         self

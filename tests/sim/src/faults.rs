@@ -293,7 +293,9 @@ impl State {
             Fault::StopOperator => self.begin(Trouble::OperatorAway, length),
 
             Fault::Evict | Fault::DeletePodByForce if is_api_up => {
-                self.delete_pod(pod, fault == Fault::DeletePodByForce);
+                let by_force = fault == Fault::DeletePodByForce;
+                self.pods[pod].forgotten |= by_force && self.random.random_bool(0.5);
+                self.delete_pod(pod, by_force);
             }
             Fault::Evict | Fault::DeletePodByForce => {}
             Fault::Switchover => {

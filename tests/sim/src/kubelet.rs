@@ -75,7 +75,7 @@ pub fn tick<P: Simulated>(sim: &Arc<Sim>) {
         }
         let (is_awake, one) = (state.agent_is_awake(pod), &state.pods[pod]);
         let (uid, is_connected) = (one.uid, state.troubles.reaches_api(one.node));
-        let is_to_leave = is_connected && one.deleted_at.is_some();
+        let is_to_leave = is_connected && one.deleted_at.is_some() && !one.forgotten;
         let agent = state.pods[pod].container.as_mut().and_then(|container| {
             container.switch.pause(!is_awake);
             let agent =
@@ -136,7 +136,8 @@ fn is_gone(state: &mut State, pod: usize) -> bool {
     let one = &state.pods[pod];
     let Some(deleted_at) = one.deleted_at else { return false };
     let is_connected = state.troubles.reaches_api(one.node);
-    if is_connected && state.now - deleted_at > if one.listed { GRACE } else { SHORTEST_GRACE } {
+    let grace = if one.listed { GRACE } else { SHORTEST_GRACE };
+    if is_connected && !one.forgotten && state.now - deleted_at > grace {
         state.end_container(pod);
     }
     let one = &state.pods[pod];

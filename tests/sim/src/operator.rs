@@ -91,6 +91,8 @@ fn ensure_config(state: &mut State) {
     config.revision = format!("{:?}{:?}{}", config.instances, config.peers, config.mode);
     config.seed = state.api.board.record.is_none().then_some(Seed::Empty);
     let listed = state.pods.iter().filter(|pod| pod.listed);
+    let uids = Vec::from_iter(listed.clone().map(|pod| pod.uid.to_string()));
+    config.departed = state.api.board.departed(&uids);
     config.nodes = listed.filter_map(|pod| Some((pod.ordinal, pod.node?.to_string()))).collect();
     if state.api.config.as_ref() != Some(&config) {
         *state.edit(|api| &mut api.config) = Some(config);
@@ -182,6 +184,7 @@ fn perform(state: &mut State, seen: &Identities, action: Action) {
                 volume,
                 node: None,
                 listed: true,
+                forgotten: false,
                 deleted_at: None,
                 unready_since: Some(state.now),
                 reported_at: state.now,

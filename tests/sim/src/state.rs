@@ -114,6 +114,8 @@ pub struct Pod {
     pub node: Option<Node>,
     /// False once it has been deleted by force, though it may still run.
     pub listed: bool,
+    /// Its kubelet never acts on its deletion.
+    pub forgotten: bool,
     pub deleted_at: Option<Duration>,
     pub unready_since: Option<Duration>,
     /// When its kubelet last told the API server of it.

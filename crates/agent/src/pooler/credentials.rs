@@ -9,6 +9,7 @@ use holdfast_api::names::Names;
 use holdfast_net::Keyring;
 
 use super::{Pooler, State};
+use crate::environment::RecordStore;
 
 /// The config tells when the instances' certificates change, but the pooler's can also change alone.
 const REFRESH: Duration = Duration::from_secs(60);

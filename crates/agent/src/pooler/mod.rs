@@ -22,7 +22,8 @@ use holdfast_net::{Identity, Keyring};
 use holdfast_plan::pooler::{Heard, targets};
 use tokio::sync::watch;
 
-use crate::cluster::{self, Cluster};
+use crate::cluster::Cluster;
+use crate::environment::RecordStore;
 
 pub(crate) const PATH: &str = "/v1/offer";
 /// Clients keep coming until every node has taken the pod out of the Service.
@@ -112,13 +113,8 @@ pub fn run(options: Options) -> Result<()> {
         state.note_board(&cluster.last_known_board());
         let state = watch::Sender::new(state);
         let pooler = Arc::new(Pooler { options, id: crate::random_id(), cluster, bouncer, state });
-        let observe = pooler.cluster.follow(
-            |config| pooler.state.send_modify(|state| state.config = config),
-            |record| {
-                let board = record.inspect(|map| cluster::remember(map)).map(Board::read);
-                pooler.state.send_modify(|state| state.note_board(&board.unwrap_or_default()));
-            },
-        );
+        let new_config = |config| pooler.state.send_modify(|state| state.config = config);
+        let new_board = |board| pooler.state.send_modify(|state| state.note_board(&board));
         let leave = async {
             told_to_stop.await;
             tokio::time::sleep(GOODBYE).await;
@@ -126,7 +122,7 @@ pub fn run(options: Options) -> Result<()> {
         tokio::select! {
             result = pooler.steer() => result?,
             result = serve_probes(pooler.clone()) => result?,
-            () = observe => {}
+            () = pooler.cluster.watch(&new_config, &new_board) => {}
             () = offers::listen(&pooler) => {}
             () = credentials::follow(&pooler) => {}
             () = leave => {}

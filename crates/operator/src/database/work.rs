@@ -58,6 +58,7 @@ pub async fn config(
         routes: Vec::new(),
         poolers: Vec::new(),
         nodes: Default::default(),
+        departed: Vec::new(),
         seed: None,
         shared_seed: None,
         standby: None,
@@ -75,6 +76,8 @@ pub async fn config(
     config.nodes.extend(observed.pods.iter().filter_map(|(ordinal, pod)| {
         Some((*ordinal, pod.data["spec"]["nodeName"].as_str()?.to_owned()))
     }));
+    let pods = observed.pods.values().chain(observed.outgoing.values());
+    config.departed = board.departed(&Vec::from_iter(pods.filter_map(ResourceExt::uid)));
     config.standby = board.standby.clone();
     let build = board.build.clone().filter(|_| config.standby.is_none());
     let archive = database.spec.backup.as_ref().and(build).map(|image| ArchiveTask {

@@ -50,6 +50,9 @@ const WEIGHTS: [(Fault, u32); 13] = [
 ];
 
 const WRITERS: usize = 4;
+/// A burst lasts up to 20 s, the next may follow before any healing, and the kubelet holds a
+/// container back for 10 s or more after its second crash.
+const LONGEST_GAP: Duration = Duration::from_secs(60);
 
 /// An instance, as the API server last showed it.
 struct Target {
@@ -123,6 +126,7 @@ async fn soak<S: Subject>(
             counts.values().sum::<usize>(),
             victims.join(", ")
         );
+        assert!(judges[0].silence() < LONGEST_GAP, "writes have been away for too long");
     }
     let stopped = Instant::now();
     db.settled().await;
@@ -138,6 +142,8 @@ async fn soak<S: Subject>(
         db.epoch().await,
         judges[0].longest_gap_since(started),
     );
+
+    assert!(judges[0].longest_gap_since(started) < LONGEST_GAP, "writes were away for too long");
 
     judges.iter_mut().for_each(Judge::stop);
     db.archived().await;

@@ -3,9 +3,10 @@
 mod long_tail {
     use std::fs::{File, TryLockError};
 
+    use anyhow::ensure;
     use holdfast_api::database::Kind;
-    use holdfast_tests::faults::Signal;
-    use holdfast_tests::{Database, Sandbox, Subject};
+    use holdfast_tests::faults::{Process, Signal};
+    use holdfast_tests::{Database, Sandbox, Subject, blocking, eventually};
     use serde_json::json;
 
     use crate::failover::event;
@@ -37,6 +38,40 @@ mod long_tail {
                 _ => delete_by_force(&db, db.fixed_login().await).await,
             }
         }
+    }
+
+    #[tokio::test]
+    async fn a_primary_that_outlives_its_pod_is_replaced_and_stops() {
+        let sandbox = Sandbox::alone().await;
+        let db = sandbox.settled_database("db", json!({})).await;
+        let (judge, server) = (db.judge().await, db.server("db-1").await);
+        Process::kubelet_of(db.node_of("db-1").await).unwrap().pause(&sandbox);
+        sandbox.kubectl(&["delete", "pod", "db-1", "--force", "--grace-period=0"]).await.unwrap();
+        db.successor_of("db-1").await;
+        judge.writes_flow().await;
+        server.ended().await;
+        sandbox.mend();
+        db.settled().await;
+        judge.assert_nothing_lost().await;
+    }
+
+    #[tokio::test]
+    async fn a_pod_that_waits_for_its_volume_says_so() {
+        let sandbox = Sandbox::shared().await;
+        let db = sandbox.settled_database("db", json!({"instances": 1})).await;
+        let agent = db.agent("db-1").await;
+        let volume = File::open(agent.path("/data")).unwrap();
+        let taken = blocking(move || Ok(volume.lock().map(|()| volume)?));
+        let (held, deleted) = tokio::join!(taken, sandbox.kubectl(&["delete", "pod", "db-1"]));
+        deleted.unwrap();
+        eventually("status to name the wait", async || {
+            let status = sandbox.holdfast(&["status", "db"]).await?;
+            ensure!(status.contains("an earlier pod to leave the volume"), "{status}");
+            Ok(())
+        })
+        .await;
+        drop(held.unwrap());
+        db.settled().await;
     }
 
     #[tokio::test]
