@@ -20,7 +20,7 @@ const FORMAT: u32 = 1;
 pub struct VolumeState {
     format: u32,
     /// The claim that this was written on. On any other, the volume is a copy.
-    claim_uid: String,
+    pub claim_uid: String,
     pub nonce: u64,
     pub content: Volume,
     /// The last epoch that this volume began as the primary.

@@ -219,7 +219,13 @@ impl State {
     pub fn sound_member(&self, ordinal: Ordinal) -> Option<Member> {
         let volume = self.claims.get(&ordinal)?.volume;
         self.sound_data(volume)?;
-        Some(Member { ordinal, nonce: self.volumes[volume].state.as_ref()?.nonce })
+        let nonce = self.volumes[volume].state.as_ref()?.nonce;
+        Some(Member { ordinal, nonce: if self.is_unopened_copy(volume) { !nonce } else { nonce } })
+    }
+
+    /// It becomes another member, with no seat, as soon as an agent opens it.
+    pub fn is_unopened_copy(&self, volume: VolumeId) -> bool {
+        self.volumes[volume].state.as_ref().is_some_and(|own| own.claim_uid != volume.to_string())
     }
 
     /// The newest that the API server or a volume has.

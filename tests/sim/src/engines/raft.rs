@@ -354,6 +354,7 @@ impl Simulated for Raft {
     fn can_form_quorum(state: &State) -> bool {
         let seated = state.claims.values().filter(|claim| {
             state.volumes[claim.volume].state.as_ref().is_some_and(|own| own.seat.is_some())
+                && !state.is_unopened_copy(claim.volume)
         });
         let sound =
             seated.filter_map(|claim| state.sound_data(claim.volume)).filter(|data| !data.corrupt);
