@@ -24,17 +24,18 @@ const LOCKED_OUT_PACE: Duration = Duration::from_secs(2);
 const LONGEST_MESSAGE: usize = 1000;
 
 pub async fn publish<P: Protocol>(agent: &Agent<P>) {
-    let is_stale = |world: &World<P>| {
-        world.board.reports.get(&agent.options.ordinal) != Some(&report(agent, world))
-    };
     loop {
-        let current = agent.read(|world| report(agent, world));
-        if let Err(error) =
-            board::change(agent, Change::Report(agent.options.ordinal, &current)).await
+        let sent = agent.read(|world| report(agent, world));
+        if let Err(error) = board::change(agent, Change::Report(agent.options.ordinal, &sent)).await
         {
             tracing::debug!("cannot report: {error:#}");
             tokio::time::sleep(4 * SETTLE).await;
         }
+        // The board that is known may be from a read that began before this write.
+        let is_stale = |world: &World<P>| {
+            let current = report(agent, world);
+            current != sent || world.board.reports.get(&agent.options.ordinal) != Some(&current)
+        };
         loop {
             agent.until(|world| is_stale(world).then_some(())).await;
             tokio::time::sleep(SETTLE).await;
