@@ -69,11 +69,9 @@ impl Cluster {
     pub async fn first_config(&self) -> Config {
         let name = self.names().config();
         loop {
-            let fetched = call(self.maps.get(&name)).await;
-            let map =
-                fetched.inspect_err(|error| tracing::warn!("cannot read {name}: {error:#}")).ok();
-            if let Some(config) =
-                map.or_else(|| recall(&name)).and_then(|map| instance::decode(&map, key::CONFIG))
+            let fetched = self.read_config().await;
+            let fetched = fetched.inspect_err(|error| tracing::warn!("{error:#}")).ok();
+            if let Some(config) = fetched.or_else(|| instance::decode(&recall(&name)?, key::CONFIG))
             {
                 return config;
             }
@@ -175,6 +173,13 @@ impl RecordStore for Cluster {
             *self.missed_at.lock() = Some(Instant::now());
         })?;
         Ok(note_board(map.as_ref()))
+    }
+
+    async fn read_config(&self) -> Result<Config> {
+        let name = self.names().config();
+        let map =
+            call(self.maps.get(&name)).await.with_context(|| format!("cannot read {name}"))?;
+        instance::decode(&map, key::CONFIG).with_context(|| format!("cannot decode {name}"))
     }
 
     async fn write(&self, change: Change<'_>) -> Result<Board> {

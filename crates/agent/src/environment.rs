@@ -38,6 +38,7 @@ pub trait RecordStore: Send + Sync {
     /// Never returns. What it passes on may be old, and it may fall silent unnoticed.
     async fn watch(&self, config: Seen<'_, Config>, board: Seen<'_, Board>);
     async fn read(&self) -> Result<Board>;
+    async fn read_config(&self) -> Result<Config>;
     /// Returns the outcome. A write that fails may still have taken effect.
     async fn write(&self, change: Change<'_>) -> Result<Board>;
     /// How long ago the API server was last found to be away.

@@ -84,7 +84,11 @@ async fn perform(agent: &Arc<Agent>, step: &Step) -> Result<()> {
     let record = || agent.read(|world| world.record().cloned()).context("there is no record");
     match step {
         Step::Rest | Step::Wait(_) => {}
-        Step::Write(next) => board::write_record(agent, next).await?,
+        Step::Write(next) => {
+            if next.quorum().acks >= record()?.quorum().acks || is_mode_current(agent).await? {
+                board::write_record(agent, next).await?;
+            }
+        }
         Step::Republish(next) => board::republish(agent, next).await?,
         Step::DropRequest => board::change(agent, Change::DropRequest).await?,
         Step::Seed => seed::run(agent).await?,
@@ -163,6 +167,17 @@ async fn perform(agent: &Arc<Agent>, step: &Step) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// A watch can be dead for a minute, and commits must not wait for less than the spec now demands.
+async fn is_mode_current(agent: &Agent) -> Result<bool> {
+    let planned_for = agent.read(|world| world.config.mode);
+    let config = agent.store.read_config().await?;
+    let is_current = config.mode == planned_for;
+    if !is_current {
+        agent.update(|world| world.config = config);
+    }
+    Ok(is_current)
 }
 
 fn upstream(world: &World) -> Result<Upstream> {

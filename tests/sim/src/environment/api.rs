@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
 use holdfast_agent::environment::{Change, RecordStore, Route, Router, Seen};
 use holdfast_api::instance::{Board, Config};
@@ -159,6 +159,10 @@ impl RecordStore for Port {
 
     async fn read(&self) -> Result<Board> {
         Ok(self.remember(self.call(|state| Ok(state.api.board.value.clone())).await?))
+    }
+
+    async fn read_config(&self) -> Result<Config> {
+        self.call(|state| state.api.config.value.clone().context("there is no config")).await
     }
 
     async fn write(&self, change: Change<'_>) -> Result<Board> {
