@@ -109,6 +109,8 @@ fn first_config(state: &State) -> Config {
 }
 
 pub fn with_fleet<T>(state: &State, look: impl FnOnce(&Fleet) -> T) -> T {
+    let (route, lineage) =
+        (state.api.route.as_ref(), state.api.board.record.as_ref().map(|record| &record.lineage));
     look(&Fleet {
         names: Names(NAME),
         last: state.spec.instances,
@@ -122,6 +124,9 @@ pub fn with_fleet<T>(state: &State, look: impl FnOnce(&Fleet) -> T) -> T {
         revision: state.api.config.as_ref().map_or("", |config| &config.revision),
         accounts: ACCOUNTS,
         board: &state.api.board,
+        routed_epoch: route
+            .filter(|route| Some(&route.lineage) == lineage)
+            .map_or(0, |route| route.epoch),
         instances: ordinals(state).into_iter().map(|ordinal| describe(state, ordinal)).collect(),
     })
 }

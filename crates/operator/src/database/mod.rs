@@ -157,6 +157,7 @@ fn fleet<'a>(
         revision: config.map_or("", |config| &config.revision),
         accounts: config.map_or("", |config| &config.accounts),
         board: &observed.board,
+        routed_epoch: observed.routed_epoch(database).unwrap_or(0),
         instances,
     }
 }

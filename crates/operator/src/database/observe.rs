@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use futures::future::try_join_all;
 use holdfast_api::instance::{self, Board, Config};
 use holdfast_api::names::{Names, annotation, key, label};
-use holdfast_api::record::Ordinal;
+use holdfast_api::record::{Epoch, Ordinal};
 use holdfast_api::volumes::VolumeSet;
 use k8s_openapi::Resource;
 use k8s_openapi::api::core::v1::{
@@ -125,6 +125,13 @@ pub async fn by_ordinal(
 impl Observed {
     pub fn get<K: Resource>(&self, name: &str) -> Option<&DynamicObject> {
         self.named.get(&(K::KIND.to_owned(), name.to_owned()))
+    }
+
+    /// The epoch in which the write Service was last routed, if that was in the record's lineage.
+    pub fn routed_epoch(&self, database: &Database) -> Option<Epoch> {
+        let notes = self.get::<Service>(&database.names().write_service())?.annotations();
+        let is_own = *notes.get(annotation::LINEAGE)? == self.board.record.as_ref()?.lineage;
+        notes.get(annotation::EPOCH)?.parse().ok().filter(|_| is_own)
     }
 
     pub fn secrets(&self) -> impl Iterator<Item = &DynamicObject> {

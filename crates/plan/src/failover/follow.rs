@@ -2,7 +2,7 @@
 
 use holdfast_api::record::{Position, Record};
 
-use super::{Beat, Lead, Role, Step, View, Volume, Wait, election, isolation};
+use super::{Beat, Lead, Role, Step, Stored, View, Volume, Wait, election, isolation};
 
 pub(super) fn follow(view: &View, record: &Record) -> Step {
     if let Some(claim) = election::depose(view, record) {
@@ -25,7 +25,8 @@ pub(super) fn follow(view: &View, record: &Record) -> Step {
     let may_give_up = view.leader().is_some_and(|leader| {
         record.established == record.epoch || is_needed(view, record, leader)
     });
-    let hopeless = view.me.stranded && may_give_up;
+    // An emptied volume is another member, and the primary needs its voters to put back a lost record.
+    let hopeless = view.me.stranded && may_give_up && view.stored == Stored::Current;
     if view.me.volume == Volume::Whole && !following && sealed.is_none() && !hopeless {
         return Step::Seal(record.epoch);
     }

@@ -52,6 +52,8 @@ fn serve(view: &View, record: &Record, lead: &Lead) -> Step {
     if !lead.open {
         return match view.me.missorts {
             true => Step::Wait(Wait::Collation),
+            // The operator may replace a founder whose first record was never stored.
+            false if record.generation == 1 && !can_record => Step::Wait(Wait::ApiServer),
             false if view.vetted => Step::Open,
             false => Step::Wait(Wait::Server),
         };

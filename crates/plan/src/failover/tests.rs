@@ -359,3 +359,24 @@ fn of_two_diverged_replicas_the_shorter_log_is_given_up_and_the_other_waits_for_
     let refilled = Beat { volume: Volume::Torn, ..beat(3, Role::Stopped) };
     assert_eq!(before_the_marker(longer, Some(refilled)), waits);
 }
+
+#[test]
+fn a_stranded_voter_keeps_its_volume_while_the_record_is_lost() {
+    let record = record(vec![quorum(&[2, 3], 1)]);
+    let beats = [Beat { stranded: true, ..beat(2, Role::Following(1)) }, leading(&record)];
+    let steps = [Stored::Current, Stored::Lost { founder: None }]
+        .map(|stored| next(&View { stored, ..view(&record, &beats) }));
+    assert_eq!(steps, [Step::Wipe, Step::Rest]);
+}
+
+#[test]
+fn a_founder_lets_no_client_in_before_its_first_record_is_stored() {
+    let first = first_record(member(1), 1, Mode::Async, "l".into(), Origin::default());
+    let requires = Some(first.quorum().clone());
+    let lead = Lead { epoch: 1, forks: Vec::new(), requires, confirmed: true, open: false };
+    let beats = [beat(1, Role::Leading(lead)), beat(2, Role::Stopped)];
+    let steps = [first.clone(), first.successor()].map(|record| {
+        next(&View { stored: Stored::Unreachable, mode: Mode::Async, ..view(&record, &beats) })
+    });
+    assert_eq!(steps, [Step::Wait(Wait::ApiServer), Step::Open]);
+}

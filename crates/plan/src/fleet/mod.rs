@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use holdfast_api::instance::{Activity, Board, Report};
 use holdfast_api::names::Names;
-use holdfast_api::record::{Ordinal, Record};
+use holdfast_api::record::{Epoch, Ordinal, Record};
 use holdfast_api::replication::Mode;
 use jiff::Timestamp;
 
@@ -51,6 +51,8 @@ pub struct Fleet<'a> {
     pub revision: &'a str,
     pub accounts: &'a str,
     pub board: &'a Board,
+    /// That of the write Service's route, if it is of the record's lineage, and otherwise 0.
+    pub routed_epoch: Epoch,
     /// The wanted instances and any others that exist, by ordinal.
     pub instances: Vec<Instance>,
 }

@@ -87,7 +87,9 @@ pub(super) fn is_replaceable(fleet: &Fleet, instance: &Instance) -> bool {
         && primary.claim.as_ref().is_some_and(|claim| !claim.deleting)
         && primary.pod.as_ref().is_some_and(|pod| pod.ready)
         && fleet.report(primary).is_some_and(|report| report.member == Some(record.primary));
-    alive && record.claim.is_none() && !fleet.is_primary(instance)
+    // A record that has been rolled back may name a replica as the primary.
+    let is_current = record.claim.is_none() && fleet.routed_epoch <= record.epoch;
+    alive && is_current && !fleet.is_primary(instance)
 }
 
 pub(super) fn scale_down(

@@ -93,6 +93,7 @@ impl Case {
             revision: "r",
             accounts: "a",
             board: &self.board,
+            routed_epoch: 0,
             instances: self.instances.clone(),
         }
     }

@@ -51,3 +51,13 @@ fn a_stuck_primary_whose_claim_is_being_deleted_keeps_its_pod_while_it_has_data(
     case.report(1).has_data = false;
     assert_eq!(case.actions(), [Action::DeletePod(1)]);
 }
+
+#[test]
+fn no_volume_is_deleted_on_the_word_of_a_record_that_the_route_has_passed() {
+    let mut case = Case::new();
+    lose(&mut case, 3);
+    let epoch = case.board.record.as_ref().unwrap().epoch;
+    let actions = |routed_epoch| plan(&Fleet { routed_epoch, ..case.fleet() }).actions;
+    assert_eq!(actions(epoch), [Action::DeleteClaim(3), Action::AbandonPod(3)]);
+    assert_eq!(actions(epoch + 1), []);
+}
