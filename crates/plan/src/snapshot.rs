@@ -5,8 +5,15 @@ use std::time::Duration;
 const ERROR_PATIENCE: Duration = Duration::from_secs(20);
 const LONG_PATIENCE: Duration = Duration::from_secs(600);
 const CUT_PATIENCE: Duration = Duration::from_secs(3600);
-/// What a slow driver, or a conflict between two controllers, leaves in status until the next try.
-const PASSING: [&str; 4] = ["DeadlineExceeded", "Aborted", "Unavailable", "has been modified"];
+/// What a slow or busy driver, or a conflict between two controllers, leaves in status until the next try.
+const PASSING: [&str; 6] = [
+    "DeadlineExceeded",
+    "Aborted",
+    "Unavailable",
+    "ResourceExhausted",
+    "Canceled",
+    "has been modified",
+];
 
 #[derive(Clone, Copy)]
 pub struct Request<'a> {
@@ -61,6 +68,10 @@ mod tests {
             (Request { error: Some((slow, minutes(11))), ..uncut }, false),
         ] {
             assert_eq!(request.awaits().is_ok_and(|what| what.is_some()), goes_on);
+        }
+        for code in ["ResourceExhausted", "Canceled"] {
+            let error = format!("rpc error: code = {code} desc = try later");
+            assert!(Request { error: Some((&error, minutes(9))), ..uncut }.awaits().is_ok());
         }
         assert_eq!(Request { is_cut: true, age: minutes(600), ..uncut }.awaits(), Ok(None));
     }
