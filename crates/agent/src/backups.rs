@@ -103,6 +103,7 @@ pub async fn take<P: Protocol>(
             requested_image: task.image.requested.clone(),
             volume_bytes: agent.read(|world| world.config.volume_bytes),
             schedule: task.schedule.clone(),
+            automatic: task.automatic,
             ..taken
         })
     };

@@ -157,6 +157,9 @@ pub struct BackupTask {
     pub logical: bool,
     /// The BackupSchedule whose retention it falls under.
     pub schedule: Option<String>,
+    /// Nobody asked for it: the database takes it for its archive.
+    #[serde(default)]
+    pub automatic: bool,
     /// A drill will follow, so the server is asked for what that compares with.
     pub verify: bool,
 }

@@ -55,6 +55,9 @@ pub struct Description {
     /// The schedule that took it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub schedule: Option<String>,
+    /// The database took it for its archive.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub automatic: bool,
     /// A digest of the content as the running server gave it, for a drill to compare with.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub digest: Option<String>,
@@ -179,6 +182,7 @@ impl Manifest {
             stored_bytes: self.stored_bytes,
             parents: self.parents.clone(),
             schedule: self.description.schedule.clone(),
+            automatic: self.description.automatic,
         }
     }
 }

@@ -86,6 +86,7 @@ impl<P: Protocol> Archiver<'_, P> {
             max_incrementals: 0,
             logical: false,
             schedule: None,
+            automatic: true,
             verify: false,
         };
         let meter = Meter::default();

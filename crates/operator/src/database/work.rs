@@ -123,6 +123,7 @@ async fn backup_tasks(
         let task = || {
             let (repository, image) = (repository?.location, observed.board.build.clone()?);
             Some(BackupTask {
+                automatic: false,
                 id: status.backup_id?,
                 agent: status.agent?,
                 repository,

@@ -37,6 +37,8 @@ pub struct Base {
     pub parents: Vec<String>,
     /// The schedule that took it.
     pub schedule: Option<String>,
+    /// The database took it for its archive. With neither, a person may have.
+    pub automatic: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -77,6 +77,7 @@ impl Simulation {
                     stored_bytes: 0,
                     parents: Vec::new(),
                     schedule: None,
+                    automatic: true,
                 }),
                 Event::Failover(lost) => {
                     let offset = end

@@ -35,6 +35,7 @@ pub(super) fn plan(
         stored_bytes: 0,
         parents: Vec::new(),
         schedule: None,
+        automatic: false,
     }];
     lineage.damaged_backups.clear();
 

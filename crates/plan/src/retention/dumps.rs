@@ -49,6 +49,7 @@ mod tests {
             stored_bytes: 0,
             parents: Vec::new(),
             schedule: (second > 1).then(|| "s".into()),
+            automatic: false,
         };
         let policy = Policy { count, window: window.map(SignedDuration::from_secs) };
         let rules = Rules {

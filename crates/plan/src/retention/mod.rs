@@ -84,7 +84,7 @@ pub fn plan(lineages: &[Lineage], own: &str, rules: &Rules) -> Result<Vec<Remova
     let is_wanted = |base: &Base| {
         let policy = base.schedule.as_ref().map(|name| rules.policies.get(name));
         let by_age = match policy {
-            None => base.finished_at >= horizon,
+            None => !base.automatic || base.finished_at >= horizon,
             // Its schedule may have yet to be applied again.
             Some(None) => true,
             Some(Some(policy)) => match window_start(policy, rules) {

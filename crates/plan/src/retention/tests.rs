@@ -74,6 +74,24 @@ fn a_count_and_a_window_keep_what_either_asks_for() {
 }
 
 #[test]
+fn a_backup_that_a_person_took_stays_without_its_log() {
+    let mut lineage = scheduled("a", 0, 3);
+    (lineage.backups[1].schedule, lineage.backups[1].automatic) = (None, false);
+    assert_eq!(outcome(&lineage, &rules(9_000_000, Some(1), None)), (vec![10, 30], 30));
+}
+
+#[test]
+fn an_attachment_stays_with_the_chunk_that_its_entry_begins_in() {
+    let mut lineage = scheduled("a", 0, 3);
+    let (floor, time) = (lineage.backups[3].end.offset, Timestamp::from_millisecond(1).unwrap());
+    let attachment = |start| Chunk { epoch: 1, start, end: start, time, ..Chunk::default() };
+    lineage.chunks.extend([attachment(0), attachment(floor - 1)]);
+    let removal = plan(&[lineage], "a", &rules(60, Some(1), None)).unwrap().remove(0);
+    let removed = removal.chunks.into_iter().filter(|chunk| chunk.attachment().is_some());
+    assert_eq!(Vec::from_iter(removed), [attachment(0)]);
+}
+
+#[test]
 fn the_last_good_backup_stays_however_old_it_is() {
     let lineage = scheduled("a", 0, 3);
     assert_eq!(outcome(&lineage, &rules(9_000_000, None, Some(5))), (vec![30], 30));
