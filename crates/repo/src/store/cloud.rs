@@ -13,7 +13,7 @@ use object_store::azure::{AzureConfigKey, MicrosoftAzureBuilder};
 use object_store::gcp::{GcpCredential, GoogleCloudStorageBuilder};
 use object_store::prefix::PrefixStore;
 use object_store::{
-    Certificate, ClientOptions, ObjectStore, RetryConfig, StaticCredentialProvider,
+    BackoffConfig, Certificate, ClientOptions, ObjectStore, RetryConfig, StaticCredentialProvider,
 };
 use url::Url;
 
@@ -26,9 +26,16 @@ pub fn open(
     authority: Option<&str>,
     patience: Patience,
 ) -> Result<Arc<dyn Store>> {
-    let (max_retries, connect, request) = match patience {
-        Patience::Brief => (1, 2, 5),
-        Patience::Long => (10, 10, 300),
+    // Each pause is drawn from up to `base` times the last, so with the usual one they hardly grow.
+    // This makes one quick try, and then waits the longest pause each time.
+    let steady = BackoffConfig {
+        max_backoff: Duration::from_millis(2500),
+        base: 1000.0,
+        ..Default::default()
+    };
+    let (max_retries, backoff, connect, request) = match patience {
+        Patience::Brief => (1, BackoffConfig::default(), 2, 5),
+        Patience::Long => (10, steady, 10, 300),
     };
     // A database's image may have no CA bundle.
     let mut options = ClientOptions::new()
@@ -56,7 +63,7 @@ pub fn open(
             max_retries,
             // It counts from the first try, and one that stalls must get another.
             retry_timeout: Duration::from_secs(request + 60),
-            ..Default::default()
+            backoff,
         },
     };
     let store = match cloud {
