@@ -1,7 +1,6 @@
 //! A client that writes without pause, and remembers every write that was acknowledged.
 
 use std::collections::BTreeSet;
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::{Duration, Instant};
@@ -110,16 +109,16 @@ impl<S: Subject> Judge<S> {
         .await;
     }
 
-    /// The longest time between two acknowledgements, of those that end after `moment`.
-    pub fn longest_gap_since(&self, moment: Instant) -> Duration {
-        self.longest_gap(|gap| gap.end > moment)
+    /// The time since the last acknowledgement.
+    pub fn silence(&self) -> Duration {
+        self.ledger.acknowledged.lock().last().map_or(Duration::ZERO, |last| last.2.elapsed())
     }
 
-    /// The same, of those that `counts` accepts.
-    pub fn longest_gap(&self, counts: impl Fn(&Range<Instant>) -> bool) -> Duration {
+    /// The longest time between two acknowledgements, of those that end after `moment`.
+    pub fn longest_gap_since(&self, moment: Instant) -> Duration {
         let acknowledged = self.ledger.acknowledged.lock();
-        let gaps = acknowledged.windows(2).map(|pair| pair[0].2..pair[1].2);
-        gaps.filter(counts).map(|gap| gap.end - gap.start).max().unwrap_or_default()
+        let recent = acknowledged.windows(2).rev().take_while(|pair| pair[1].2 > moment);
+        recent.map(|pair| pair[1].2 - pair[0].2).max().unwrap_or_default()
     }
 
     /// Looks for every write acknowledged so far, in the database that `login` leads to.

@@ -76,7 +76,7 @@ async fn expire(store: &dyn Store, stem: &str, latest: &str, keep: u32) -> Resul
     let (folder, start) = stem.rsplit_once('/').unwrap_or(("", stem));
     let (within, mut paths) = (&stem[..stem.len() - start.len()], Vec::new());
     let mut note =
-        |name: &str| paths.extend(name.starts_with(start).then(|| format!("{within}{name}")));
+        |name: &str, _| paths.extend(name.starts_with(start).then(|| format!("{within}{name}")));
     store.list_after(folder, start, &mut note).await?;
     for path in export::expired(stem, &paths, latest, keep) {
         store.delete(path).await?;

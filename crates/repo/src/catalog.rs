@@ -6,17 +6,17 @@ use anyhow::{Context, Result};
 use futures::{StreamExt, TryStreamExt};
 use holdfast_api::backup;
 use holdfast_api::database::{Kind, Origin, OriginKind};
-use holdfast_api::record::Epoch;
 use holdfast_api::restore::Address;
 use holdfast_plan::recovery::{History, Lineage, Unfinished};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::log::{self, EpochNote};
+use crate::log::EpochNote;
+use crate::log_reader::Extent;
 use crate::manifest::{Announcement, STARTED};
 use crate::{Manifest, Repository};
 
-const READS_AT_ONCE: usize = 8;
+const READS_AT_ONCE: usize = 32;
 
 /// The folder of one lineage.
 #[derive(Clone, Debug, PartialEq)]
@@ -112,36 +112,40 @@ impl Repository {
     }
 
     pub async fn lineages(&self, database: &Address) -> Result<Vec<Contents>> {
+        self.read_lineages(database, |_, _| Extent::default()).await
+    }
+
+    pub(crate) async fn read_lineages(
+        &self,
+        database: &Address,
+        extent: impl Fn(&Lineage, &History) -> Extent,
+    ) -> Result<Vec<Contents>> {
         let mut lineages = Vec::new();
         for lineage in self.folders(&database.folder()).await? {
-            lineages.push(self.contents(Folder { database: database.clone(), lineage }).await?);
+            let folder = Folder { database: database.clone(), lineage };
+            lineages.push(self.read_contents(folder, &[], &extent).await?);
         }
         lineages.sort_by_key(|contents| contents.lineage.created_at);
         Ok(lineages)
     }
 
     pub async fn contents(&self, folder: Folder) -> Result<Contents> {
-        self.read_contents(folder, &[], None).await
+        self.read_contents(folder, &[], |_, _| Extent::default()).await
     }
 
     /// The same in little memory, since one chunk stands for each unbroken run of them. That is
     /// enough to tell the windows, and no use for a restore.
     pub async fn outline(&self, folder: Folder) -> Result<Contents> {
-        let epochs = self.folders(&folder.log()).await?;
-        let epoch = epochs.iter().filter_map(|name| Epoch::from_str_radix(name, 16).ok()).max();
-        let epoch = epoch.unwrap_or_default();
-        let note =
-            self.document::<EpochNote>(&folder.epoch_note(epoch)).await?.and_then(Result::ok);
-        let history = History { epoch, forks: note.map(|note| note.forks).unwrap_or_default() };
-        self.read_contents(folder, &[], Some(history)).await
+        self.read_contents(folder, &[], |_, _| Extent { from: 0, is_outline: true }).await
     }
 
-    /// Also looks for the backups in `known`, whether or not the store lists them.
+    /// Also looks for the backups in `known`, whether or not the store lists them. `extent` is
+    /// asked once the backups are known.
     pub(crate) async fn read_contents(
         &self,
         folder: Folder,
         known: &[String],
-        join_in: Option<History>,
+        extent: impl Fn(&Lineage, &History) -> Extent,
     ) -> Result<Contents> {
         let mut lineage = Lineage { id: folder.lineage.clone(), ..Lineage::default() };
         let mut damage = Vec::new();
@@ -185,26 +189,11 @@ impl Repository {
             }
         }
 
-        let mut note_name = |name: &str| {
-            let Some((epoch, name)) = name.split_once('/') else { return };
-            let Ok(epoch) = Epoch::from_str_radix(epoch, 16) else { return };
-            let chunk = log::parse_chunk_name(epoch, name);
-            if chunk.is_some() || name == log::EPOCH_NOTE {
-                lineage.epochs.insert(epoch, None);
-            }
-            let fork = join_in.as_ref().map(|history| history.shares(epoch).unwrap_or(u64::MAX));
-            let last = lineage.chunks.last_mut().zip(fork).zip(chunk);
-            if !last.is_some_and(|((last, fork), chunk)| last.absorb(&chunk, fork)) {
-                lineage.chunks.extend(chunk);
-            }
-        };
-        let log = folder.log();
-        self.store
-            .list(&log, &mut note_name)
-            .await
-            .with_context(|| format!("cannot list {log}"))?;
+        let epochs = self.epochs(&folder).await?;
+        let extent = extent(&lineage, &epochs.history.clone().unwrap_or_default());
+        self.list_log(&folder, &epochs, extent, &mut lineage).await?;
         // The latest epoch's note has the whole history.
-        if let Some(mut latest) = lineage.epochs.last_entry() {
+        if let Some(mut latest) = lineage.epochs.last_entry().filter(|last| last.get().is_none()) {
             let name = folder.epoch_note(*latest.key());
             match self.document::<EpochNote>(&name).await?.unwrap_or_else(|| Err(missing(&name))) {
                 Ok(note) => *latest.get_mut() = Some(note.forks),

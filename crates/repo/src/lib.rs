@@ -2,11 +2,14 @@
 //! hold it. It knows no database engine and no Kubernetes. `docs/repository.md` has the format.
 
 mod blocks;
+mod bundle;
 mod catalog;
 mod codec;
 mod document;
 mod log;
+mod log_reader;
 mod manifest;
+mod merge;
 mod meter;
 mod part;
 mod prune;
@@ -26,6 +29,7 @@ pub use catalog::{Contents, Folder};
 pub use codec::Key;
 pub use log::LARGEST_CHUNK;
 pub use manifest::{Description, Manifest};
+pub use merge::{CHUNKS_PER_MERGE, Merger};
 pub use meter::Meter;
 pub use recovery::Recovery;
 use store::Store;

@@ -1,13 +1,16 @@
 //! The archived log: chunks whose names say all that planning a restore needs.
 
+use std::io::Read;
+
 use anyhow::{Context, Result, ensure};
 use holdfast_api::record::{Epoch, Position};
-use holdfast_plan::recovery::{Chunk, History};
+use holdfast_plan::recovery::{Chunk, History, Tier};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use tokio::task::spawn_blocking;
 
+use crate::bundle::{self, Member};
 use crate::{Folder, Key, Repository, codec};
 
 pub const LARGEST_CHUNK: u64 = 64 << 20;
@@ -33,24 +36,42 @@ impl Folder {
     }
 }
 
-fn chunk_name(Chunk { start, end, time, digest, key, .. }: &Chunk) -> String {
-    let (time, extension) = (time.as_millisecond(), codec::extension(key.is_some()));
+fn chunk_name(chunk: &Chunk) -> String {
+    let (Chunk { digest, key, .. }, extent) = (chunk, extent_name(chunk));
+    let (tier, extension) = (tier_name(chunk.tier), codec::extension(key.is_some()));
     let key = key.map_or(String::new(), |tag| format!("-{tag:08x}"));
-    format!("{start:016x}-{end:016x}-{time}-{digest:016x}{key}.{extension}")
+    format!("{extent}-{digest:016x}{key}{tier}.{extension}")
+}
+
+pub(crate) fn extent_name(Chunk { start, end, time, .. }: &Chunk) -> String {
+    format!("{start:016x}-{end:016x}-{}", time.as_millisecond())
+}
+
+fn tier_name(tier: Tier) -> &'static str {
+    match tier {
+        Tier::Single => "",
+        Tier::Interim => ".interim.tar",
+        Tier::Final => ".tar",
+    }
+}
+
+/// The `start`, the `end` and the `time` with which a name begins.
+pub(crate) fn parse_extent(name: &str) -> Option<Chunk> {
+    let mut fields = name.split('-');
+    let mut number = |radix| u64::from_str_radix(fields.next()?, radix).ok();
+    let (start, end) = (number(16)?, number(16)?);
+    let time = Timestamp::from_millisecond(number(10)?.try_into().ok()?).ok()?;
+    (start <= end).then_some(Chunk { start, end, time, ..Chunk::default() })
 }
 
 pub(crate) fn parse_chunk_name(epoch: Epoch, name: &str) -> Option<Chunk> {
-    let mut fields = name.split(['-', '.']);
-    let mut number = |radix| u64::from_str_radix(fields.next()?, radix).ok();
-    let chunk = Chunk {
-        epoch,
-        start: number(16)?,
-        end: number(16)?,
-        time: Timestamp::from_millisecond(number(10)?.try_into().ok()?).ok()?,
-        digest: number(16)?,
-        key: number(16).and_then(|tag| tag.try_into().ok()),
-    };
-    (chunk.start <= chunk.end && chunk_name(&chunk) == name).then_some(chunk)
+    let mut fields = name.split(['-', '.']).skip(3);
+    let digest = u64::from_str_radix(fields.next()?, 16).ok()?;
+    let key = u32::from_str_radix(fields.next()?, 16).ok();
+    let extent = parse_extent(name)?;
+    let tiers = [Tier::Single, Tier::Interim, Tier::Final].into_iter();
+    let mut chunks = tiers.map(|tier| Chunk { epoch, digest, key, tier, ..extent });
+    chunks.find(|chunk| chunk_name(chunk) == name)
 }
 
 fn digest(stored: &[u8]) -> u64 {
@@ -83,19 +104,35 @@ impl Repository {
         content: Vec<u8>,
     ) -> Result<Chunk> {
         ensure!(content.len() as u64 <= LARGEST_CHUNK, "too much log for one chunk");
+        let time = Timestamp::from_millisecond(time.as_millisecond())?;
+        let extent =
+            Chunk { epoch: start.epoch, start: start.offset, end, time, ..Chunk::default() };
+        self.store_chunk(folder, extent, content).await
+    }
+
+    /// Fills in the `digest` and the `key`.
+    pub(crate) async fn store_chunk(
+        &self,
+        folder: &Folder,
+        extent: Chunk,
+        content: Vec<u8>,
+    ) -> Result<Chunk> {
         let key = self.key.clone();
         let (digest, stored) = spawn_blocking(move || {
             codec::encode(&content, key.as_ref()).map(|stored| (digest(&stored), stored))
         })
         .await??;
-        let time = Timestamp::from_millisecond(time.as_millisecond())?;
-        let key = self.key().and_then(Key::name).map(|name| codec::tag(name));
-        let chunk = Chunk { epoch: start.epoch, start: start.offset, end, time, digest, key };
+        let chunk = Chunk { digest, key: self.key_tag(), ..extent };
         self.store
             .put(&folder.chunk(&chunk), stored.into())
             .await
             .context("cannot store the log")?;
         Ok(chunk)
+    }
+
+    /// That of the key which new chunks are encrypted to.
+    pub(crate) fn key_tag(&self) -> Option<u32> {
+        self.key().and_then(Key::name).map(|name| codec::tag(name))
     }
 
     /// Stores part of the entry at `start`. See [`Chunk::attachment`].
@@ -118,16 +155,18 @@ impl Repository {
             || chunk.key.is_none_or(|tag| self.key().is_some_and(|key| key.opens(tag)))
     }
 
-    pub async fn delete_chunk(&self, folder: &Folder, chunk: &Chunk) -> Result<()> {
-        self.store.delete(&folder.chunk(chunk)).await
+    pub async fn delete_chunks(&self, folder: &Folder, chunks: &[Chunk]) -> Result<()> {
+        self.delete_all(chunks.iter().map(|chunk| folder.chunk(chunk)).collect()).await
     }
 
-    pub async fn chunk(&self, folder: &Folder, chunk: Chunk) -> Result<Vec<u8>> {
+    /// The single chunks that a stored one consists of.
+    pub(crate) async fn members(&self, folder: &Folder, chunk: Chunk) -> Result<Vec<Member>> {
         let intact = move |stored: &[u8]| digest(stored) == chunk.digest;
-        self.fetch(folder.chunk(&chunk), LARGEST_CHUNK, chunk.key.is_some(), intact, |content| {
-            codec::read_all(content, LARGEST_CHUNK)
-        })
-        .await
+        let unpack = move |content: &mut dyn Read| match chunk.tier {
+            Tier::Single => Ok(vec![(chunk, codec::read_all(content, LARGEST_CHUNK)?)]),
+            _ => bundle::unpack(&chunk, content),
+        };
+        self.fetch(folder.chunk(&chunk), LARGEST_CHUNK, chunk.key.is_some(), intact, unpack).await
     }
 }
 
@@ -142,6 +181,10 @@ mod tests {
         let chunk = parse_chunk_name(2, name).unwrap();
         assert_eq!((chunk.start, chunk.end, chunk.key), (1 << 24, (1 << 24) + 0x60, Some(0xcd)));
         assert_eq!(chunk.time.to_string(), "2026-03-01T09:30:00.25Z");
+        for (ending, tier) in [(".interim.tar.zst", Tier::Interim), (".tar.zst", Tier::Final)] {
+            let merged = parse_chunk_name(2, &name.replace(".zst", ending));
+            assert_eq!(merged, Some(Chunk { tier, ..chunk }));
+        }
         for other in
             [&name[1..], &format!("{name}.bak"), &name.replace("01000060", "00000060"), "", "---."]
         {
@@ -152,10 +195,13 @@ mod tests {
     #[test]
     fn fuzzed_names_are_only_those_of_their_chunks() {
         let name = "0000000001000000-0000000001000060-1772357400250-00000000000000ab";
-        holdfast_fuzz::text(&[format!("{name}.zst"), format!("{name}-000000cd.zst.age")], |name| {
-            let chunk = parse_chunk_name(2, name)?;
-            assert!(chunk.start <= chunk.end && chunk_name(&chunk) == name);
-            Some(())
-        });
+        holdfast_fuzz::text(
+            &[format!("{name}.zst"), format!("{name}-000000cd.tar.zst.age")],
+            |name| {
+                let chunk = parse_chunk_name(2, name)?;
+                assert!(chunk.start <= chunk.end && chunk_name(&chunk) == name);
+                Some(())
+            },
+        );
     }
 }

@@ -8,6 +8,7 @@ use holdfast_plan::retention::{self, Removal};
 use jiff::Timestamp;
 
 use crate::log::EpochNote;
+use crate::log_reader::Extent;
 use crate::manifest::{CHILD, Child, MANIFEST, STARTED};
 use crate::{Folder, Repository};
 
@@ -22,7 +23,9 @@ impl Repository {
             pruning.known.iter().filter(|(of, _)| of == lineage).map(|(_, id)| id.clone()).collect()
         };
         let read = async |id: &str| {
-            anyhow::Ok(self.read_contents(folder(id), &known(id), None).await?.lineage)
+            anyhow::Ok(
+                self.read_contents(folder(id), &known(id), |_, _| Extent::default()).await?.lineage,
+            )
         };
 
         let mut lineages = vec![read(&pruning.lineage).await?];
@@ -69,7 +72,7 @@ impl Repository {
         for id in removal.backups.iter().chain(&removal.leftovers) {
             self.remove_backup(&folder.backup(id)).await?;
         }
-        self.delete_all(removal.chunks.iter().map(|chunk| folder.chunk(chunk)).collect()).await?;
+        self.delete_chunks(folder, &removal.chunks).await?;
         if removal.whole {
             self.delete_all(lineage.epochs.keys().map(|epoch| folder.epoch_note(*epoch)).collect())
                 .await?;
@@ -97,13 +100,13 @@ impl Repository {
         }
         let mut names = Vec::new();
         let mut note =
-            |name: &str| names.extend((name != STARTED).then(|| format!("{path}/{name}")));
+            |name: &str, _| names.extend((name != STARTED).then(|| format!("{path}/{name}")));
         self.store.list(path, &mut note).await.with_context(|| format!("cannot list {path}"))?;
         self.delete_all(names).await?;
         self.delete(format!("{path}/{STARTED}")).await
     }
 
-    async fn delete_all(&self, names: Vec<String>) -> Result<()> {
+    pub(crate) async fn delete_all(&self, names: Vec<String>) -> Result<()> {
         let deletes = futures::stream::iter(names).map(|name| self.delete(name));
         deletes.buffered(DELETES_AT_ONCE).try_collect().await
     }

@@ -4,15 +4,16 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
-use futures::StreamExt;
 use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
 use holdfast_api::database::{Origin, OriginKind};
 use holdfast_api::restore::{Address, Query};
-use holdfast_plan::recovery::{self, Chunk, Piece, Plan, Refusal};
+use holdfast_plan::recovery::{self, Chunk, History, Lineage, Piece, Plan, Refusal};
 
-use crate::{Folder, Manifest, Meter, Repository};
+use crate::log_reader::{self, Extent, Pieces};
+use crate::{Contents, Folder, Manifest, Meter, Repository};
 
-/// Most chunks are small, so the time goes into the round trips.
+/// The time goes into the round trips.
 const CHUNKS_AT_ONCE: usize = 16;
 
 pub struct Recovery {
@@ -33,8 +34,24 @@ impl Repository {
         query: &Query,
         show: impl Fn(u64) -> String,
     ) -> Result<Result<Recovery, Refusal>> {
+        let needed = |lineage: &Lineage, history: &History| {
+            Extent::around(recovery::needed_from(lineage, history, query))
+        };
+        let found = self.read_lineages(&query.database, needed).await?;
+        if let Ok(recovery) = self.plan_with(found, query, &show)? {
+            return Ok(Ok(recovery));
+        }
+        self.plan_with(self.lineages(&query.database).await?, query, &show)
+    }
+
+    fn plan_with(
+        &self,
+        found: Vec<Contents>,
+        query: &Query,
+        show: impl Fn(u64) -> String,
+    ) -> Result<Result<Recovery, Refusal>> {
         let (mut lineages, mut manifests) = (Vec::new(), BTreeMap::new());
-        for contents in self.lineages(&query.database).await? {
+        for contents in found {
             lineages.push(contents.lineage);
             manifests.insert(contents.folder.lineage, contents.manifests);
         }
@@ -95,14 +112,21 @@ impl Recovery {
         self.repository.concatenated(path, &self.manifest, &self.meter).await
     }
 
-    /// The plan's log from `offset` on. Each piece comes with the whole content of its chunk.
+    fn read_log(&self, offset: u64) -> BoxStream<'_, Result<Pieces>> {
+        let later = self.plan.log.iter().filter(|piece| piece.end > offset);
+        let log = later.map(|piece| Piece { start: piece.start.max(offset), ..*piece }).collect();
+        self.repository.read_log(&self.folder, &self.plan.history, log, CHUNKS_AT_ONCE)
+    }
+
+    /// The plan's log from `offset` on. Each piece comes with the whole content of its single chunk.
     pub fn log_from(&self, offset: u64) -> BoxStream<'_, Result<(Piece, Vec<u8>)>> {
-        let pieces = self.plan.log.iter().copied().filter(move |piece| piece.end > offset);
-        let fetch = move |piece: Piece| async move {
-            let content = self.repository.chunk(&self.folder, piece.chunk).await?;
-            Ok((Piece { start: piece.start.max(offset), ..piece }, content))
-        };
-        futures::stream::iter(pieces).map(fetch).buffered(CHUNKS_AT_ONCE).boxed()
+        let each = |pieces: Pieces| futures::stream::iter(pieces).map(Ok);
+        self.read_log(offset).map_ok(each).try_flatten().boxed()
+    }
+
+    /// The same for a log whose offsets count its bytes: stretches of it, and where each starts.
+    pub fn bytes_from(&self, offset: u64) -> BoxStream<'_, Result<(u64, Vec<u8>)>> {
+        self.read_log(offset).map(|pieces| log_reader::join(pieces?)).boxed()
     }
 
     /// The next part of the one entry that a chunk begins.
@@ -115,7 +139,8 @@ impl Recovery {
         let found = found.with_context(|| {
             format!("part {number} of the log's entry after {} is missing", of.start)
         })?;
-        self.repository.chunk(&self.folder, *found).await
+        let members = self.repository.members(&self.folder, *found).await?;
+        members.into_iter().next().map(|(_, content)| content).context("an attachment is empty")
     }
 
     /// What the data is, once it has been restored up to `position`.

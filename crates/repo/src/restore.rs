@@ -172,15 +172,24 @@ impl Repository {
         ensure!(key.is_some() == encrypted, "{name} is encrypted, and no key is named");
         let stored = self.store.get(&name, codec::largest_encoding(limit)).await;
         let stored = stored.with_context(|| format!("cannot read {name}"))?;
-        let stored = stored.with_context(|| format!("{name} is missing from the repository"))?;
+        let stored = stored.ok_or_else(|| Unreadable::Missing(name.clone()))?;
         spawn_blocking(move || {
-            ensure!(intact(&stored), "{name} is damaged: its SHA-256 has changed");
+            ensure!(intact(&stored), Unreadable::Damaged(name));
             codec::decode(&stored, key.as_ref())
                 .and_then(|mut content| consume(&mut content))
                 .with_context(|| format!("cannot unpack {name}"))
         })
         .await?
     }
+}
+
+/// An object that the store, though it works, does not have as it was stored.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Unreadable {
+    #[error("{0} is missing from the repository")]
+    Missing(String),
+    #[error("{0} is damaged: its SHA-256 has changed")]
+    Damaged(String),
 }
 
 fn matches(object: Object) -> impl FnOnce(&[u8]) -> bool {

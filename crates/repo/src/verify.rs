@@ -1,12 +1,13 @@
 //! Reading back all that a lineage holds.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
 use futures::StreamExt;
-use holdfast_plan::recovery::Chunk;
+use holdfast_plan::recovery::{Chunk, Piece};
 
-use crate::{Contents, Manifest, Meter, Repository, manifest};
+use crate::{Contents, Folder, Manifest, Meter, Repository, manifest};
 
 impl Contents {
     /// What [`Repository::verify`] adds to its meter.
@@ -33,13 +34,8 @@ impl Repository {
             }
         }
 
-        let read = async |chunk: &Chunk| {
-            let read = self.chunk(folder, *chunk).await;
-            meter.advance(chunk.end - chunk.start);
-            read.err().map(|error| format!("{error:#}"))
-        };
         // An empty chunk is deleted as soon as there is a later one.
-        let chunks = lineage.chunks.iter().filter(|chunk| chunk.has_content());
+        let chunks = lineage.chunks.iter().copied().filter(Chunk::has_content);
         let (chunks, locked): (Vec<_>, Vec<_>) = chunks.partition(|chunk| self.opens(chunk));
         if !locked.is_empty() {
             problems.push(format!(
@@ -47,8 +43,7 @@ impl Repository {
                 locked.len()
             ));
         }
-        let reads = futures::stream::iter(chunks).map(read).buffered(crate::parts_in_flight());
-        problems.extend(reads.filter_map(std::future::ready).collect::<Vec<_>>().await);
+        problems.extend(self.verify_chunks(folder, chunks, meter).await);
 
         let spans = lineage.history().map(|history| lineage.spans(&history)).unwrap_or_default();
         problems.extend(spans.windows(2).map(|pair| {
@@ -58,6 +53,43 @@ impl Repository {
                 show(pair[1].start)
             )
         }));
+        problems
+    }
+
+    /// In place of one that has been merged since it was listed, it reads the merged one.
+    async fn verify_chunks(
+        &self,
+        folder: &Folder,
+        mut due: Vec<Chunk>,
+        meter: &Meter,
+    ) -> Vec<String> {
+        let read = async |chunk: Chunk| {
+            let read =
+                self.pieces(folder, Piece { chunk, start: chunk.start, end: chunk.end }).await;
+            meter.advance(chunk.end - chunk.start);
+            read.err().map(|error| (chunk, format!("{error:#}")))
+        };
+        let (mut problems, mut seen) = (Vec::new(), BTreeSet::new());
+        while !due.is_empty() {
+            seen.extend(due.iter().copied());
+            let reads =
+                futures::stream::iter(due.drain(..)).map(read).buffered(crate::parts_in_flight());
+            let failures: Vec<_> = reads.filter_map(std::future::ready).collect().await;
+            let now =
+                if failures.is_empty() { None } else { self.contents(folder.clone()).await.ok() };
+            for (failed, why) in failures {
+                match now.as_ref().map(|now| &now.lineage.chunks) {
+                    Some(listed) if listed.binary_search(&failed).is_err() => {
+                        let holds = |one: &&Chunk| {
+                            one.epoch == failed.epoch
+                                && (one.start..one.end).contains(&failed.start)
+                        };
+                        due.extend(listed.iter().filter(holds).filter(|one| seen.insert(**one)));
+                    }
+                    _ => problems.push(why),
+                }
+            }
+        }
         problems
     }
 

@@ -188,7 +188,7 @@ async fn a_served_volume_admits_only_its_own_certificates() {
     assert_holds_the_files(&fixture.path("out"));
     assert_eq!(repository.databases().await.unwrap()[0].to_string(), "ns/db");
     let mut names = Vec::new();
-    store.list("ns/Postgres/db", &mut |name| names.push(name.to_owned())).await.unwrap();
+    store.list("ns/Postgres/db", &mut |name, _| names.push(name.to_owned())).await.unwrap();
     assert!(names.is_sorted() && names.contains(&"lineage/backups/1/manifest.json".into()));
 
     let stranger = holdfast_net::Identity { authority: own.authority, ..issue() };

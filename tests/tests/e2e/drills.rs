@@ -156,7 +156,7 @@ mod long_tail {
             .map(|last| format!("{:016x}-{:016x}", last.start, last.end))
             .unwrap();
         let log = format!("{}/log", archive.folder);
-        store.list(&log, &mut |name| names.push(format!("{log}/{name}"))).await.unwrap();
+        store.list(&log, &mut |name, _| names.push(format!("{log}/{name}"))).await.unwrap();
         store
             .put(names.iter().find(|name| name.contains(&range)).unwrap(), "".into())
             .await

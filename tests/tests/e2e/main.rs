@@ -36,6 +36,7 @@ mod failover;
 mod guards;
 mod in_place;
 mod lifecycle;
+mod merging;
 mod moves;
 mod mysql;
 mod older;

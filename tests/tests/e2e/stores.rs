@@ -14,7 +14,7 @@ use xtask::shell::Run;
 
 async fn names(store: &dyn Store, folder: &str) -> Result<Vec<String>> {
     let mut names = Vec::new();
-    store.list(folder, &mut |name| names.push(name.to_owned())).await?;
+    store.list(folder, &mut |name, _| names.push(name.to_owned())).await?;
     names.sort();
     Ok(names)
 }

@@ -1,8 +1,9 @@
-//! The continuous archive. The primary ships its log, and takes a base backup whenever none leads
-//! up to that. Neither waits for the other's troubles. Every instance keeps the log until it has
+//! The continuous archive. The primary ships its log, merges that, and takes a base backup whenever
+//! none leads up to it. None of these waits for another's troubles. Every instance keeps the log until it has
 //! been shipped.
 
 mod base;
+mod merge;
 mod ship;
 mod state;
 
@@ -59,6 +60,7 @@ pub async fn run<P: Protocol>(agent: &Agent<P>) {
             () = agent.until(|world| (duty(world).as_ref() != Some(&current)).then_some(())) => {}
             never = archiver.persist(|session| archiver.ship(session), |state| &mut state.ship_error) => match never {},
             never = archiver.persist(|session| archiver.keep_base(session), |state| &mut state.base_error) => match never {},
+            never = archiver.persist(|session| archiver.merge(session), |state| &mut state.merge_error) => match never {},
             never = archiver.publish() => match never {},
         }
         agent.measures.lock().archived_until = None;

@@ -106,14 +106,15 @@ impl<P: Protocol> Archiver<'_, P> {
                     &mut state.shipped,
                     Span { start, end: reached, until: chunk.time },
                 );
-                state.ship_error = None;
+                (state.ship_error, state.chunks) = (None, state.chunks + 1);
             }
             self.agent.update(|world| world.archived = Position { offset: reached, ..from });
             if reached == end {
                 let empty = (chunk.start == chunk.end).then_some(chunk);
                 if let Some(outdated) = std::mem::replace(last_empty, empty) {
                     // Left behind it is merely useless, as it is where deleting is not allowed.
-                    let deleting = session.repository.delete_chunk(&session.folder, &outdated);
+                    let outdated = [outdated];
+                    let deleting = session.repository.delete_chunks(&session.folder, &outdated);
                     let _ = tokio::time::timeout(PERIOD, deleting).await;
                 }
                 return Ok(());

@@ -17,8 +17,11 @@ pub struct State {
     pub listing: Option<Listing>,
     /// What has been shipped since the listing began.
     pub shipped: Vec<Span>,
+    /// How many chunks this primary has shipped.
+    pub chunks: u64,
     pub ship_error: Option<String>,
     pub base_error: Option<String>,
+    pub merge_error: Option<String>,
     pub base_failures: u32,
 }
 

@@ -128,13 +128,23 @@ pub async fn locate(
     let Ok((lineage, mut pieces)) = recovery::whole_log(&lineages, query) else { return Ok(None) };
     pieces.retain(|piece| repository.opens(&piece.chunk));
     let folder = Folder { database: query.database.clone(), lineage: lineage.id.clone() };
-    let read =
-        async |piece: Piece| Decoded::of(piece, &repository.chunk(&folder, piece.chunk).await?);
+    let history = lineage.history().unwrap_or_default();
+    let read = async |piece: Piece| {
+        let pieces = repository.read_piece(&folder, &history, piece).await?;
+        pieces
+            .iter()
+            .map(|(piece, content)| Decoded::of(*piece, content))
+            .collect::<Result<Vec<_>>>()
+    };
 
     let (mut earlier, mut later) = (0, pieces.len());
     while earlier < later {
         let middle = earlier.midpoint(later);
-        match read(pieces[middle]).await?.before.contains(server, number) {
+        match read(pieces[middle])
+            .await?
+            .first()
+            .is_some_and(|one| one.before.contains(server, number))
+        {
             true => later = middle,
             false => earlier = middle + 1,
         }
@@ -144,8 +154,8 @@ pub async fn locate(
     let Some(piece) = candidates.iter().max_by_key(|piece| piece.end) else { return Ok(None) };
     let found = read(*piece)
         .await?
-        .transactions
         .iter()
+        .flat_map(|one| &one.transactions)
         .position(|one| (one.server, one.number) == (server, number));
     Ok(found.map(|at| piece.start + at as u64 + 1))
 }
@@ -158,14 +168,7 @@ mod tests {
     use super::*;
 
     fn decode(name: Range<u64>, used: Range<u64>, transactions: &[u8]) -> Result<Decoded> {
-        let chunk = Chunk {
-            epoch: 1,
-            start: name.start,
-            end: name.end,
-            time: Timestamp::UNIX_EPOCH,
-            digest: 0,
-            key: None,
-        };
+        let chunk = Chunk { epoch: 1, start: name.start, end: name.end, ..Chunk::default() };
         let content =
             [format!("{}:1-2\n", "07".repeat(16)).as_bytes(), &event(15, b"format"), transactions]
                 .concat();

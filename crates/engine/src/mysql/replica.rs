@@ -88,7 +88,11 @@ async fn stop_receiving(instance: &Instance) -> Result<Standing> {
     }
     if found.has_channel && !found.applier_runs && instance.note().await?.part == Part::Replica {
         // This also proves that the server could read its relay log, and so has counted that.
-        start_applier(instance).await.context("the relay log cannot be read")?;
+        instance
+            .sql
+            .run("START REPLICA SQL_THREAD")
+            .await
+            .context("the relay log cannot be read")?;
     }
     instance.take_duty(Duty::Sealed);
     Ok(found)
@@ -182,17 +186,6 @@ pub async fn follow(instance: &Instance, upstream: Upstream, forks: &[Position])
     Ok(())
 }
 
-/// Only in the GTID mode `ON` does an applier go on by GTIDs. In another it looks for its workers'
-/// last positions in the relay log, and those may be of an earlier primary's files.
-async fn start_applier(instance: &Instance) -> Result<()> {
-    let were_withheld = strays::give_gtids(instance).await?;
-    let started = instance.sql.run("START REPLICA SQL_THREAD").await;
-    if were_withheld {
-        strays::withhold_gtids(instance).await?;
-    }
-    started
-}
-
 /// Stops an applier that has applied every whole transaction.
 pub async fn stop_applier(instance: &Instance) -> Result<()> {
     let hurry = async {
@@ -229,7 +222,7 @@ pub async fn upkeep(instance: &Instance) -> Result<()> {
         if own::stand_in_for_accounts(instance).await? {
             instance.state.lock().stopped_rounds = 0;
         }
-        start_applier(instance).await?;
+        instance.sql.run("START REPLICA SQL_THREAD").await?;
     }
     if starves && found.receiver_runs {
         tracing::warn!("unapplied log is filling the volume, so no more is received for now");

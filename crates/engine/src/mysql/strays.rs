@@ -116,14 +116,12 @@ pub async fn withhold_gtids(instance: &Instance) -> Result<()> {
     instance.sql.run("SET GLOBAL gtid_mode = ON_PERMISSIVE, gtid_mode = OFF_PERMISSIVE").await
 }
 
-/// Before a server leads. The change of mode closes the last file that can hold a stray. Returns
-/// whether there was a change.
-pub async fn give_gtids(instance: &Instance) -> Result<bool> {
-    let were_withheld = instance.sql.value("@@global.gtid_mode").await? != "ON";
-    if were_withheld {
+/// Before a server leads. The change of mode closes the last file that can hold a stray.
+pub async fn give_gtids(instance: &Instance) -> Result<()> {
+    if instance.sql.value("@@global.gtid_mode").await? != "ON" {
         instance.sql.run("SET GLOBAL gtid_mode = ON_PERMISSIVE, gtid_mode = ON").await?;
     }
-    Ok(were_withheld)
+    Ok(())
 }
 
 #[cfg(test)]

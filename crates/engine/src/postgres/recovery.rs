@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use futures::TryStreamExt;
 use holdfast_api::record::Position;
-use holdfast_plan::recovery::Piece;
 use holdfast_repo::Recovery;
 use jiff::Timestamp;
 
@@ -40,7 +39,7 @@ pub async fn find_time(
     time: Timestamp,
 ) -> Result<u64> {
     let (mut spool, mut stop, mut done) = (open(data, recovery, from).await?, from, false);
-    let mut log = recovery.log_from(spool.filled());
+    let mut log = recovery.bytes_from(spool.filled());
     while !done {
         let (piece, failure) =
             log.try_next().await.map_or_else(|error| (None, Some(error)), |piece| (piece, None));
@@ -164,14 +163,10 @@ async fn prepare(data: &Path, recovery: &Recovery) -> Result<Spool> {
 }
 
 /// Returns whether that has completed a segment.
-fn add(spool: &mut Spool, piece: Option<(Piece, Vec<u8>)>) -> Result<bool> {
-    let Some((Piece { chunk, start, end }, content)) = piece else { return Ok(false) };
-    ensure!(
-        content.len() as u64 == chunk.end - chunk.start && start == spool.filled(),
-        "the chunk of the log at {} is not what its name says",
-        format_lsn(chunk.start)
-    );
-    spool.add(&content[(start - chunk.start) as usize..(end - chunk.start) as usize])
+fn add(spool: &mut Spool, piece: Option<(u64, Vec<u8>)>) -> Result<bool> {
+    let Some((start, bytes)) = piece else { return Ok(false) };
+    ensure!(start == spool.filled(), "the log is missing from {} on", format_lsn(spool.filled()));
+    spool.add(&bytes)
 }
 
 /// Moves the log into `folder`, no faster than `server` takes it. Returns the end of its last record.
@@ -181,10 +176,10 @@ async fn deliver(
     folder: PathBuf,
     server: Option<&Instance>,
 ) -> Result<u64> {
-    let (mut log, mut crowded_since) = (recovery.log_from(spool.filled()), None);
+    let (mut log, mut crowded_since) = (recovery.bytes_from(spool.filled()), None);
     loop {
         let piece = log.try_next().await?;
-        recovery.meter.advance(piece.as_ref().map_or(0, |(piece, _)| piece.end - piece.start));
+        recovery.meter.advance(piece.as_ref().map_or(0, |(_, bytes)| bytes.len() as u64));
         let (last, history, target) =
             (piece.is_none(), recovery.plan.history.clone(), folder.clone());
         spool = files::blocking(move || {

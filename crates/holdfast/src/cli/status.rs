@@ -129,31 +129,20 @@ pub async fn render(
         )?;
     }
     text += "\nINSTANCE\tREADY\tNODE\tLAG\tDISK\tCONNECTIONS\tSTATE\n";
-    let measure = async |one: &InstanceStatus| match one.node {
-        Some(_) => Measures::of(session, &one.name).await,
-        None => Measures::default(),
-    };
-    let mut silent = Vec::new();
-    for (one, measures) in
-        status.instances.iter().zip(join_all(status.instances.iter().map(measure)).await)
-    {
-        text += &instance_line(one, &measures);
-        silent.extend((one.ready && measures.is_silent).then_some(&*one.name));
-    }
-    if !silent.is_empty() {
-        writeln!(
-            text,
-            "\nThere was no answer from {} just now, so the above may be out of date. It stays as it is while the operator is cut off or down.",
-            silent.join(", ")
-        )?;
+    for line in join_all(status.instances.iter().map(|one| instance_line(session, one))).await {
+        text += &line;
     }
     format.render(object, &text)
 }
 
-fn instance_line(
+async fn instance_line(
+    session: &Session,
     InstanceStatus { name, ready, state, node }: &InstanceStatus,
-    measures: &Measures,
 ) -> String {
+    let measures = match node {
+        Some(_) => Measures::of(session, name).await,
+        None => Measures(String::new()),
+    };
     let volume = measures.get("volume_used_bytes").zip(measures.get("volume_capacity_bytes"));
     let columns = [
         Some(if *ready { "yes" } else { "no" }.to_owned()),

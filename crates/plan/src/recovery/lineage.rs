@@ -50,7 +50,7 @@ pub struct Unfinished {
 
 /// A stretch of the log, as the primary of `epoch` had it. Chunks may overlap, and an empty one
 /// only moves the time on.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Chunk {
     pub epoch: Epoch,
     pub start: u64,
@@ -61,6 +61,18 @@ pub struct Chunk {
     /// Fingerprints of the stored object, and of the key that it is encrypted to.
     pub digest: u64,
     pub key: Option<u32>,
+    pub tier: Tier,
+}
+
+/// How often a chunk's content has been merged.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Tier {
+    /// As it was shipped.
+    #[default]
+    Single,
+    /// Merged, and to be merged again.
+    Interim,
+    Final,
 }
 
 impl Chunk {
@@ -181,7 +193,7 @@ impl Lineage {
             .filter(|chunk| chunk.attachment().is_none())
             .filter_map(counted)
             .collect();
-        log.sort_by_key(|(chunk, end)| (chunk.start, std::cmp::Reverse(*end)));
+        log.sort_by_key(|(chunk, end)| (chunk.start, std::cmp::Reverse((*end, chunk.tier))));
         log
     }
 

@@ -2,8 +2,11 @@
 
 mod ancestry;
 mod lineage;
+pub mod merging;
 mod snapshot;
 mod tail;
+
+use std::ops::Range;
 
 use holdfast_api::archive;
 use holdfast_api::restore::{Goal, Query};
@@ -11,7 +14,7 @@ use jiff::Timestamp;
 
 pub(crate) use ancestry::OVERLAP;
 use ancestry::{ambiguous, head};
-pub use lineage::{Base, Chunk, History, Lineage, Span, Unfinished, extend, window};
+pub use lineage::{Base, Chunk, History, Lineage, Span, Tier, Unfinished, extend, window};
 pub use tail::{Tail, tail};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -97,6 +100,26 @@ pub fn whole_log<'a>(
     let log = head.history().map(|history| head.log(&history)).unwrap_or_default();
     let pieces = log.into_iter().map(|(chunk, end)| Piece { chunk, start: chunk.start, end });
     Ok((head, pieces.filter(|piece| piece.start < piece.end).collect()))
+}
+
+/// The offset from which a query needs a lineage's log, unless it is refused. A refusal is worth
+/// another try with all of the log, which also makes it name every window.
+pub fn needed_from(lineage: &Lineage, history: &History, query: &Query) -> u64 {
+    if let Some(source) = query.snapshot.as_ref().filter(|one| one.extent.lineage == lineage.id) {
+        return source.extent.log_start;
+    }
+    let is_meant = |base: &&Base| {
+        let is_in_time = match query.goal {
+            Goal::Time(time) => base.finished_at <= time,
+            Goal::Position(offset) => base.end.offset <= offset,
+            _ => true,
+        };
+        is_in_time && query.backup_id.as_ref().is_none_or(|id| base.id == *id)
+    };
+    let usable = lineage.backups.iter().filter(|base| history.includes(base.end));
+    let end = |base: &Base| base.end.offset;
+    // The end of any other lineage still tells when that was last written to.
+    usable.clone().filter(is_meant).map(end).max().or(usable.map(end).max()).unwrap_or(0)
 }
 
 /// `show` prints an offset in the log.
@@ -261,6 +284,16 @@ fn bases<'a>(
         }
         None => Ok(bases),
     }
+}
+
+/// The pieces of exactly this stretch of the log, if it has no gap.
+pub fn stretch(lineage: &Lineage, history: &History, offsets: Range<u64>) -> Option<Vec<Piece>> {
+    let is_whole = |span: &Span| span.start <= offsets.start && span.end >= offsets.end;
+    lineage.spans(history).iter().any(is_whole).then(|| {
+        let mut log = pieces(lineage, history, offsets.start, offsets.end);
+        log.iter_mut().for_each(|piece| piece.end = piece.end.min(offsets.end));
+        log
+    })
 }
 
 fn pieces(lineage: &Lineage, history: &History, mut reached: u64, limit: u64) -> Vec<Piece> {

@@ -61,7 +61,7 @@ impl Simulation {
         for event in events {
             self.now += 1;
             let (epoch, end, time) = (self.history.epoch, self.log().len() as u64, at(self.now));
-            let chunk = |start| Chunk { epoch, start, end, time, digest: 0, key: None };
+            let chunk = |start| Chunk { epoch, start, end, time, ..Chunk::default() };
             match *event {
                 Event::Write(count) => {
                     self.logs.get_mut(&epoch).unwrap().extend((0..count).map(|_| (epoch, self.now)))

@@ -88,8 +88,7 @@ mod tests {
             start: *start,
             end: start + 10,
             time: at(*start as i64 + 10),
-            digest: 0,
-            key: None,
+            ..Chunk::default()
         };
         let mut lineage = Lineage {
             id: "l".into(),

@@ -49,7 +49,7 @@ mod tests {
     /// Epoch 2 forks at 100, though epoch 1 has archived part of a record beyond.
     fn archive(chunks: &[(u64, u64, u64)]) -> Lineage {
         let time = Timestamp::from_second(9).unwrap();
-        let chunk = |&(epoch, start, end)| Chunk { epoch, start, end, time, digest: 0, key: None };
+        let chunk = |&(epoch, start, end)| Chunk { epoch, start, end, time, ..Chunk::default() };
         Lineage {
             epochs: [(2, Some(vec![Position { epoch: 1, offset: 100 }]))].into(),
             chunks: chunks.iter().map(chunk).collect(),

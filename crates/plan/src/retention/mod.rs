@@ -172,8 +172,11 @@ fn removal(
         .filter(|base| !kept.contains(&base.id))
         .collect();
     expired.sort_by_key(|base| std::cmp::Reverse(base.parents.len()));
-    let mut chunks: Vec<_> =
-        lineage.chunks.iter().copied().filter(|chunk| chunk.end < floor).collect();
+    let (mut chunks, staying): (Vec<Chunk>, Vec<Chunk>) =
+        lineage.chunks.iter().partition(|chunk| chunk.end < floor);
+    // The chunk that holds the floor may begin with entries that go on in attachments.
+    let first = staying.iter().map(|chunk| chunk.start).min().unwrap_or(u64::MAX);
+    chunks.retain(|chunk| chunk.attachment().is_none() || chunk.start < first);
     chunks.sort_by_key(|chunk| chunk.start);
     Removal {
         lineage: lineage.id.clone(),

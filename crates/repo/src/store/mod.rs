@@ -28,8 +28,8 @@ const NO_FILES: &str = "only a bucket holds files beside Holdfast's own: name su
 /// Of an upload or a download. The stores take at most 10,000 parts.
 const PART_BYTES: u64 = 16 << 20;
 
-/// Is given one name after another.
-pub type Visitor<'a> = &'a mut (dyn FnMut(&str) + Send);
+/// Is given one object's name and size after another.
+pub type Visitor<'a> = &'a mut (dyn FnMut(&str, u64) + Send);
 
 /// How long a store is retried before its error is passed on.
 #[derive(Clone, Copy, PartialEq)]
@@ -50,14 +50,7 @@ pub trait Store: Send + Sync {
     /// Visits the paths of the objects at any depth in a folder, from there on. They may be too many to hold.
     async fn list(&self, folder: &str, visit: Visitor<'_>) -> Result<()>;
     /// The same for the paths that sort after `after`.
-    async fn list_after(&self, folder: &str, after: &str, visit: Visitor<'_>) -> Result<()> {
-        let mut later = |name: &str| {
-            if name > after {
-                visit(name);
-            }
-        };
-        self.list(folder, &mut later).await
-    }
+    async fn list_after(&self, folder: &str, after: &str, visit: Visitor<'_>) -> Result<()>;
     /// The names of the folders in a folder.
     async fn folders(&self, folder: &str) -> Result<Vec<String>>;
     /// As `put`, for the rest of a file that may not fit in memory.
@@ -220,7 +213,7 @@ async fn visit_all(
 ) -> Result<()> {
     while let Some(object) = objects.try_next().await.map_err(flatten)? {
         let path = object.location.as_ref();
-        visit(path.strip_prefix(folder.as_ref()).unwrap_or(path).trim_matches('/'));
+        visit(path.strip_prefix(folder.as_ref()).unwrap_or(path).trim_matches('/'), object.size);
     }
     Ok(())
 }

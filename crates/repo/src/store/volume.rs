@@ -22,6 +22,7 @@ const ABSENT: StatusCode = StatusCode::GONE;
 #[derive(Deserialize)]
 struct Listing {
     folder: String,
+    after: Option<String>,
 }
 
 pub fn routes(store: Arc<dyn Store>) -> Router {
@@ -35,22 +36,39 @@ pub fn routes(store: Arc<dyn Store>) -> Router {
     };
     let delete =
         async |State(store): Stored, Path(path): Path<String>| respond(store.delete(&path).await);
-    let list = async |State(store): Stored, Query(Listing { folder })| {
-        let mut names = Vec::new();
-        let listed = store.list(&folder, &mut |name| names.push(format!("{name}\n"))).await;
-        // In order, as a bucket lists them.
-        names.sort_unstable();
-        respond(listed.map(|()| names.concat()))
+    let entries = async |State(store): Stored, Query(listing): Query<Listing>| {
+        respond(lines(&*store, listing, |name, size| format!("{size} {name}\n")).await)
     };
-    let folders = async |State(store): Stored, Query(Listing { folder })| {
+    // For the agents of repository format 1, which run on until their pods are replaced.
+    let names = async |State(store): Stored, Query(listing): Query<Listing>| {
+        respond(lines(&*store, listing, |name, _| format!("{name}\n")).await)
+    };
+    let folders = async |State(store): Stored, Query(Listing { folder, .. })| {
         respond(store.folders(&folder).await.map(Json))
     };
     Router::new()
-        .route("/v1/objects", axum::routing::get(list))
+        .route("/v1/entries", axum::routing::get(entries))
+        .route("/v1/objects", axum::routing::get(names))
         .route("/v1/folders", axum::routing::get(folders))
         .route("/v1/objects/{*path}", axum::routing::get(get).put(put).delete(delete))
         .layer(DefaultBodyLimit::max(limit as usize))
         .with_state(store)
+}
+
+async fn lines(
+    store: &dyn Store,
+    listing: Listing,
+    line: fn(&str, u64) -> String,
+) -> Result<String> {
+    let (Listing { folder, after }, mut entries) = (listing, Vec::new());
+    let mut note = |name: &str, size| entries.push((name.to_owned(), size));
+    match after.filter(|after| !after.is_empty()) {
+        Some(after) => store.list_after(&folder, &after, &mut note).await?,
+        None => store.list(&folder, &mut note).await?,
+    }
+    // In order, as a bucket lists them.
+    entries.sort_unstable();
+    Ok(entries.iter().map(|(name, size)| line(name, *size)).collect())
 }
 
 fn respond(result: Result<impl IntoResponse>) -> Response {
@@ -85,9 +103,9 @@ impl Client {
         self.request(method, url, body).await
     }
 
-    async fn listing(&self, route: &str, folder: &str) -> Result<reqwest::Response> {
+    async fn listing(&self, route: &str, folder: &str, after: &str) -> Result<reqwest::Response> {
         let mut url = self.base.join(route)?;
-        url.query_pairs_mut().append_pair("folder", folder);
+        url.query_pairs_mut().append_pair("folder", folder).append_pair("after", after);
         self.request(Method::GET, url, Bytes::new()).await
     }
 
@@ -140,17 +158,27 @@ impl Store for Client {
     }
 
     async fn list(&self, folder: &str, visit: Visitor<'_>) -> Result<()> {
-        let (mut response, mut pending) = (self.listing("objects", folder).await?, Vec::new());
+        self.list_after(folder, "", visit).await
+    }
+
+    async fn list_after(&self, folder: &str, after: &str, visit: Visitor<'_>) -> Result<()> {
+        let (mut response, mut pending) =
+            (self.listing("entries", folder, after).await?, Vec::new());
         while let Some(more) = response.chunk().await? {
             pending.extend(more);
             let whole = pending.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
-            str::from_utf8(&pending[..whole])?.lines().for_each(&mut *visit);
+            for line in str::from_utf8(&pending[..whole])?.lines() {
+                let entry =
+                    line.split_once(' ').and_then(|(size, name)| Some((name, size.parse().ok()?)));
+                // Somebody else's file may have a line break in its name.
+                entry.into_iter().for_each(|(name, size)| visit(name, size));
+            }
             pending.drain(..whole);
         }
         Ok(())
     }
 
     async fn folders(&self, folder: &str) -> Result<Vec<String>> {
-        Ok(self.listing("folders", folder).await?.json().await?)
+        Ok(self.listing("folders", folder, "").await?.json().await?)
     }
 }

@@ -3,7 +3,6 @@
 //! and so must a restore from the archive.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -54,9 +53,6 @@ const WRITERS: usize = 4;
 /// A burst lasts up to 20 s, the next may follow before any healing, and the kubelet holds a
 /// container back for 10 s or more after its second crash.
 const LONGEST_GAP: Duration = Duration::from_secs(60);
-/// Kubernetes' controllers wait for up to a minute before they come back to an API server that was
-/// away, and as long again if they must then list anew. Meanwhile no Service follows a failover.
-const RECONNECTION: Duration = Duration::from_secs(120);
 
 /// An instance, as the API server last showed it.
 struct Target {
@@ -90,7 +86,6 @@ async fn soak<S: Subject>(
     }
     let (mut random, started) = (StdRng::seed_from_u64(seed), Instant::now());
     let (mut counts, mut targets) = (BTreeMap::<Fault, usize>::new(), Vec::new());
-    let mut api_outages = Vec::new();
 
     while counts.values().sum::<usize>() < faults {
         let (burst, mut inflicted) = (Instant::now(), Vec::<(Fault, String, Node)>::new());
@@ -118,9 +113,6 @@ async fn soak<S: Subject>(
         tokio::time::sleep(Duration::from_millis(random.random_range(0..3000))).await;
         sandbox.mend();
         sandbox.start_api_server().await;
-        if inflicted.iter().any(|(fault, ..)| *fault == Fault::StopApiServer) {
-            api_outages.push(burst..Instant::now() + RECONNECTION);
-        }
         for node in Node::ALL {
             sandbox.power_on(node).await;
         }
@@ -134,6 +126,7 @@ async fn soak<S: Subject>(
             counts.values().sum::<usize>(),
             victims.join(", ")
         );
+        assert!(judges[0].silence() < LONGEST_GAP, "writes have been away for too long");
     }
     let stopped = Instant::now();
     db.settled().await;
@@ -142,22 +135,15 @@ async fn soak<S: Subject>(
         judge.assert_nothing_lost().await;
         acknowledged += judge.verdict().await.acknowledged;
     }
-    let meets_outage = |gap: &Range<Instant>| {
-        api_outages.iter().any(|outage| gap.start < outage.end && outage.start < gap.end)
-    };
-    let (own, shared) =
-        (judges[0].longest_gap(|gap| !meets_outage(gap)), judges[0].longest_gap(meets_outage));
     println!(
         "Seed {seed}, {:.0?}: none of {acknowledged} acknowledged writes lost, through {counts:?}\n\
-         It reached epoch {}, and healed {healing:.1?} after the last burst. The longest gap was {own:.1?}, \
-         or {shared:.1?} within {RECONNECTION:?} of the API server's absence",
+         It reached epoch {}, and healed {healing:.1?} after the last burst. The longest gap was {:.1?}",
         started.elapsed(),
         db.epoch().await,
+        judges[0].longest_gap_since(started),
     );
-    assert!(
-        own < LONGEST_GAP && shared < LONGEST_GAP + RECONNECTION,
-        "writes were away for too long"
-    );
+
+    assert!(judges[0].longest_gap_since(started) < LONGEST_GAP, "writes were away for too long");
 
     judges.iter_mut().for_each(Judge::stop);
     db.archived().await;

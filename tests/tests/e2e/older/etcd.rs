@@ -129,7 +129,7 @@ mod long_tail {
 
     async fn names(store: &dyn Store) -> Vec<String> {
         let mut names = Vec::new();
-        store.list("", &mut |name| names.push(name.to_owned())).await.unwrap();
+        store.list("", &mut |name, _| names.push(name.to_owned())).await.unwrap();
         names
     }
 

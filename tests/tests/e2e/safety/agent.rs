@@ -75,16 +75,6 @@ mod long_tail {
     }
 
     #[tokio::test]
-    async fn the_status_command_doubts_a_ready_instance_that_does_not_answer() {
-        let sandbox = Sandbox::alone().await;
-        let db = sandbox.settled_database("db", json!({"instances": 1})).await;
-        sandbox.change_operator(0, None).await;
-        db.agent("db-1").await.pause(&sandbox);
-        let status = sandbox.holdfast(&["status", "db"]).await.unwrap();
-        assert!(status.contains("no answer from db-1 just now"), "{status}");
-    }
-
-    #[tokio::test]
     async fn an_event_names_no_length_for_an_outage_that_the_api_server_had_a_part_in() {
         let sandbox = Sandbox::alone().await;
         let db = sandbox.settled_database("db", json!({})).await;

@@ -48,32 +48,6 @@ async fn switch_over(db: &Database<'_>, to: &str) {
 mod long_tail {
     use super::*;
 
-    #[tokio::test]
-    async fn an_applier_that_stops_after_a_change_of_primary_goes_on_with_no_clone() {
-        let sandbox = sandbox().await;
-        let db = sandbox.settled_database("db", json!({})).await;
-        // Every worker is left with a position that lies after all of the next primary's.
-        db.sql_in("db-1", &"FLUSH BINARY LOGS;".repeat(30)).await.unwrap();
-        let mut judge = db.judge().await;
-        for _ in 0..8 {
-            judge.add_session(db.login().await.connect().await.unwrap());
-        }
-        db.sql("CREATE TABLE t (n int PRIMARY KEY)").await;
-        judge.writes_flow().await;
-        judge.stop();
-        switch_over(&db, "db-3").await;
-        db.sql("INSERT INTO t VALUES (1)").await;
-        shows(&db, "db-2", "SELECT count(*) FROM t", "1").await;
-
-        let before = members(&db).await;
-        db.sql_in("db-2", "STOP REPLICA").await.unwrap();
-        db.sql("INSERT INTO t VALUES (2)").await;
-        shows(&db, "db-2", "SELECT count(*) FROM t", "2").await;
-        shows(&db, "db-2", "SELECT @@gtid_mode", "OFF_PERMISSIVE").await;
-        db.settled().await;
-        assert_eq!(members(&db).await, before);
-    }
-
     async fn readers_that_hold_up_a_replica_are_ended(performance_schema: bool) {
         let sandbox = sandbox().await;
         let spec =

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use futures::TryStreamExt;
 use holdfast_api::database::Progress;
 use holdfast_api::record::Position;
 use holdfast_api::repository::Location;
@@ -22,7 +23,7 @@ const POLL: Duration = Duration::from_secs(2);
 /// The volume need not hold more of the log that waits for replay.
 const BYTES_AHEAD: u64 = 64 << 20;
 /// A store that is down must not hold up a promotion.
-const STORE_PATIENCE: Duration = Duration::from_secs(15);
+const STORE_PATIENCE: Duration = Duration::from_secs(30);
 /// An archive that is in use says so every few seconds.
 const SILENCE: Duration = Duration::from_secs(120);
 
@@ -124,10 +125,11 @@ impl Feed<'_> {
             async || standby.standing().await.ok().map(|standing| standing.replayed.offset);
         let tail = promptly(follower.tail(self.end, replayed().await.unwrap_or(0))).await?;
         agent.update(|world| world.own.standby.known_end = tail.tip);
-        for piece in tail.log {
+        let mut log = follower.read(&tail);
+        while let Some((start, bytes)) = promptly(log.try_next()).await? {
             // A record may be longer than that, and then replay stands still until it is whole.
             let (mut pause, mut last) = (Pause::default(), (None, Instant::now()));
-            while let Some(at) = replayed().await.filter(|at| at + BYTES_AHEAD < piece.start) {
+            while let Some(at) = replayed().await.filter(|at| at + BYTES_AHEAD < start) {
                 if last.0 != Some(at) {
                     last = (Some(at), Instant::now());
                 } else if last.1.elapsed() > 2 * POLL {
@@ -135,9 +137,9 @@ impl Feed<'_> {
                 }
                 pause.wait().await;
             }
-            let content = promptly(follower.read(piece)).await?;
-            self.end = standby.append(&tail.history, self.end, piece.start, content).await?;
+            self.end = standby.append(&tail.history, self.end, start, bytes).await?;
         }
+        drop(log);
         self.until = tail.until.max(self.until);
         ensure!(
             !tail.has_gap,

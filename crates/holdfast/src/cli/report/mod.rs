@@ -85,7 +85,7 @@ impl Report {
             let name = format!("status/{}.txt", database.object.name_any());
             bundle.add(name, status::render(session, Format::Text, &database).await);
             for instance in database.status.instances {
-                let metrics = Measures::of(session, &instance.name).await.page;
+                let metrics = Measures::of(session, &instance.name).await.0;
                 bundle.add(format!("metrics/{}.txt", instance.name), Ok(metrics));
             }
         }
