@@ -74,7 +74,7 @@ fn is_spare(fleet: &Fleet, instance: &Instance) -> bool {
         None => instance.lost_for < Some(fleet.rebuild_after.saturating_mul(2)),
     };
     replicas.clone().filter(is_up).any(|one| streaming.contains(&one.ordinal))
-        || !replicas.any(|one| one.ordinal <= fleet.last && can_catch_up(one))
+        || !replicas.any(|one| (one.ordinal <= fleet.last || has_data(one)) && can_catch_up(one))
 }
 
 /// Whether a live primary has every acknowledged write, so that this volume is not the last copy.

@@ -61,3 +61,13 @@ fn no_volume_is_deleted_on_the_word_of_a_record_that_the_route_has_passed() {
     assert_eq!(actions(epoch), [Action::DeleteClaim(3), Action::AbandonPod(3)]);
     assert_eq!(actions(epoch + 1), []);
 }
+
+#[test]
+fn a_lost_volume_also_waits_for_a_replica_that_is_to_be_removed() {
+    let mut case = Case { size: 2, ..Case::new() };
+    lose(&mut case, 2);
+    case.report(1).streaming.clear();
+    assert_eq!(case.actions(), []);
+    case.report(1).streaming = vec![3];
+    assert_eq!(case.actions(), [Action::DeleteClaim(2), Action::AbandonPod(2)]);
+}
