@@ -10,22 +10,21 @@ mod long_tail {
         core: [a_time_a_position_and_the_end_are_restored_from_merged_chunks],
     }
 
-    /// Lets the judge write until the log's first chunks have gone into a merged one, and then stops it.
+    /// Lets the judge write until the log so far has gone into a merged one, and then stops it.
     async fn merged(db: &Database<'_>, judge: &mut Judge<impl Subject>) {
         db.archived().await;
         let chunks = async || anyhow::Ok(db.archive().await?.lineage.chunks);
-        let first = chunks().await.unwrap();
+        // Those before it may be large, as when a backup has ended a segment.
+        let written = chunks().await.unwrap().into_iter().filter(|chunk| chunk.has_content());
+        let last = written.max().unwrap();
         eventually("a minute and a half of chunks", async || {
             ensure!(chunks().await?.len() > 50);
             Ok(())
         })
         .await;
-        eventually("the first chunks to go", async || {
+        eventually("that chunk to go", async || {
             let now = chunks().await?;
-            ensure!(
-                !now.iter().any(|chunk| chunk.has_content() && first.contains(chunk))
-                    && now.len() < 50
-            );
+            ensure!(!now.contains(&last) && now.len() < 50, "{now:?}");
             Ok(())
         })
         .await;
