@@ -166,8 +166,7 @@ async fn hear_leader(agent: &Agent) -> Result<()> {
     if agent.read(|world| world.content() != Volume::Whole || world.record().is_none()) {
         return Ok(());
     }
-    let leader =
-        || agent.read(|world| world.with_view(|view| Some(view.leader()?.0.member.ordinal)));
+    let leader = || agent.read(|world| world.with_view(|view| view.backed_leader()));
     let gone = "the leader has gone, so this volume is kept";
     agent.hear_from(leader().context(gone)?).await?;
     leader().map(drop).context(gone)

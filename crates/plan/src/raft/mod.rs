@@ -66,6 +66,14 @@ pub fn next(view: &View) -> Step {
         {
             Step::Wait(Wait::ApiServer)
         }
+        // Without a majority, this volume may be what a recovery needs.
+        Step::Wipe | Step::SetAside
+            if view.me.volume == Volume::Whole
+                && view.record.is_some()
+                && view.backed_leader().is_none() =>
+        {
+            Step::Wait(Wait::Leader)
+        }
         step => step,
     }
 }

@@ -231,6 +231,9 @@ fn a_copy_of_a_volume_never_runs_and_is_kept_while_there_is_no_leader() {
     *case.beat(3) = Beat { volume: Volume::Whole, ..empty(3) };
     case.stop(3);
     assert_eq!(case.step(3), Step::SetAside);
+    case.stop(2);
+    assert_eq!(case.step(3), Step::Wait(Wait::Leader));
+    *case.beat(2) = Case::of(3).beat(2).clone();
     case.silence(1);
     assert_eq!(case.step(3), Step::Wait(Wait::Quorum(vec![1, 3])));
 }

@@ -184,6 +184,14 @@ impl<'a> View<'a> {
             .find_map(|beat| Some((beat, beat.lead.as_ref()?)))
     }
 
+    /// The leader, if most of its voters answer too. One that has lost them goes on for a moment.
+    pub fn backed_leader(&self) -> Option<Ordinal> {
+        let (leader, lead) = self.leader()?;
+        let voters = || lead.members.iter().filter(|listed| !listed.learner);
+        let answering = voters().filter_map(|listed| self.holder(listed)?.pulse).count();
+        (2 * answering > voters().count()).then_some(leader.member.ordinal)
+    }
+
     /// The other instances that are well.
     pub fn followers(&self) -> Vec<Ordinal> {
         self.seated()
