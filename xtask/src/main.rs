@@ -132,7 +132,7 @@ fn run(task: Task) -> Result<ExitCode> {
     match task {
         Task::Demo => run_on_lab("demo", &[], Build::Quick)?,
         Task::Bench { arguments } if arguments[0] == "sim" => {
-            let [program] = cargo::build(["sim"], false)?;
+            let [program] = cargo::build(["sim"], true)?;
             std::process::Command::new(program).args(&arguments[1..]).show()?;
         }
         Task::Bench { arguments } => run_on_lab("bench", &arguments, Build::Release)?,

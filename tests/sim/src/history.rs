@@ -114,7 +114,12 @@ async fn heal<P: Simulated>(sim: &Sim, tally: &mut Tally) -> bool {
 }
 
 fn has_data(state: &State) -> bool {
-    state.claims.keys().any(|ordinal| state.sound_member(*ordinal).is_some())
+    state.claims.values().any(|claim| {
+        let mirror = state.volumes[claim.volume].state.as_ref().and_then(|own| own.record.as_ref());
+        // A copy of a founder that was given up holds another database.
+        let is_foreign = mirror.is_some_and(|record| record.lineage != state.judge.lineage);
+        state.sound_data(claim.volume).is_some() && !is_foreign
+    })
 }
 
 /// Does as status advises. With the record gone or outdated, the first request only has that put back.

@@ -20,7 +20,7 @@ pub struct Judge {
     pub last_commit: Option<(Duration, usize)>,
     /// The latest epoch that has acknowledged a write.
     latest: Epoch,
-    lineage: String,
+    pub lineage: String,
     promised: Vec<Write>,
     /// What is acknowledged in earlier epochs is not promised, since a person has forced this one.
     forced: Epoch,

@@ -1,6 +1,8 @@
 //! `cargo xtask bench sim`: many histories, or one in full.
 
 use std::process::ExitCode;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use clap::{Parser, ValueEnum};
@@ -50,14 +52,15 @@ fn replay(engine: Engine, seed: u64) -> bool {
 fn explore(engine: Engine, options: &Options) -> bool {
     let sharing = if engine != Engine::Etcd && options.engine.is_none() { 2 } else { 1 };
     let (started, wanted) = (Instant::now(), options.faults.div_ceil(sharing));
+    let printed = AtomicUsize::new(0);
     let Findings { tally, failures } = holdfast_sim::explore(engine, options.first_seed, |found| {
+        for (seed, why) in &found.failures[printed.swap(found.failures.len(), Relaxed)..] {
+            println!("{engine:?}, seed {seed}: {why}");
+        }
         found.tally.faults >= wanted || found.failures.len() >= options.failures
     });
     let Tally { histories, faults, acknowledged, forced, destroyed, simulated, longest_healing } =
         tally;
-    for (seed, why) in &failures {
-        println!("{engine:?}, seed {seed}: {why}");
-    }
     println!(
         "{engine:?}: {} histories failed, and {histories} passed with {faults} faults and {acknowledged} acknowledged writes.\n  \
          {:.1} h simulated in {:.0?}. The longest healing took {longest_healing:.1?}. \
