@@ -372,12 +372,18 @@ pub struct Board {
     pub switched_by: Option<String>,
     pub pruned: Option<String>,
     pub moves: Option<Moves>,
+    pub vacating: Option<Ordinal>,
     pub slots: SlotHistory,
     pub kept: Vec<Kept>,
     pub reports: BTreeMap<Ordinal, Report>,
 }
 
 impl Board {
+    /// Those of the `wanted` instances that should have a vote.
+    pub fn seats(&self, wanted: impl Iterator<Item = Ordinal>) -> Vec<Ordinal> {
+        wanted.filter(|ordinal| Some(*ordinal) != self.vacating).collect()
+    }
+
     /// The UIDs of the pods that have reported, and are not among those that exist.
     pub fn departed(&self, existing: &[String]) -> Vec<String> {
         let reporters = self.reports.values().map(|report| &report.pod_uid);
@@ -413,6 +419,7 @@ impl Board {
             switched_by: text(key::SWITCHED_BY),
             pruned: text(key::PRUNED),
             moves: decode(map, key::MOVES),
+            vacating: decode(map, key::VACATING),
             slots: decode(map, key::SLOTS).unwrap_or_default(),
             kept: kept.filter_map(|name| decode(map, name)).collect(),
             reports: ordinals

@@ -79,6 +79,8 @@ pub mod key {
     pub const PRUNED: &str = "pruned";
     /// The moves of replicas off a shared node that have yet to lead anywhere.
     pub const MOVES: &str = "moves";
+    /// The replica that is to have no vote, since its volume is about to be given up.
+    pub const VACATING: &str = "vacating";
     /// The primary's logical replication slots, and those that a change of primary has lost.
     pub const SLOTS: &str = "slots";
     pub const KEPT_PREFIX: &str = "kept-";

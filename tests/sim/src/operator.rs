@@ -85,7 +85,7 @@ fn ensure_record(state: &mut State) {
 
 fn ensure_config(state: &mut State) {
     let mut config = state.api.config.as_ref().cloned().unwrap_or_else(|| first_config(state));
-    config.instances = (1..=state.spec.instances).collect();
+    config.instances = state.api.board.seats(1..=state.spec.instances);
     config.peers = ordinals(state).into_iter().collect();
     config.mode = state.spec.mode();
     config.revision = format!("{:?}{:?}{}", config.instances, config.peers, config.mode);
@@ -212,6 +212,7 @@ fn perform(state: &mut State, seen: &Identities, action: Action) {
                 state.judge_deletion(volume);
             }
         }
+        Action::Vacate(ordinal) => state.edit_board().vacating = ordinal,
         Action::Request(request) => state.edit_board().request = Some(request),
         Action::CreateClaim(_) | Action::CreatePod { .. } => {}
     }

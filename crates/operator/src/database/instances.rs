@@ -120,6 +120,11 @@ pub async fn perform(
     tracing::info!(namespace = namespace.name, name = database.name, "{action:?}");
     let pod = |ordinal: &Ordinal| observed.pods.get(ordinal).context("the pod is gone");
     let claim = |ordinal: &Ordinal| observed.claims.get(ordinal).context("the claim is gone");
+    let note = async |key: &str, entry: Option<String>| {
+        let map =
+            observed.get::<ConfigMap>(&database.names().record()).context("the record is gone")?;
+        namespace.merge(map, json!({"data": {key: entry}})).await.map(drop)
+    };
     match action {
         Action::CreateClaim(ordinal) => {
             let name = database.claim_names().instance(*ordinal);
@@ -155,13 +160,9 @@ pub async fn perform(
         Action::DeletePod(ordinal) => namespace.delete(pod(ordinal)?, false).await?,
         Action::AbandonPod(ordinal) => namespace.delete(pod(ordinal)?, true).await?,
         Action::DeleteClaim(ordinal) => namespace.delete(claim(ordinal)?, false).await?,
+        Action::Vacate(ordinal) => note(key::VACATING, ordinal.map(|one| one.to_string())).await?,
         Action::Request(request) => {
-            let map = observed
-                .get::<ConfigMap>(&database.names().record())
-                .context("the record is gone")?;
-            namespace
-                .merge(map, json!({"data": {key::REQUEST: serde_json::to_string(request)?}}))
-                .await?;
+            note(key::REQUEST, Some(serde_json::to_string(request)?)).await?
         }
     }
     Ok(())

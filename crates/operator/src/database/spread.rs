@@ -161,7 +161,8 @@ impl Survey<'_> {
         offers: Offers,
     ) -> Result<()> {
         let mut moves = self.fruitless(fleet).cloned();
-        if let [Action::DeletePod(ordinal) | Action::DeleteClaim(ordinal)] = &plan.actions[..]
+        if let [Action::DeletePod(ordinal) | Action::DeleteClaim(ordinal), ..] = &plan.actions[..]
+            && offers.0.contains_key(ordinal)
             && plan.progressing.reason == SPREADING
         {
             let mut tried = moves.map(|moves| moves.offers).unwrap_or_default();

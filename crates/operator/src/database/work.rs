@@ -31,7 +31,7 @@ pub async fn config(
         protocol: PROTOCOL,
         revision: String::new(),
         kind: database.kind,
-        instances: observed.wanted(database).collect(),
+        instances: observed.board.seats(observed.wanted(database)),
         peers: observed.ordinals(database).into_iter().collect(),
         mode: database.mode,
         failover_after_millis: database.failover_after.as_millis() as u64,

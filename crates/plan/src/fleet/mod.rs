@@ -12,6 +12,7 @@ pub mod spread;
 pub mod standby;
 mod succession;
 pub mod upgrade;
+mod vacating;
 
 use std::time::Duration;
 

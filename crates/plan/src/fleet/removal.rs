@@ -3,7 +3,7 @@
 use holdfast_api::condition::Verdict;
 use holdfast_api::record::Record;
 
-use super::rollout::{Action, hand_over, remove, volume_deleted};
+use super::rollout::{Action, ROLLING_OUT, hand_over, remove, volume_deleted};
 use super::{Fleet, Instance, standby};
 
 /// `None` unless the instance has lost its node or its volume.
@@ -92,6 +92,26 @@ pub(super) fn is_replaceable(fleet: &Fleet, instance: &Instance) -> bool {
     alive && is_current && !fleet.is_primary(instance)
 }
 
+/// No other volume is given up under a primary whose own is being deleted, so this waits for none of them.
+pub(super) fn leave_deleted_volume(
+    fleet: &Fleet,
+    record: &Record,
+    actions: &mut Vec<Action>,
+) -> Option<Verdict> {
+    let primary = fleet.primary().filter(|primary| volume_deleted(primary))?;
+    actions.push(hand_over(fleet, record)?);
+    let name = fleet.names.instance(primary.ordinal);
+    Some(Verdict::yes(ROLLING_OUT, format!("switching over from {name}")))
+}
+
+/// Whether an instance that the config leaves out has lost its vote.
+pub(super) fn is_unneeded(fleet: &Fleet, record: &Record, instance: &Instance) -> bool {
+    // The primary must have seen that config, or it could give the seat back.
+    fleet.serving().is_some_and(|report| report.revision == fleet.revision)
+        && is_replaceable(fleet, instance)
+        && !record.voters().any(|voter| voter.ordinal == instance.ordinal)
+}
+
 pub(super) fn scale_down(
     fleet: &Fleet,
     record: &Record,
@@ -107,12 +127,7 @@ pub(super) fn scale_down(
         actions.extend(hand_over(fleet, record));
         return waiting("another instance is the primary");
     }
-    // The primary must have seen this size, or it could give the seat back.
-    let informed = fleet.serving().is_some_and(|report| report.revision == fleet.revision);
-    if !informed
-        || !is_replaceable(fleet, instance)
-        || record.voters().any(|voter| voter.ordinal == instance.ordinal)
-    {
+    if !is_unneeded(fleet, record, instance) {
         return waiting("commits no longer rely on it");
     }
     remove(instance, actions);

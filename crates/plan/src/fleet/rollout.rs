@@ -5,13 +5,14 @@ use holdfast_api::instance::{Activity, Pressure, Report, Restart};
 use holdfast_api::record::{Cause, Ordinal, Record, Request};
 use jiff::Timestamp;
 
-use super::removal::{self, is_replaceable, scale_down};
-use super::{Fleet, HIBERNATED, Instance, Pod, spread, standby, upgrade};
+use super::removal::{self, is_replaceable, leave_deleted_volume, scale_down};
+use super::{Fleet, HIBERNATED, Instance, Pod, spread, standby, upgrade, vacating};
 
 /// The reason of Progressing when there is nothing to change.
 pub const UP_TO_DATE: &str = "UpToDate";
 pub const WAITING_FOR_WINDOW: &str = "WaitingForWindow";
 pub const COLLATION_CHANGED: &str = "CollationChanged";
+pub(super) const ROLLING_OUT: &str = "RollingOut";
 const LAST_COPY: &str = "LastCopy";
 
 #[derive(Clone, Debug, PartialEq)]
@@ -27,6 +28,8 @@ pub enum Action {
     /// Deletes a pod without waiting for its node.
     AbandonPod(Ordinal),
     DeleteClaim(Ordinal),
+    /// Sets the replica that is to have no vote.
+    Vacate(Option<Ordinal>),
     Request(Request),
 }
 
@@ -45,14 +48,19 @@ pub fn plan(fleet: &Fleet) -> Plan {
     }
     let mut actions = Vec::new();
     let mut notes = Vec::new();
+    if fleet.board.vacating.is_some() && vacating::under_way(fleet).is_none() {
+        actions.push(Action::Vacate(None));
+    }
     for instance in &fleet.instances {
         notes.extend(upkeep(fleet, instance, &mut actions));
     }
     // A voluntary step is judged on what was observed, so it waits while upkeep changes that.
     let mut voluntary = Vec::new();
     let change = fleet.record().and_then(|record| {
-        let shrinking = scale_down(fleet, record, &mut voluntary);
-        shrinking.or_else(|| fleet.can_make_pods.then(|| roll(fleet, record, &mut voluntary))?)
+        leave_deleted_volume(fleet, record, &mut voluntary)
+            .or_else(|| vacating::step(fleet, record, &mut voluntary))
+            .or_else(|| scale_down(fleet, record, &mut voluntary))
+            .or_else(|| fleet.can_make_pods.then(|| roll(fleet, record, &mut voluntary))?)
     });
     let change = change.or_else(|| Some(standby::change(fleet, fleet.standby()?, &mut voluntary)));
     let is_at_rest = change.as_ref().is_none_or(|change| change.reason == UP_TO_DATE);
@@ -221,7 +229,6 @@ fn roll(fleet: &Fleet, record: &Record, actions: &mut Vec<Action>) -> Option<Ver
     let restart = |instance: &Instance| {
         fleet.report(instance).map_or(Restart::NotNeeded, |report| report.restart)
     };
-    let moves = |instance: &Instance| instance.claim.as_ref().is_some_and(|claim| claim.outdated);
     let is_asked = |instance: &Instance| {
         instance.pod.as_ref().is_some_and(|pod| pod.restart_requested || volume_deleted(instance))
     };
@@ -230,7 +237,7 @@ fn roll(fleet: &Fleet, record: &Record, actions: &mut Vec<Action>) -> Option<Ver
     };
     let mut due = fleet.instances.iter().filter(|one| {
         needs_pod(one)
-            || moves(one)
+            || vacating::is_outdated(one)
             || matches!(restart(one), Restart::Needed | Restart::Urgent | Restart::NeededFirst)
     });
     // etcd takes up a larger quota only as it starts.
@@ -248,12 +255,14 @@ fn roll(fleet: &Fleet, record: &Record, actions: &mut Vec<Action>) -> Option<Ver
     });
     // Replicas before the primary, and of them first one that is down anyway or reads wrongly.
     let Some(next) = allowed.max_by_key(|one| {
-        (!fleet.is_primary(one), !fleet.is_ready(one), fleet.misreading(one).is_some(), one.ordinal)
+        let is_down = !fleet.is_ready(one);
+        let misreads = fleet.misreading(one).is_some();
+        (!fleet.is_primary(one), is_down, misreads, volume_deleted(one), one.ordinal)
     }) else {
         return due.next().and(fleet.closed_until).map(waiting_for_window);
     };
     let name = fleet.names.instance(next.ordinal);
-    let rolling = |message: String| Some(Verdict::yes("RollingOut", message));
+    let rolling = |message: String| Some(Verdict::yes(ROLLING_OUT, message));
 
     if let Some(why) = obstacle(fleet, record, next) {
         return rolling(format!("{name} is next, after {why}"));
@@ -267,8 +276,16 @@ fn roll(fleet: &Fleet, record: &Record, actions: &mut Vec<Action>) -> Option<Ver
     if !fleet.is_primary(next) || alone && needs_pod(next) {
         // With fewer than three, the data would have one copy until the new volume is filled.
         let may_move = fleet.closed_until.is_none() && fleet.instances.len() >= 3;
-        if moves(next) && !volume_deleted(next) && may_move && is_replaceable(fleet, next) {
-            actions.push(Action::DeleteClaim(next.ordinal));
+        if vacating::is_outdated(next)
+            && !volume_deleted(next)
+            && may_move
+            && is_replaceable(fleet, next)
+        {
+            // One that is down acknowledges nothing, and may need the new volume to come back.
+            actions.push(match fleet.is_ready(next) {
+                true => vacating::begin(fleet, next.ordinal),
+                false => Action::DeleteClaim(next.ordinal),
+            });
             return rolling(format!("moving {name} to a new volume"));
         }
         if !needs_pod(next) && restart(next) == Restart::NotNeeded {
@@ -316,8 +333,10 @@ fn is_voter(fleet: &Fleet, record: &Record, instance: &Instance) -> bool {
 /// The election chooses, unless some replica must not take over or would lose more slots than another.
 pub(super) fn hand_over(fleet: &Fleet, record: &Record) -> Option<Action> {
     let slots_lost = |one: &Instance| {
-        let is_fit =
-            one.ordinal <= fleet.last && fleet.is_ready(one) && is_voter(fleet, record, one);
+        let is_fit = one.ordinal <= fleet.last
+            && !volume_deleted(one)
+            && fleet.is_ready(one)
+            && is_voter(fleet, record, one);
         is_fit.then(|| fleet.slots_lacking(one).count())
     };
     let mut replicas = fleet.instances.iter().filter(|one| !fleet.is_primary(one));

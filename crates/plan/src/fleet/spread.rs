@@ -6,7 +6,7 @@ use holdfast_api::instance::Moves;
 
 use super::removal::is_replaceable;
 use super::rollout::{self, Action, volume_deleted};
-use super::{Fleet, Instance};
+use super::{Fleet, Instance, vacating};
 
 pub const SPREADING: &str = "Spreading";
 /// How many moves may end where they began, each with other nodes on offer.
@@ -54,7 +54,7 @@ impl Fleet<'_> {
         placed.filter(|(_, node)| self.count_on(node) > 1).collect()
     }
 
-    fn relocation(&self, instance: &Instance) -> Relocation {
+    pub(super) fn relocation(&self, instance: &Instance) -> Relocation {
         let mut hazards = self.board.reports.values().flat_map(|report| &report.hazards);
         let stays =
             |why: &str| Relocation::Impossible(format!("it would need a new volume, and {why}"));
@@ -100,8 +100,10 @@ pub(super) fn step(fleet: &Fleet, actions: &mut Vec<Action>) -> Option<Verdict> 
     if let Some(why) = fleet.record().and_then(|record| rollout::obstacle(fleet, record, next)) {
         return Some(Verdict::yes(SPREADING, format!("{name} leaves the node {node} after {why}")));
     }
-    let delete = if keeps_volume { Action::DeletePod } else { Action::DeleteClaim };
-    actions.push(delete(next.ordinal));
+    actions.push(match keeps_volume {
+        true => Action::DeletePod(next.ordinal),
+        false => vacating::begin(fleet, next.ordinal),
+    });
     Some(Verdict::yes(SPREADING, format!("moving {name} off the node {node}, which it shares")))
 }
 

@@ -238,9 +238,7 @@ fn volumes_move_one_at_a_time_and_never_the_primarys() {
     let mut case = Case::new();
     (1..=3).for_each(|ordinal| case.claim(ordinal).outdated = true);
     for ordinal in [3, 2] {
-        assert_eq!(case.actions(), [Action::DeleteClaim(ordinal as u8)]);
-        case.claim(ordinal).deleting = true;
-        assert_eq!(case.actions(), [Action::DeletePod(ordinal as u8)]);
+        assert_eq!(case.actions(), [Action::Vacate(Some(ordinal as u8))]);
         (*case.claim(ordinal), case.pod(ordinal).ready) = (Claim::default(), false);
         assert_eq!(case.actions(), []);
         case.pod(ordinal).ready = true;
@@ -323,3 +321,4 @@ mod images;
 mod moves;
 mod removal;
 mod spreading;
+mod vacating;

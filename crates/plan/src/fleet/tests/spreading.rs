@@ -14,10 +14,7 @@ impl Case {
 
 #[test]
 fn a_replica_leaves_a_shared_node_with_its_volume_if_it_can() {
-    let mut case = Case::crowded(Relocation::Volume);
-    assert_eq!(case.actions(), [Action::DeleteClaim(2)]);
-    case.claim(2).deleting = true;
-    assert_eq!(case.actions(), [Action::DeletePod(2)]);
+    assert_eq!(Case::crowded(Relocation::Volume).actions(), [Action::Vacate(Some(2))]);
 
     let mut case = Case::crowded(Relocation::Pod);
     (case.pod(3).node, case.pod(3).relocation) = (Some("n1".into()), Relocation::Volume);
@@ -56,7 +53,7 @@ fn of_two_instances_none_loses_its_volume() {
 fn no_volume_is_given_up_while_a_clone_would_lack_some_of_its_data() {
     use holdfast_api::hazard::{Hazard, HazardKind};
     let mut case = Case::crowded(Relocation::Volume);
-    assert_eq!(case.actions(), [Action::DeleteClaim(2)]);
+    assert_eq!(case.actions(), [Action::Vacate(Some(2))]);
     case.report(1).hazards = vec![Hazard { kind: HazardKind::UncopiedData, message: "t".into() }];
     assert_eq!(case.actions(), []);
 }

@@ -1,0 +1,62 @@
+use super::*;
+
+impl Case {
+    fn vacating() -> Self {
+        let mut case = Case::new();
+        (case.claim(3).outdated, case.board.vacating) = (true, Some(3));
+        case
+    }
+
+    fn unseat(&mut self, ordinal: u8) {
+        let quorum = &mut self.board.record.as_mut().unwrap().quorums[0];
+        quorum.voters.retain(|voter| voter.ordinal != ordinal);
+    }
+}
+
+#[test]
+fn a_sound_volume_is_deleted_only_once_it_has_lost_its_vote() {
+    let mut case = Case::vacating();
+    assert_eq!(case.board.seats(1..=3), [1, 2]);
+    assert_eq!(case.actions(), []);
+    case.unseat(3);
+    case.report(1).revision = "older".into();
+    assert_eq!(case.actions(), []);
+    case.report(1).revision = "r".into();
+    assert_eq!(case.actions(), [Action::DeleteClaim(3), Action::DeletePod(3)]);
+
+    (case.claim(3).deleting, case.pod(3).deleting) = (true, true);
+    assert_eq!(case.actions(), []);
+    (case.instances[2].claim, case.instances[2].pod) = (None, None);
+    assert_eq!(case.actions(), [Action::Vacate(None), Action::CreateClaim(3)]);
+}
+
+#[test]
+fn a_replica_gets_its_vote_back_when_it_is_needed_or_has_no_reason_to_move() {
+    let changes: [fn(&mut Case); 5] = [
+        |case| case.report(1).streaming = vec![3],
+        |case| case.claim(2).deleting = true,
+        |case| case.claim(3).outdated = false,
+        |case| case.size = 2,
+        |case| case.can_make_pods = false,
+    ];
+    for change in changes {
+        let mut case = Case::vacating();
+        case.unseat(3);
+        change(&mut case);
+        assert_eq!(case.actions(), [Action::Vacate(None)]);
+    }
+}
+
+#[test]
+fn a_primary_whose_claim_is_being_deleted_hands_over_without_waiting_for_the_others() {
+    let mut case = Case::new();
+    (case.claim(1).deleting, case.pod(2).ready) = (true, false);
+    case.instances[1].lost_for = Some(WAIT);
+    assert_eq!(case.actions(), [request(Some(3))]);
+    case.claim(3).deleting = true;
+    assert_eq!(case.actions(), []);
+
+    let mut case = Case { size: 2, ..Case::new() };
+    case.claim(1).deleting = true;
+    assert_eq!(case.actions(), [request(Some(2))]);
+}

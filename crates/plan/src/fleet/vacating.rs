@@ -1,0 +1,54 @@
+//! Giving up a sound replica's volume for a new one, once no commit rests on it.
+//!
+//! The replica first loses its vote. The primary records that only when the other voters have every
+//! acknowledged write, which no report could prove: one of them may have stalled a moment ago.
+
+use holdfast_api::condition::Verdict;
+use holdfast_api::record::{Ordinal, Record};
+
+use super::removal::is_unneeded;
+use super::rollout::{Action, ROLLING_OUT, remove, volume_deleted};
+use super::spread::{Relocation, SPREADING};
+use super::{Fleet, Instance};
+
+/// The first step of a move, when all is well. A standby has no votes, and Raft keeps its own.
+pub(super) fn begin(fleet: &Fleet, ordinal: Ordinal) -> Action {
+    match fleet.record().is_some_and(|record| record.cluster.is_none()) {
+        true => Action::Vacate(Some(ordinal)),
+        false => Action::DeleteClaim(ordinal),
+    }
+}
+
+/// The replica whose move goes on. It gets its vote back as soon as another instance is in trouble.
+pub(super) fn under_way<'a>(fleet: &'a Fleet) -> Option<&'a Instance> {
+    let instance = fleet.instance(fleet.board.vacating?)?;
+    let mut others = fleet.instances.iter().filter(|one| one.ordinal != instance.ordinal);
+    let can_be_spared = !fleet.is_primary(instance)
+        && fleet.instances.len() >= 3
+        && others
+            .all(|one| fleet.is_ready(one) && !volume_deleted(one) && one.ordinal <= fleet.last);
+    let is_wanted = (is_outdated(instance) || fleet.relocation(instance) == Relocation::Volume)
+        && fleet.is_ready(instance)
+        && instance.ordinal <= fleet.last
+        && fleet.can_make_pods;
+    (can_be_spared && (is_wanted || volume_deleted(instance))).then_some(instance)
+}
+
+pub(super) fn is_outdated(instance: &Instance) -> bool {
+    instance.claim.as_ref().is_some_and(|claim| claim.outdated)
+}
+
+pub(super) fn step(fleet: &Fleet, record: &Record, actions: &mut Vec<Action>) -> Option<Verdict> {
+    let instance = under_way(fleet)?;
+    if volume_deleted(instance) || is_unneeded(fleet, record, instance) {
+        remove(instance, actions);
+    }
+    let (reason, name) = (
+        if is_outdated(instance) { ROLLING_OUT } else { SPREADING },
+        fleet.names.instance(instance.ordinal),
+    );
+    Some(Verdict::yes(
+        reason,
+        format!("{name} moves to a new volume once commits no longer rely on it"),
+    ))
+}
