@@ -41,6 +41,7 @@ pub fn obstacle(fleet: &Fleet) -> Option<Verdict> {
         None if fleet.serving().is_some_and(|report| !report.slots.is_empty()) => {
             "the logical replication slots to be dropped".into()
         }
+        None if fleet.board.vacating.is_some() => "a replica's move to a new volume".into(),
         None if is_settled => return None,
         None => "a switchover".into(),
     };

@@ -27,11 +27,16 @@ pub(super) fn under_way<'a>(fleet: &'a Fleet) -> Option<&'a Instance> {
         && fleet.instances.len() >= 3
         && others
             .all(|one| fleet.is_ready(one) && !volume_deleted(one) && one.ordinal <= fleet.last);
-    let is_wanted = (is_outdated(instance) || fleet.relocation(instance) == Relocation::Volume)
-        && fleet.is_ready(instance)
+    // A replica of MySQL signs in anew when it loses its vote, and is not ready meanwhile.
+    let is_wanted = (has_cause(fleet, instance) || !fleet.is_ready(instance))
         && instance.ordinal <= fleet.last
+        && fleet.closed_until.is_none()
         && fleet.can_make_pods;
     (can_be_spared && (is_wanted || volume_deleted(instance))).then_some(instance)
+}
+
+fn has_cause(fleet: &Fleet, instance: &Instance) -> bool {
+    is_outdated(instance) || fleet.relocation(instance) == Relocation::Volume
 }
 
 pub(super) fn is_outdated(instance: &Instance) -> bool {
@@ -40,8 +45,13 @@ pub(super) fn is_outdated(instance: &Instance) -> bool {
 
 pub(super) fn step(fleet: &Fleet, record: &Record, actions: &mut Vec<Action>) -> Option<Verdict> {
     let instance = under_way(fleet)?;
-    if volume_deleted(instance) || is_unneeded(fleet, record, instance) {
+    if volume_deleted(instance) {
         remove(instance, actions);
+    } else if !has_cause(fleet, instance) {
+        return None;
+    } else if is_unneeded(fleet, record, instance) {
+        // The pod stays until this is seen, since a policy may refuse it.
+        actions.push(Action::DeleteClaim(instance.ordinal));
     }
     let (reason, name) = (
         if is_outdated(instance) { ROLLING_OUT } else { SPREADING },

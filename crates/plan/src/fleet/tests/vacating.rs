@@ -22,9 +22,10 @@ fn a_sound_volume_is_deleted_only_once_it_has_lost_its_vote() {
     case.report(1).revision = "older".into();
     assert_eq!(case.actions(), []);
     case.report(1).revision = "r".into();
-    assert_eq!(case.actions(), [Action::DeleteClaim(3), Action::DeletePod(3)]);
-
-    (case.claim(3).deleting, case.pod(3).deleting) = (true, true);
+    assert_eq!(case.actions(), [Action::DeleteClaim(3)]);
+    case.claim(3).deleting = true;
+    assert_eq!(case.actions(), [Action::DeletePod(3)]);
+    case.pod(3).deleting = true;
     assert_eq!(case.actions(), []);
     (case.instances[2].claim, case.instances[2].pod) = (None, None);
     assert_eq!(case.actions(), [Action::Vacate(None), Action::CreateClaim(3)]);
@@ -32,7 +33,8 @@ fn a_sound_volume_is_deleted_only_once_it_has_lost_its_vote() {
 
 #[test]
 fn a_replica_gets_its_vote_back_when_it_is_needed_or_has_no_reason_to_move() {
-    let changes: [fn(&mut Case); 5] = [
+    let changes: [fn(&mut Case); 6] = [
+        |case| case.closed_until = Some(jiff::Timestamp::MAX),
         |case| case.report(1).streaming = vec![3],
         |case| case.claim(2).deleting = true,
         |case| case.claim(3).outdated = false,
@@ -45,6 +47,14 @@ fn a_replica_gets_its_vote_back_when_it_is_needed_or_has_no_reason_to_move() {
         change(&mut case);
         assert_eq!(case.actions(), [Action::Vacate(None)]);
     }
+}
+
+#[test]
+fn a_replica_that_signs_in_anew_stays_without_a_vote_and_keeps_its_volume() {
+    let mut case = Case::vacating();
+    case.unseat(3);
+    (case.claim(3).outdated, case.report(1).streaming) = (false, vec![2]);
+    assert_eq!(case.actions(), []);
 }
 
 #[test]
