@@ -28,7 +28,9 @@ pub(super) fn under_way<'a>(fleet: &'a Fleet) -> Option<&'a Instance> {
         && others
             .all(|one| fleet.is_ready(one) && !volume_deleted(one) && one.ordinal <= fleet.last);
     // A replica of MySQL signs in anew when it loses its vote, and is not ready meanwhile.
-    let is_wanted = (has_cause(fleet, instance) || !fleet.is_ready(instance))
+    let signs_in =
+        !fleet.is_ready(instance) && fleet.report(instance).is_some_and(|report| report.has_data);
+    let is_wanted = (has_cause(fleet, instance) || signs_in)
         && instance.ordinal <= fleet.last
         && fleet.closed_until.is_none()
         && fleet.can_make_pods;
