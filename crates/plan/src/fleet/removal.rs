@@ -29,7 +29,9 @@ pub(super) fn rebuild(
                 format!("{name} is being rebuilt on a new volume"),
             ));
         }
-        let when = if due {
+        let when = if due && fleet.record().is_none() && fleet.standby().is_none() {
+            "if you delete its claim, since nothing shows that its volume is empty".to_owned()
+        } else if due {
             "once a primary, and a replica if one can, are known to have all its data".to_owned()
         } else {
             format!("after {}s (spec.failover.rebuildAfter)", fleet.rebuild_after.as_secs())
@@ -45,14 +47,13 @@ pub(super) fn rebuild(
 }
 
 /// A founder takes no write before its record is stored, and the others would wait for it for ever.
+/// The record may have been rolled back, so one of them must say that it has never seen any.
 fn has_founded_nothing(fleet: &Fleet, instance: &Instance) -> bool {
-    let board = fleet.board;
-    board.founder == Some(instance.ordinal)
+    let others = fleet.board.reports.iter().filter(|(ordinal, _)| **ordinal != instance.ordinal);
+    fleet.board.founder == Some(instance.ordinal)
         && fleet.standby().is_none()
-        && board
-            .reports
-            .iter()
-            .all(|(ordinal, report)| *ordinal == instance.ordinal || report.epoch == 0)
+        && fleet.routed_epoch == 0
+        && others.map(|(_, report)| report.epoch).max() == Some(0)
 }
 
 /// Whether a replica has caught up with the primary, or else none could. Until then this volume may

@@ -38,6 +38,10 @@ fn a_lost_founder_is_replaced_only_if_nobody_has_seen_its_record() {
     assert_eq!(case.actions(), [Action::DeleteClaim(1), Action::AbandonPod(1)]);
     case.board.founder = None;
     assert_eq!(case.actions(), []);
+
+    case.board.founder = Some(1);
+    case.board.reports.retain(|ordinal, _| *ordinal == 1);
+    assert_eq!(case.actions(), []);
 }
 
 #[test]
