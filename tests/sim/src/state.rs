@@ -236,13 +236,14 @@ impl State {
         mirrors.chain(&self.api.board.record).max_by_key(|record| record.generation)
     }
 
-    /// With no founder named, every volume must answer that it holds no database.
+    /// With no founder named, every volume must answer that it holds no database, and otherwise one.
     pub fn can_be_founded(&self) -> bool {
         let is_lost = |claim: &Claim| {
             let volume = &self.volumes[claim.volume];
             volume.failed || volume.node.is_some_and(|node| self.troubles.has(Trouble::Lost(node)))
         };
-        self.api.board.founder.is_some() || !self.claims.values().any(is_lost)
+        self.api.board.founder.is_some() && !self.claims.values().all(is_lost)
+            || !self.claims.values().any(is_lost)
     }
 
     /// Ends the agent and its server. What they had not synced stays in the node's memory.
