@@ -76,7 +76,9 @@ impl Sandbox {
 
     /// A database that archives to `main`, once it is Recoverable.
     pub async fn archived_database(&self, name: &str, mut fields: Value) -> Database<'_> {
-        fields["backup"] = json!({"repository": "main"});
+        // Two cores cannot carry a drill for every test.
+        let verify = fields["backup"]["verify"] == true;
+        fields["backup"] = json!({"repository": "main", "verify": verify});
         let database = self.settled_database(name, fields).await;
         database.recoverable().await;
         database

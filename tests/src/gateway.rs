@@ -75,5 +75,7 @@ async fn forward(client: reqwest::Client, rule: Arc<Mutex<Rule>>, request: Reque
             Treatment::Hold => tokio::time::sleep(std::time::Duration::from_millis(50)).await,
         }
     }
-    server::forward(&client, format!("{S3_ENDPOINT}{}", request.uri), request, body).await
+    // A client that takes this for its proxy names the host too.
+    let path = request.uri.path_and_query().map_or("/", |path| path.as_str());
+    server::forward(&client, format!("{S3_ENDPOINT}{path}"), request, body).await
 }

@@ -11,7 +11,7 @@ use holdfast_api::record::Position;
 use holdfast_api::restore::Address;
 use holdfast_engine::Server;
 use holdfast_plan::retention::LONGEST_BACKUP;
-use holdfast_repo::{BackupWriter, Description, Folder, Meter, Repository};
+use holdfast_repo::{BackupWriter, Description, Folder, Manifest, Meter, Repository};
 use tokio::task::JoinHandle;
 
 use crate::protocol::Protocol;
@@ -121,7 +121,8 @@ async fn dump<P: Protocol>(agent: &Agent<P>, writer: &mut BackupWriter) -> Resul
     }
 }
 
-/// Stores the backup that `fill` adds the files to and describes, or else nothing.
+/// Stores the backup that `fill` adds the files to and describes, or else nothing. One with damaged
+/// pages is stored and fails, since it may still be the best that there is.
 pub async fn store(
     repository: &Repository,
     folder: &Folder,
@@ -153,8 +154,15 @@ pub async fn store(
             return Err(error);
         }
     };
-    Ok(Stored {
-        path,
+    if let Some(damage) = &manifest.description.damage {
+        bail!("{damage}. It is stored all the same, and restored only by its ID, {id}");
+    }
+    Ok(describe(folder, id, manifest))
+}
+
+pub fn describe(folder: &Folder, id: &str, manifest: Manifest) -> Stored {
+    Stored {
+        path: folder.backup(id),
         lineage: folder.lineage.clone(),
         data_bytes: manifest.data_bytes,
         stored_bytes: manifest.stored_bytes,
@@ -167,5 +175,5 @@ pub async fn store(
             requested: manifest.description.requested_image,
             resolved: manifest.description.image,
         },
-    })
+    }
 }

@@ -1,21 +1,27 @@
 //! A restore drill, in a pod and on a volume of its own. It has no way to the API server, and
-//! only reads the repository.
+//! writes nothing to the repository but its result.
 
+use std::collections::BTreeMap;
 use std::path::Path;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use holdfast_api::backup::{DrillTask, Proof};
 use holdfast_api::names::path;
 use holdfast_api::repository::Location;
-
+use holdfast_api::scalar::Scalar;
 use holdfast_engine::{Home, Settings, files};
 use holdfast_net::Authority;
-use holdfast_repo::Repository;
 use holdfast_repo::store::Patience;
+use holdfast_repo::{Recovery, Repository, is_damage};
 use parking_lot::Mutex;
 
 use crate::{errands, init, repository, seed};
+
+/// The check runs the user's own functions, which may never end. It gets this long, and so many
+/// times as long as the restore took.
+const LEAST_PATIENCE: Duration = Duration::from_secs(600);
+const CHECKS_PER_RESTORE: u32 = 30;
 
 /// Call it on the process's main thread.
 pub fn run(location: Option<Location>, namespace: String, task: DrillTask) -> Result<()> {
@@ -36,17 +42,44 @@ pub fn read_volume() -> Result<()> {
 }
 
 async fn drill(location: Option<&Location>, namespace: &str, task: DrillTask) -> Result<Proof> {
-    let DrillTask { query, parameters } = task;
-    let (started, engine) = (Instant::now(), holdfast_engine::engine(query.database.kind));
+    let (DrillTask { query, parameters }, started) = (task, Instant::now());
     let open = |location| repository::open_with_mounts(location, namespace, Patience::Long);
     let repository = location.map_or(Ok(Repository::empty()), open)?;
-    let mut recovery = seed::plan(repository, &query).await?;
+    let recovery = seed::plan(repository.clone(), &query).await?;
+    let path = recovery.backup_path().filter(|_| location.is_some_and(|one| !one.spec.read_only));
+    let mut outcome = restore_and_check(recovery, parameters, started).await;
+
+    let damage = outcome.as_ref().err().filter(|error| is_damage(error));
+    let damage = damage.map(|error| format!("{error:#}"));
+    if let Some(path) = path.filter(|_| outcome.is_ok() || damage.is_some())
+        && let Err(error) = repository.note_drill(&path, damage.as_deref()).await
+    {
+        let lost = format!("the repository has not taken note of this result: {error:#}");
+        match &mut outcome {
+            Ok(proof) => proof.caveat = join(proof.caveat.take(), lost),
+            Err(_) => outcome = outcome.context(lost),
+        }
+    }
+    outcome
+}
+
+fn join(first: Option<String>, second: String) -> Option<String> {
+    Some(first.map_or(second.clone(), |first| format!("{first}, and {second}")))
+}
+
+async fn restore_and_check(
+    mut recovery: Recovery,
+    parameters: BTreeMap<String, Scalar>,
+    started: Instant,
+) -> Result<Proof> {
+    let kind = recovery.source().kind;
+    let engine = holdfast_engine::engine(kind);
     let server = engine.server(Home {
         volume: path::VOLUME.into(),
         run: path::RUN.into(),
         keys: Mutex::new(Authority::generate()?.issue_as(engine.certified_user(), &[])?.into()),
         memory: None,
-        version: query.database.kind.series(&recovery.manifest.description.version),
+        version: kind.series(&recovery.manifest.description.version),
         site: None,
     })?;
     let volume_bytes = files::room(Path::new(path::VOLUME))?.capacity;
@@ -63,13 +96,24 @@ async fn drill(location: Option<&Location>, namespace: &str, task: DrillTask) ->
         .await?;
     let end = match is_logical {
         true => seed::load(&*server, &recovery).await.context("cannot load it")?,
-        false => server.recover(&recovery).await.context("cannot replay the log")?,
+        false => server.recover(&recovery).await.context("cannot replay the log")?.end,
     };
     let restored = started.elapsed();
 
-    const DAMAGED: &str = "it restores, but its data fails a check";
-    server.check_data().await.context(DAMAGED)?;
-    let caveat = server.check_content().await.context(DAMAGED)?;
+    let check = async {
+        server.check_data().await?;
+        server.check_content().await
+    };
+    let patience = LEAST_PATIENCE + CHECKS_PER_RESTORE * restored;
+    let caveat = match tokio::time::timeout(patience, check).await {
+        Ok(Ok(caveat)) => caveat,
+        Ok(Err(error)) if is_damage(&error) => {
+            return Err(error.context("it restores, but its data fails a check"));
+        }
+        Ok(Err(error)) => return Err(error.context("it restores, but the check broke off")),
+        Err(_) => Some(format!("the check was given up after {} minutes", patience.as_secs() / 60)),
+    };
+    server.kill().await;
     Ok(Proof {
         position: engine.format_offset(end.offset),
         restore_millis: restored.as_millis() as u64,

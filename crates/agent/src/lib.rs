@@ -35,6 +35,7 @@ mod repository;
 mod seed;
 mod services;
 mod snapshots;
+pub mod survey;
 mod tokens;
 mod volume;
 mod world;

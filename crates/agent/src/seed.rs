@@ -8,7 +8,7 @@ use holdfast_api::instance::Seed;
 use holdfast_api::record::{Epoch, Position, Record};
 use holdfast_api::repository::Location;
 use holdfast_api::restore::Query;
-use holdfast_engine::Server;
+use holdfast_engine::{Recovered, Server};
 use holdfast_plan::founding::{Volume, first_record};
 use holdfast_repo::{Recovery, Repository};
 
@@ -122,8 +122,8 @@ pub async fn restore<P: Protocol>(
         world.progress.measured = percent.map(|percent| Progress { step: step.clone(), percent });
     };
     let work = async {
-        let end = match recovery.manifest.is_logical() {
-            true => load(&*agent.server, &recovery).await?,
+        let Recovered { end, paused } = match recovery.manifest.is_logical() {
+            true => load(&*agent.server, &recovery).await?.into(),
             false => {
                 holdfast_engine::lay_out(&*agent.server, &mut recovery).await?;
                 agent.server.recover(&recovery).await?
@@ -132,7 +132,8 @@ pub async fn restore<P: Protocol>(
         if check {
             agent.server.check_data().await.context("the restored data is damaged")?;
         }
-        Ok((end.epoch, recovery.origin(engine.format_offset(end.offset))))
+        let origin = recovery.origin(engine.format_offset(end.offset));
+        Ok((end.epoch, Origin { message: paused, ..origin }))
     };
     agent.metered(&meter, note, work).await
 }

@@ -12,6 +12,9 @@ pub struct Archiving {
     /// The name of a Repository in this namespace.
     #[schemars(with = "ObjectName")]
     pub repository: String,
+    /// Drill the first backup, and then one a week, unless the database has a BackupSchedule.
+    #[serde(default = "crate::scalar::yes")]
+    pub verify: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -51,8 +51,29 @@ pub struct S3 {
     /// Put the bucket in the path of a request. If false, it goes in front of the host's name.
     #[serde(default = "crate::scalar::yes")]
     pub path_style: bool,
+    /// Ask the store to encrypt each object, as a bucket's policy may demand.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub server_side_encryption: Option<ServerSideEncryption>,
+    /// Send a checksum with each object, as a bucket with Object Lock demands. Default: only to Amazon's own hosts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub checksums: Option<bool>,
     #[serde(flatten)]
     pub access: Access,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(extend("x-kubernetes-validations" = [{
+    "rule": "self.algorithm != 'AES256' || !has(self.kmsKeyID)",
+    "message": "AES256 uses the store's own keys: remove kmsKeyID, or set algorithm to aws:kms",
+}]))]
+pub struct ServerSideEncryption {
+    /// The value of the header x-amz-server-side-encryption.
+    #[schemars(extend("enum" = ["AES256", "aws:kms", "aws:kms:dsse"]))]
+    pub algorithm: String,
+    /// The ID, alias or ARN of the KMS key. Default: the account's key for S3.
+    #[serde(rename = "kmsKeyID", default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 2048), pattern("^[!-~]+$"))]
+    pub kms_key_id: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -103,6 +124,13 @@ pub struct Access {
         "message": "must be the address alone, with no login and no query: put the keys in the Secret",
     }]))]
     pub endpoint: Option<String>,
+    /// An HTTP proxy through which to reach it, such as http://proxy.example.com:3128.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 512), extend("x-kubernetes-validations" = [{
+        "rule": "self.matches('^https?://[^@?/]+/?$')",
+        "message": "must be http:// or https:// and a host, with no login: put that in the Secret as PROXY_USERNAME and PROXY_PASSWORD",
+    }]))]
+    pub proxy: Option<String>,
     /// A private certificate authority to trust, beside the public ones.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ca: Option<Authority>,
@@ -125,7 +153,7 @@ pub struct Authority {
 }]))]
 pub struct Credentials {
     /// A Secret. Its keys are, for s3: AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. For gcs:
-    /// credentials.json. For azure: AZURE_STORAGE_KEY. For oss:
+    /// credentials.json. For azure: AZURE_STORAGE_KEY or AZURE_STORAGE_SAS_TOKEN. For oss:
     /// OSS_ACCESS_KEY_ID and OSS_ACCESS_KEY_SECRET. The keys that etcd-operator reads will do too.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<ObjectName>")]

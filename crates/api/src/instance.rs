@@ -298,6 +298,23 @@ pub struct ArchiveReport {
     pub recovery: Recovery,
     /// Why the log is not being archived, or a base backup that is needed has failed.
     pub trouble: Option<String>,
+    /// What is wrong with the newest backup.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub damage: Option<String>,
+    /// Why there is no newer base backup, though one is due.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub renewal: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unproven: Option<Unproven>,
+}
+
+/// A stored backup that is due for a drill.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Unproven {
+    pub id: String,
+    pub finished_at: jiff::Timestamp,
+    pub stored: Stored,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

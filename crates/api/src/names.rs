@@ -34,6 +34,8 @@ pub mod annotation {
     pub const IMAGE: &str = "holdfast.dev/image";
     /// On a VolumeSnapshot: what it is a backup of.
     pub const BACKUP: &str = "holdfast.dev/backup";
+    /// On a Backup that takes none: the ID of the stored backup that it is there to drill.
+    pub const ADOPTS: &str = "holdfast.dev/adopts";
     /// On a claim: the ID of the backup whose snapshot it was made from.
     pub const SNAPSHOT: &str = "holdfast.dev/snapshot";
     /// On a database that prepares another's new volumes: the name of the first of those.

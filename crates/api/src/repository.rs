@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cloud::{Azure, Cloud, Gcs, Oss, S3};
 use crate::condition::Condition;
-use crate::database::{ObjectName, Storage};
+use crate::database::{GrowingStorage, ObjectName};
 use crate::names;
 
 /// Where the backups are stored.
@@ -36,7 +36,7 @@ use crate::names;
 pub struct RepositorySpec {
     /// A volume in this namespace, served by a small pod. Deleting the namespace destroys it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub volume: Option<Storage>,
+    pub volume: Option<GrowingStorage>,
     /// A bucket of Amazon S3, or of a store with the same API.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub s3: Option<S3>,
@@ -82,11 +82,29 @@ pub struct RepositoryStatus {
     pub observed_generation: Option<i64>,
     /// Ready: with the current settings it was listed and, unless it is read-only, a test object
     /// was written, read back and deleted. With workload identity, only a database can try it.
+    /// DiskPressure, for a volume: it is 80% full.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
+    /// How full a volume is, roughly.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub room: Option<Room>,
     /// For the operator's own use: a fingerprint of the settings and Secrets that were last tried.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub checked: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Room {
+    /// The size of its file system.
+    pub capacity_bytes: u64,
+    /// How much of that is in use.
+    pub used_bytes: u64,
+}
+
+impl Room {
+    /// Where a volume's server tells it.
+    pub const PATH: &str = "/v1/room";
 }
 
 /// A Repository, as the agents are told of it.

@@ -108,6 +108,9 @@ pub struct FirstData {
     /// If the repository holds no such database: Fail, or Initialize an empty one.
     #[serde(default)]
     pub if_missing: IfMissing,
+    /// Restore this although the database's own archive shows that it has gone on from this very restore before.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub repeat: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -271,6 +274,18 @@ impl Choice {
             _ => Goal::EndOfLog,
         })
     }
+}
+
+/// What a pod is to look for in a repository.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Search {
+    /// The data that the query means.
+    Data,
+    /// The same. Where there is none, an abandoned database of that name in another namespace is a refusal.
+    DataOrNamesake,
+    /// Data of this database that went on from what the query restores. That is a refusal.
+    Heir(Address),
 }
 
 /// What a look into a repository made of a [`Query`].

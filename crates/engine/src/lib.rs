@@ -7,6 +7,7 @@ pub mod etcd;
 pub mod files;
 mod log;
 mod mysql;
+mod pages;
 mod postgres;
 mod process;
 mod replicated;
@@ -33,7 +34,7 @@ pub use postgres::upgrade::{Upgrade, copy_server, rehearse};
 pub use process::Pause;
 use replicated::FORKS_TOLD;
 pub use replicated::{LogLost, Passwords, ReplicaVitals, Replicated, Upstream, Vitals};
-pub use server::{Home, Server, Settings, Site};
+pub use server::{Home, Recovered, Server, Settings, Site};
 
 pub fn engine(kind: Kind) -> &'static dyn Engine {
     match kind {

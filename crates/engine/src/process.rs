@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use parking_lot::Mutex;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, Command};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
@@ -19,7 +19,9 @@ use tokio::task::JoinHandle;
 use crate::reserve::Keeper;
 
 const LINES_KEPT: usize = 8;
-const COMPLAINT_BYTES: usize = 16 << 10;
+const COMPLAINT_LINES: usize = 4;
+/// Of a longer line, a complaint keeps so much of each end. The rest is a statement that it quotes.
+const COMPLAINT_LINE_END: usize = 300;
 const LONGEST_LINE: u64 = 4096;
 
 pub struct Process {
@@ -154,7 +156,7 @@ pub struct Helper {
     program: String,
     pub child: Child,
     group: Option<Pid>,
-    complaint: JoinHandle<Vec<u8>>,
+    complaint: JoinHandle<Vec<String>>,
 }
 
 impl Drop for Helper {
@@ -171,14 +173,8 @@ impl Helper {
             command.stdin(input).stdout(output).stderr(Stdio::piped()).process_group(0).spawn();
         let mut child =
             child.with_context(|| format!("cannot start {program}: is it on the image's PATH?"))?;
-        let mut errors = child.stderr.take().context("the helper has no standard error")?;
-        let complaint = tokio::spawn(async move {
-            let mut tail = Vec::new();
-            while errors.read_buf(&mut tail).await.is_ok_and(|size| size > 0) {
-                tail.drain(..tail.len().saturating_sub(COMPLAINT_BYTES));
-            }
-            tail
-        });
+        let errors = child.stderr.take().context("the helper has no standard error")?;
+        let complaint = tokio::spawn(last_lines(errors));
         let group = child.id().and_then(|id| id.try_into().ok()).map(Pid::from_raw);
         Ok(Helper { program, child, group, complaint })
     }
@@ -203,10 +199,32 @@ impl Helper {
         }
         let errors = (&mut self.complaint).await?;
         // A checker prints its findings as output.
-        let complaint =
-            if errors.is_empty() { output.into() } else { String::from_utf8_lossy(&errors) };
-        let lines: Vec<_> = complaint.lines().map(str::trim).collect();
-        bail!("{} failed: {}", self.program, lines[lines.len().saturating_sub(4)..].join(" "))
+        let lines = if errors.is_empty() { last_lines(output.as_bytes()).await } else { errors };
+        bail!("{} failed: {}", self.program, lines.join(" "))
+    }
+}
+
+/// The last few lines that say something, without the middle of a long one.
+async fn last_lines(text: impl AsyncRead + Unpin) -> Vec<String> {
+    let (mut text, mut lines) = (tokio::io::BufReader::new(text), Vec::new());
+    let (mut line, mut is_cut) = (Vec::new(), false);
+    loop {
+        let read = (&mut text).take(LONGEST_LINE).read_until(b'\n', &mut line).await.unwrap_or(0);
+        if line.len() > 2 * COMPLAINT_LINE_END {
+            line.drain(COMPLAINT_LINE_END..line.len() - COMPLAINT_LINE_END);
+            is_cut = true;
+        }
+        if read == 0 || line.ends_with(b"\n") {
+            if std::mem::take(&mut is_cut) {
+                line.splice(COMPLAINT_LINE_END..COMPLAINT_LINE_END, " … ".bytes());
+            }
+            let whole = String::from_utf8_lossy(&std::mem::take(&mut line)).trim().to_owned();
+            lines.extend(Some(whole).filter(|whole| !whole.is_empty()));
+            lines.drain(..lines.len().saturating_sub(COMPLAINT_LINES));
+        }
+        if read == 0 {
+            return lines;
+        }
     }
 }
 
@@ -231,5 +249,24 @@ impl Pause {
         let pause = (self.waited / 10).clamp(Duration::from_millis(2), Duration::from_millis(200));
         self.waited += pause;
         tokio::time::sleep(pause).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_long_statement_does_not_push_the_error_out_of_a_complaint() {
+        let script = "echo 'error: out of shared memory'; echo; echo \"LOCK TABLE $(seq -s, 50000): denied\"; printf last; exit 1";
+        let error = run(Command::new("sh").args(["-c", &format!("({script}) >&2")]), "").await;
+        let error = error.unwrap_err().to_string();
+        assert!(
+            error.starts_with("sh failed: error: out of shared memory LOCK TABLE 1,2,"),
+            "{error}"
+        );
+        assert!(
+            error.contains(" … ") && error.ends_with(",50000: denied last") && error.len() < 700
+        );
     }
 }

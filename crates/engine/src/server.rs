@@ -88,6 +88,19 @@ pub struct Settings {
     pub admission: Admission,
 }
 
+pub struct Recovered {
+    /// The end of the log, and the epoch that begins there.
+    pub end: Position,
+    /// What has been disabled, since it would act on the outside as the source does.
+    pub paused: Option<String>,
+}
+
+impl From<Position> for Recovered {
+    fn from(end: Position) -> Self {
+        Recovered { end, paused: None }
+    }
+}
+
 /// One database server, its process and its files.
 ///
 /// Any call may be dropped halfway. The agent then seals, wipes or stops the server.
@@ -100,9 +113,8 @@ pub trait Server: Send + Sync {
     /// Creates an empty database, and returns the epoch of its log.
     async fn initialize(&self) -> Result<Epoch>;
     /// Replays the log onto an unpacked backup, and fails unless that reaches the plan's end.
-    /// Returns that end, and the epoch that begins there.
-    async fn recover(&self, recovery: &Recovery) -> Result<Position>;
-    /// Reads all of a stopped server's data, and fails if any is damaged.
+    async fn recover(&self, recovery: &Recovery) -> Result<Recovered>;
+    /// Reads all of a stopped server's data, and fails with [`holdfast_repo::Damaged`] if any is.
     async fn check_data(&self) -> Result<()>;
     /// For a copy that is thrown away afterwards: makes the settings fit an unpacked backup,
     /// with those of its source's `parameters` that the data cannot do without.
@@ -135,6 +147,10 @@ pub trait Server: Send + Sync {
     /// A few megabytes at most of the log from `start` up to `end`, or `None` if the server no
     /// longer has them.
     async fn read_log(&self, history: &History, start: u64, end: u64) -> Result<Option<Log>>;
+    /// A fingerprint of what only a backup holds, since the log leaves it out. `None` if there is nothing.
+    async fn unlogged(&self) -> Result<Option<String>> {
+        Ok(None)
+    }
     /// The offset from which it keeps the log for the archive, if it takes note of that.
     async fn unarchived_from(&self) -> Result<Option<u64>> {
         Ok(None)

@@ -130,7 +130,7 @@ fn run(Arguments { global, command }: Arguments) -> Result<()> {
         Command::Agent(Agent::CheckRepository { location }) => {
             block_on(errands::check(&from_str(&location)?, &namespace?))
         }
-        Command::Agent(Agent::Survey { location, query }) => block_on(errands::survey(
+        Command::Agent(Agent::Survey { location, query }) => block_on(holdfast_agent::survey::run(
             &from_str(&location)?,
             &namespace?,
             from_str(&query.concat())?,

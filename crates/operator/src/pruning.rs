@@ -107,7 +107,8 @@ impl Job<'_> {
     }
 }
 
-/// Says that `pod` has been at work. The primary would otherwise go on advertising times that are gone.
+/// Says that `pod` has been at work. The primary would otherwise go on advertising times that are gone,
+/// or a backup that has failed its drill.
 pub async fn tell_primary(
     namespace: Namespace<'_>,
     target: &Target,

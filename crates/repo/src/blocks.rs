@@ -46,7 +46,7 @@ struct Hashes {
 }
 
 impl Parent {
-    /// The newest backup beside `path`, if its chain is whole, has room and has the present key.
+    /// The newest backup beside `path`, if it is sound, and its chain is whole, has room and has the present key.
     pub async fn choose(
         repository: &Repository,
         path: &str,
@@ -57,15 +57,16 @@ impl Parent {
         }
         for id in repository.folders(&manifest::sibling(path, "")).await?.into_iter().rev() {
             let path = manifest::sibling(path, &id);
-            let Some(found) = repository.manifest(&path).await? else { continue };
-            if found.as_ref().is_ok_and(Manifest::is_logical) {
+            let Some(found) = repository.backup(&path).await? else { continue };
+            if found.as_ref().is_ok_and(|(manifest, _)| manifest.is_logical()) {
                 continue;
             }
+            let found = found.ok().filter(|(_, base)| base.is_sound()).map(|(found, _)| found);
             let fits = |found: &Manifest| {
                 found.parents.len() < max_incrementals.into()
                     && found.recipient.as_ref() == repository.key().and_then(crate::Key::name)
             };
-            let Some(found) = found.ok().filter(fits) else { break };
+            let Some(found) = found.filter(fits) else { break };
             let Ok(earlier) = repository.chain(&path, &found.parents).await? else { break };
             let last = Hashes::open(repository, &path, &found).await?;
             let (full, last) = match earlier.first() {

@@ -6,6 +6,7 @@ mod bundle;
 mod catalog;
 mod codec;
 mod document;
+mod drills;
 mod log;
 mod log_reader;
 mod manifest;
@@ -13,6 +14,7 @@ mod merge;
 mod meter;
 mod part;
 mod prune;
+mod quiet;
 mod recovery;
 mod restore;
 pub mod store;
@@ -27,10 +29,12 @@ use bytes::Bytes;
 
 pub use catalog::{Contents, Folder};
 pub use codec::Key;
+pub use drills::{Damaged, is_damage};
 pub use log::LARGEST_CHUNK;
 pub use manifest::{Description, Manifest};
 pub use merge::{CHUNKS_PER_MERGE, Merger};
 pub use meter::Meter;
+pub use part::Inspector;
 pub use recovery::Recovery;
 use store::Store;
 pub use tail::Follower;
@@ -68,7 +72,7 @@ impl Repository {
 
     /// Lists the top of the repository.
     pub async fn check_reading(&self) -> Result<()> {
-        self.folders("").await.map(drop)
+        self.namespaces().await.map(drop)
     }
 
     /// Writes, reads and deletes a small object under `name`, which nobody else may be using.

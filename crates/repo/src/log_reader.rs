@@ -38,18 +38,23 @@ impl Extent {
 pub(crate) struct Epochs {
     pub listed: Vec<Epoch>,
     pub history: Option<History>,
+    /// That one's quiet note. It is read before the chunks are listed, so that it is never ahead of them.
+    pub quiet: Option<Chunk>,
 }
 
 impl Repository {
     pub(crate) async fn epochs(&self, folder: &Folder) -> Result<Epochs> {
         let names = self.folders(&folder.log()).await?;
         let epochs = names.iter().filter_map(|name| Epoch::from_str_radix(name, 16).ok());
-        let (listed, mut history) = (Vec::from_iter(epochs), None);
+        let (listed, mut history, mut quiet) = (Vec::from_iter(epochs), None, None);
         if let Some(&epoch) = listed.iter().max() {
-            let note = self.document::<EpochNote>(&folder.epoch_note(epoch)).await?;
+            let (name, note);
+            name = folder.epoch_note(epoch);
+            (note, quiet) =
+                tokio::try_join!(self.document::<EpochNote>(&name), self.quiet(folder, epoch))?;
             history = note.and_then(Result::ok).map(|note| History { epoch, forks: note.forks });
         }
-        Ok(Epochs { listed, history })
+        Ok(Epochs { listed, history, quiet })
     }
 
     /// Visits the chunks that start at `from` or later, with their stored sizes. Returns whether the
@@ -77,7 +82,7 @@ impl Repository {
     pub(crate) async fn list_log(
         &self,
         folder: &Folder,
-        Epochs { listed, history }: &Epochs,
+        Epochs { listed, history, quiet }: &Epochs,
         extent: Extent,
         lineage: &mut Lineage,
     ) -> Result<()> {
@@ -85,30 +90,37 @@ impl Repository {
         let is_needed = |epoch: &Epoch| {
             extent.from == 0 || *epoch > known.epoch || known.shares(*epoch) >= Some(extent.from)
         };
+        let backed_up = lineage.backups.iter().map(|base| base.end.offset).max().unwrap_or(0);
         let list = |epoch: Epoch| {
             let fork = known.shares(epoch).unwrap_or(u64::MAX);
             async move {
-                let mut chunks = Vec::<Chunk>::new();
-                let note = |chunk: Chunk, _| {
+                let (mut chunks, mut recent_bytes) = (Vec::<Chunk>::new(), 0);
+                let note = |chunk: Chunk, bytes: u64| {
+                    recent_bytes += if chunk.start >= backed_up { bytes } else { 0 };
                     let last = chunks.last_mut().filter(|_| extent.is_outline);
                     if !last.is_some_and(|last| last.absorb(&chunk, fork)) {
                         chunks.push(chunk);
                     }
                 };
                 let is_used = self.list_epoch(folder, epoch, extent.from, note).await?;
-                anyhow::Ok(is_used.then_some((epoch, chunks)))
+                anyhow::Ok(is_used.then_some((epoch, chunks, recent_bytes)))
             }
         };
         let mut last_starts = None;
         loop {
             let lists = Vec::from_iter(listed.iter().copied().filter(is_needed).map(list));
             let mut found = futures::stream::iter(lists).buffered(LISTINGS_AT_ONCE);
+            lineage.recent_log_bytes = 0;
             while let Some(one) = found.try_next().await? {
-                let Some((epoch, chunks)) = one else { continue };
+                let Some((epoch, chunks, recent_bytes)) = one else { continue };
+                lineage.recent_log_bytes += recent_bytes;
                 let forks = history.as_ref().filter(|history| history.epoch == epoch);
                 lineage.epochs.insert(epoch, forks.map(|history| history.forks.clone()));
                 lineage.chunks.extend(chunks);
             }
+            // One from before all of the listed log would look like a gap.
+            let first = lineage.chunks.iter().map(|chunk| chunk.start).min();
+            lineage.chunks.extend(quiet.filter(|note| note.end >= first.unwrap_or(0)));
             lineage.chunks.sort_unstable();
             lineage.chunks.dedup();
 
@@ -190,7 +202,7 @@ impl Repository {
         failed: &[Chunk],
     ) -> Result<Option<Vec<Piece>>> {
         let listed = history.forks.iter().map(|fork| fork.epoch).chain([history.epoch]).collect();
-        let epochs = Epochs { listed, history: Some(history.clone()) };
+        let epochs = Epochs { listed, history: Some(history.clone()), quiet: None };
         // A listing may miss the very first chunk too, and then shows no gap after it.
         for _ in 0..2 {
             let mut lineage = Lineage::default();

@@ -66,6 +66,12 @@ pub struct Description {
     pub loaded_bytes: Option<u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub needs: Option<Needs>,
+    /// The pages whose checksums were wrong as they were read.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub damage: Option<String>,
+    /// A fingerprint of what the backup holds and the log does not.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unlogged: Option<String>,
 }
 
 /// Written first, so that retention spares what a running backup builds on.
@@ -183,6 +189,8 @@ impl Manifest {
             parents: self.parents.clone(),
             schedule: self.description.schedule.clone(),
             automatic: self.description.automatic,
+            drilled_at: None,
+            damage: self.description.damage.clone(),
         }
     }
 }

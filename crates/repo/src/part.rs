@@ -25,8 +25,11 @@ pub enum Piece {
     Content { source: Arc<Source>, offset: u64, size: u64, known: Vec<Known> },
 }
 
+/// Is shown each stretch of a file as it is stored, with its offset. That starts a block of 8 KiB.
+pub type Inspector = Box<dyn Fn(u64, &[u8]) + Send + Sync>;
+
 pub enum Source {
-    File(File),
+    File(File, Option<Inspector>),
     Memory(Vec<u8>),
 }
 
@@ -44,7 +47,7 @@ impl Source {
     fn read(&self, mut buffer: &mut [u8], mut offset: u64) -> io::Result<()> {
         loop {
             let count = match self {
-                Source::File(file) => file.read_at(buffer, offset)?,
+                Source::File(file, _) => file.read_at(buffer, offset)?,
                 Source::Memory(bytes) => {
                     bytes.get(offset as usize..).unwrap_or_default().read(buffer)?
                 }
@@ -100,6 +103,9 @@ fn scan(
                     source
                         .read(filled, offset + done)
                         .context("cannot read the database's files")?;
+                    if let Source::File(_, Some(inspect)) = &**source {
+                        inspect(offset + done, filled);
+                    }
                     for (number, block) in
                         (done / BLOCK_BYTES..).zip(filled.chunks(BLOCK_BYTES as usize))
                     {

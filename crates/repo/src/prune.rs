@@ -7,8 +7,8 @@ use holdfast_plan::recovery::Lineage;
 use holdfast_plan::retention::{self, Removal};
 use jiff::Timestamp;
 
+use crate::catalog::Reading;
 use crate::log::EpochNote;
-use crate::log_reader::Extent;
 use crate::manifest::{CHILD, Child, MANIFEST, STARTED};
 use crate::{Folder, Repository};
 
@@ -23,9 +23,7 @@ impl Repository {
             pruning.known.iter().filter(|(of, _)| of == lineage).map(|(_, id)| id.clone()).collect()
         };
         let read = async |id: &str| {
-            anyhow::Ok(
-                self.read_contents(folder(id), &known(id), |_, _| Extent::default()).await?.lineage,
-            )
+            anyhow::Ok(self.read_contents(folder(id), &known(id), Reading::All).await?.lineage)
         };
 
         let mut lineages = vec![read(&pruning.lineage).await?];
@@ -74,8 +72,10 @@ impl Repository {
         }
         self.delete_chunks(folder, &removal.chunks).await?;
         if removal.whole {
-            self.delete_all(lineage.epochs.keys().map(|epoch| folder.epoch_note(*epoch)).collect())
-                .await?;
+            for note in [Folder::quiet_note, Folder::epoch_note] {
+                self.delete_all(lineage.epochs.keys().map(|epoch| note(folder, *epoch)).collect())
+                    .await?;
+            }
             self.delete(folder.note()).await?;
         }
         Ok(())

@@ -8,9 +8,10 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use holdfast_api::database::{Origin, OriginKind};
 use holdfast_api::restore::{Address, Query};
-use holdfast_plan::recovery::{self, Chunk, History, Lineage, Piece, Plan, Refusal};
+use holdfast_plan::recovery::{self, Chunk, Piece, Plan, Refusal};
 
-use crate::log_reader::{self, Extent, Pieces};
+use crate::catalog::Reading;
+use crate::log_reader::{self, Pieces};
 use crate::{Contents, Folder, Manifest, Meter, Repository};
 
 /// The time goes into the round trips.
@@ -34,10 +35,7 @@ impl Repository {
         query: &Query,
         show: impl Fn(u64) -> String,
     ) -> Result<Result<Recovery, Refusal>> {
-        let needed = |lineage: &Lineage, history: &History| {
-            Extent::around(recovery::needed_from(lineage, history, query))
-        };
-        let found = self.read_lineages(&query.database, needed).await?;
+        let found = self.read_lineages(&query.database, Reading::For(query)).await?;
         if let Ok(recovery) = self.plan_with(found, query, &show)? {
             return Ok(Ok(recovery));
         }
@@ -95,6 +93,11 @@ impl Repository {
 impl Recovery {
     pub fn source(&self) -> &Address {
         &self.folder.database
+    }
+
+    /// The backup's folder, unless it is a snapshot.
+    pub fn backup_path(&self) -> Option<String> {
+        (!self.from_snapshot).then(|| self.folder.backup(&self.plan.base.id))
     }
 
     pub fn log_bytes(&self) -> u64 {

@@ -27,6 +27,10 @@ impl Repository {
         show: impl Fn(u64) -> String,
     ) -> Vec<String> {
         let (Contents { folder, lineage, .. }, mut problems) = (contents, contents.damage.clone());
+        for base in lineage.backups.iter().chain(&lineage.dumps) {
+            let path = folder.backup(&base.id);
+            problems.extend(base.damage.as_ref().map(|why| format!("the backup {path}: {why}")));
+        }
         for (id, manifest) in &contents.manifests {
             let path = folder.backup(id);
             if let Err(error) = self.verify_backup(&path, manifest, meter).await {
@@ -34,7 +38,7 @@ impl Repository {
             }
         }
 
-        // An empty chunk is deleted as soon as there is a later one.
+        // An empty chunk may stand for a quiet note.
         let chunks = lineage.chunks.iter().copied().filter(Chunk::has_content);
         let (chunks, locked): (Vec<_>, Vec<_>) = chunks.partition(|chunk| self.opens(chunk));
         if !locked.is_empty() {

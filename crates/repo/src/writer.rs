@@ -12,7 +12,7 @@ use crate::blocks::{BLOCK_BYTES, HASHES_PER_PAGE, Hash, Parent};
 use crate::manifest::{
     self, Announcement, Child, Description, Index, IndexedFile, Manifest, Object, Part,
 };
-use crate::part::{self, Packed, Piece, Source};
+use crate::part::{self, Inspector, Packed, Piece, Source};
 use crate::{Meter, Repository, codec};
 
 const PART_BYTES: u64 = 8 << 20;
@@ -99,7 +99,16 @@ impl BackupWriter {
     /// Adds a file at the size that it has now. It is read later, by [`Self::flush`] at the latest;
     /// if it has shrunk by then, zeros stand for the rest.
     pub async fn add_file(&mut self, path: &str, file: File) -> Result<()> {
-        self.add(path, file.metadata()?.len(), Source::File(file)).await
+        self.add_inspected(path, file, None).await
+    }
+
+    pub async fn add_inspected(
+        &mut self,
+        path: &str,
+        file: File,
+        inspector: Option<Inspector>,
+    ) -> Result<()> {
+        self.add(path, file.metadata()?.len(), Source::File(file, inspector)).await
     }
 
     /// Returns once all that was added has been read and stored.

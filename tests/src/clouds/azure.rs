@@ -2,7 +2,7 @@
 
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD, Engine};
 use holdfast_net::Identity;
-
+use ring::hmac;
 use serde_json::json;
 use xtask::cmd;
 use xtask::lab::S3_BUCKET;
@@ -44,6 +44,17 @@ impl Azurite {
 
 pub fn key() -> String {
     BASE64_STANDARD.encode(KEY)
+}
+
+/// A shared access signature for the container, as the portal shows one.
+pub fn signature() -> String {
+    let (rights, end, version) = ("racwdl", "2099-01-01T00:00:00Z", "2019-12-12");
+    let container = format!("/blob/{ACCOUNT}/{S3_BUCKET}");
+    let fields = [rights, "", end, &container, "", "", "https", version, "c"].join("\n");
+    let fields = fields + &"\n".repeat(6);
+    let signed = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, KEY), fields.as_bytes());
+    let signed = BASE64_STANDARD.encode(signed).replace('+', "%2B").replace('=', "%3D");
+    format!("?sv={version}&sr=c&sp={rights}&se={end}&spr=https&sig={signed}")
 }
 
 pub fn token() -> String {

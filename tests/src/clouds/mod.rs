@@ -15,6 +15,7 @@ use xtask::lab::{S3_ACCESS_KEY, S3_BUCKET, S3_DOMAIN, S3_SECRET_KEY};
 
 use crate::gateway::Gateway;
 use crate::{Sandbox, bucket, eventually};
+pub use azure::signature as azure_signature;
 pub use google::TOKEN as GOOGLE_TOKEN;
 pub use pods::inject_identity;
 pub use tokens::{AUDIENCE, Tokens};

@@ -38,7 +38,8 @@ impl Sandbox {
     /// One that archives to a new Repository `main`, once it is Recoverable.
     pub async fn archived_etcd(&self, name: &str, mut fields: Value) -> Database<'_> {
         self.bucket(json!({})).await;
-        fields["backup"] = json!({"repository": "main"});
+        fields["backup"] =
+            json!({"repository": "main", "verify": fields["backup"]["verify"] == true});
         let database = self.etcd(name, fields).await;
         database.recoverable().await;
         database

@@ -213,11 +213,17 @@ async fn the_bucket_and_a_rotated_key_are_enough_for_a_plain_server() {
 }
 
 mod long_tail {
+    use std::time::Instant;
+
+    use anyhow::bail;
+    use holdfast_tests::gateway::{Gateway, Treatment};
+
     use super::*;
 
     on_each_engine! {
         core: [
             a_store_that_stalls_across_a_failover_gets_the_log_with_no_gap,
+            a_quiet_database_hardly_calls_the_store_and_is_restored_to_now,
         ],
     }
 
@@ -270,6 +276,60 @@ mod long_tail {
         assert!(
             copy.status().await["notes"][0].as_str().unwrap().contains("to fit the restored data")
         );
+    }
+
+    #[tokio::test]
+    async fn log_that_waits_for_the_store_may_take_most_of_the_volume() {
+        let sandbox = Sandbox::shared().await;
+        sandbox.bucket(json!({})).await;
+        let db = sandbox.archived_database("db", json!({"instances": 1})).await;
+        db.block_store(&["db-1"]).await;
+        db.sql(TABLE).await;
+        for round in 1..=3 {
+            churn(&db, &[], 8).await;
+            let limit = "SELECT setting FROM pg_settings WHERE name = 'max_slot_wal_keep_size'";
+            eventually("room for the next round", async || {
+                ensure!(db.sql(limit).await[0].parse::<u32>()? > 128 * round + 150);
+                Ok(())
+            })
+            .await;
+        }
+        // It must keep that log through its first checkpoint too.
+        db.agent("db-1").await.signal(Signal::SIGKILL);
+        eventually("a write", async || db.login().await.query("INSERT INTO t VALUES (1)").await)
+            .await;
+        churn(&db, &[], 1).await;
+        sandbox.mend();
+        db.archived().await;
+        let archive = db.archive().await.unwrap().lineage;
+        assert_eq!((archive.windows().len(), archive.backups.len()), (1, 1));
+        assert_eq!(db.copy("copy", &[]).await.unwrap().sql(ROWS).await, ["1"]);
+    }
+
+    async fn a_quiet_database_hardly_calls_the_store_and_is_restored_to_now(kind: Kind) {
+        let (sandbox, gateway) = (Sandbox::shared().await.of(kind), Gateway::start().await);
+        sandbox.bucket(json!({"s3": {"endpoint": gateway.endpoint}})).await;
+        let db = sandbox.archived_database("db", json!({"instances": 1})).await;
+        db.sql(TABLE).await;
+        let (calls, called) = std::sync::mpsc::channel();
+        gateway.treat(move |request| {
+            let _ = calls.send((Instant::now(), request.uri.path().to_owned()));
+            Treatment::Pass
+        });
+        let mut all = Vec::new();
+        // The pauses grow. At 36 s, there are 100 calls in an hour.
+        for seconds in [10, 20, 36] {
+            eventually("a longer pause", async || {
+                all.extend(called.try_iter());
+                let [.., (before, _), (last, path)] = &all[..] else { bail!("too few calls") };
+                ensure!((*last - *before).as_secs() >= seconds && path.ends_with("quiet.json"));
+                Ok(())
+            })
+            .await;
+        }
+        db.recoverable().await;
+        let copy = db.copy("copy", &["--time", &db.now().await]).await.unwrap();
+        assert_eq!(copy.tables().await, ["t"]);
     }
 
     #[tokio::test]

@@ -8,7 +8,7 @@ use holdfast_api::database::Kind;
 use holdfast_tests::bucket::{new_key, stored};
 use holdfast_tests::faults::Signal;
 use holdfast_tests::gateway::{Gateway, Treatment};
-use holdfast_tests::{Sandbox, eventually};
+use holdfast_tests::{Sandbox, assert_fails, eventually};
 use serde_json::{Value, json};
 use xtask::lab::{S3_ACCESS_KEY, S3_BUCKET, S3_ENDPOINT, S3_SECRET_KEY, network};
 
@@ -220,6 +220,47 @@ mod long_tail {
         assert!(error.contains(S3_ENDPOINT) && error.contains("timed out"), "{error}");
         sandbox.mend();
         assert!(db.repo("verify", &[]).await.unwrap().contains("Backups: 1."));
+    }
+
+    #[tokio::test]
+    async fn a_volume_repository_warns_as_it_fills_and_grows_if_it_may() {
+        let sandbox = Sandbox::shared().await;
+        let volume = json!({"volume": {"size": "300Mi"}});
+        sandbox.apply(Sandbox::manifest("Repository", "main", volume)).await;
+        let db = sandbox.settled_database("db", json!({"instances": 1})).await;
+        let pressure = async |reason, text| {
+            sandbox.wait_for("Repository", "main", "DiskPressure", reason, text).await;
+            let room = sandbox.get("Repository", "main").await.unwrap()["status"]["room"].take();
+            ["capacityBytes", "usedBytes"].map(|field| room[field].as_u64().unwrap())
+        };
+        let [capacity, used] = pressure("Room", "are in use").await;
+        let bytes = capacity * 85 / 100 - used;
+        let noise = format!("COPY (SELECT 1) TO PROGRAM 'head -c {bytes} /dev/urandom >noise'");
+        db.sql_in("db-1", &noise).await.unwrap();
+        db.back_up("large", &[]).await.unwrap();
+        pressure("NearlyFull", "spec.volume.growTo").await;
+        assert!(sandbox.events("DiskPressure").await.contains("are in use"));
+
+        sandbox.patch("repository", "main", json!({"spec": {"volume": {"growTo": "2Gi"}}})).await;
+        assert!(pressure("Room", "").await[0] > capacity * 4 / 3);
+        db.back_up("next", &["--incremental"]).await.unwrap();
+    }
+
+    #[tokio::test]
+    async fn a_logical_backup_takes_twenty_thousand_tables() {
+        let sandbox = Sandbox::shared().await;
+        sandbox.bucket(json!({})).await;
+        let db = sandbox.settled_database("db", json!({"instances": 1})).await;
+        db.sql(
+            "DO $$BEGIN FOR n IN 1..20000 LOOP
+                 EXECUTE format('CREATE TABLE t%s ()', n); IF n % 500 = 0 THEN COMMIT; END IF;
+             END LOOP; END$$",
+        )
+        .await;
+        db.back_up("all", &["--logical"]).await.unwrap();
+        db.edit(json!({"parameters": {"max_locks_per_transaction": 10}})).await;
+        db.settled().await;
+        assert_fails(db.back_up("cramped", &["--logical"]).await, "max_locks_per_transaction");
     }
 
     #[tokio::test]

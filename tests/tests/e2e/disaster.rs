@@ -25,13 +25,15 @@ async fn first_rows(db: &Database<'_>) -> Vec<String> {
 
 async fn one_manifest_installs_a_database_and_brings_it_back_after_a_wipe(kind: Kind) {
     let (sandbox, key) = (Sandbox::shared().await.of(kind), json!({"identity": new_key()}));
+    // Other tests have left databases of the usual name in the bucket.
+    let name = &sandbox.namespace;
     let repository = bucket::manifest(json!({"encryption": {"secret": "key"}}));
     let restore = json!({"repository": "main", "ifMissing": "Initialize"});
     let spec = json!({"instances": 2, "backup": {"repository": "main"}, "restore": restore});
     sandbox.secret("key", key.clone()).await;
     sandbox.bucket_credentials().await;
     sandbox.apply(repository.clone()).await;
-    let db = sandbox.archived_database("db", spec.clone()).await;
+    let db = sandbox.archived_database(name, spec.clone()).await;
     let status = db.status().await;
     assert!(
         status["origin"] == json!({"type": "Initialized"}) && status["notes"].is_null(),
@@ -41,7 +43,7 @@ async fn one_manifest_installs_a_database_and_brings_it_back_after_a_wipe(kind: 
     db.archived().await;
 
     sandbox.wipe().await;
-    sandbox.start_database("db", spec.clone()).await;
+    sandbox.start_database(name, spec.clone()).await;
     db.wait_for("Ready", "WaitingForRepository", "main does not exist").await;
     sandbox.apply(repository.clone()).await;
     db.wait_for("Ready", "WaitingForRepository", "the Secret aws").await;
@@ -49,7 +51,7 @@ async fn one_manifest_installs_a_database_and_brings_it_back_after_a_wipe(kind: 
     db.wait_for("Ready", "WaitingForRepository", "the Secret key").await;
     sandbox.secret("key", json!({"identity": new_key()})).await;
     db.wait_for("Ready", "RestoreRefused", "wrong key").await;
-    assert_eq!(sandbox.find("PersistentVolumeClaim", "db-1").await.unwrap(), None);
+    assert_eq!(sandbox.find("PersistentVolumeClaim", &format!("{name}-1")).await.unwrap(), None);
     sandbox.secret("key", key.clone()).await;
     assert_eq!(first_rows(&db).await, ["1"]);
     let origin = db.status().await["origin"].take();
@@ -62,7 +64,7 @@ async fn one_manifest_installs_a_database_and_brings_it_back_after_a_wipe(kind: 
     sandbox.wipe().await;
     sandbox.bucket_credentials().await;
     sandbox.apply(repository).await;
-    sandbox.start_database("db", json!({"instances": 2, "backup": {"repository": "main"}})).await;
+    sandbox.start_database(name, json!({"instances": 2, "backup": {"repository": "main"}})).await;
     sandbox.secret("key", key).await;
     db.wait_for("Ready", "DataInRepository", "set spec.restore to").await;
     db.edit(
@@ -71,7 +73,7 @@ async fn one_manifest_installs_a_database_and_brings_it_back_after_a_wipe(kind: 
     .await;
     db.wait_for("Ready", "DataInRepository", "set spec.restore to").await;
     db.edit(json!({"restore": null})).await;
-    sandbox.start_database("db", spec).await;
+    sandbox.start_database(name, spec).await;
     assert_eq!(first_rows(&db).await, ["1", "2"]);
 
     db.edit(json!({"restore": {"source": "other"}})).await;
@@ -148,4 +150,48 @@ async fn a_new_database_with_an_old_name_leaves_the_old_backups_whole(kind: Kind
     let copy = sandbox.database("copy");
     copy.edit(json!({"restore": {"lineage": old}})).await;
     assert_eq!(first_rows(&copy).await, ["1"]);
+}
+
+mod long_tail {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_recovery_passes_over_neither_another_namespaces_data_nor_its_own_newer_data() {
+        let lost = Sandbox::shared().await;
+        let (name, sandbox) = (&lost.namespace, lost.neighbour().await);
+        lost.bucket(json!({})).await;
+        let old = lost.archived_database(name, json!({"instances": 1})).await;
+        old.sql("CREATE TABLE t AS SELECT 1 AS n").await;
+        old.archived().await;
+        lost.wipe().await;
+        let gone = jiff::Timestamp::now();
+        eventually("its archive to count as abandoned", async || {
+            ensure!(jiff::Timestamp::now().duration_since(gone).as_secs() > 70);
+            Ok(())
+        })
+        .await;
+
+        sandbox.bucket(json!({})).await;
+        let restore = json!({"repository": "main", "ifMissing": "Initialize"});
+        let backup = json!({"repository": "main", "verify": false});
+        let mut spec = json!({"instances": 1, "backup": backup, "restore": restore});
+        let (db, source) =
+            (sandbox.start_database(name, spec.clone()).await, format!("{name}/{name}"));
+        db.wait_for("Ready", "RestoreRefused", &format!("source to {source}")).await;
+        db.edit(json!({"restore": {"source": source}})).await;
+        assert_eq!(first_rows(&db).await, ["1"]);
+        db.recoverable().await;
+        db.sql("INSERT INTO t VALUES (2)").await;
+        db.archived().await;
+
+        spec["restore"]["source"] = json!(source);
+        for (mend, rows) in [(json!({"source": null}), 2), (json!({"repeat": true}), 1)] {
+            sandbox.wipe().await;
+            sandbox.bucket(json!({})).await;
+            sandbox.start_database(name, spec.clone()).await;
+            db.wait_for("Ready", "DataInRepository", "has had this restore before").await;
+            db.edit(json!({"restore": mend})).await;
+            assert_eq!(first_rows(&db).await.len(), rows);
+        }
+    }
 }

@@ -3,18 +3,20 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::ensure;
+use anyhow::{Context, bail, ensure};
 use axum::http::Method;
 use holdfast_api::database::Kind;
 use holdfast_tests::bucket::{self, stored};
 use holdfast_tests::gateway::{Gateway, Treatment};
-use holdfast_tests::{Sandbox, eventually};
+use holdfast_tests::{Database, Sandbox, assert_fails, eventually};
 use serde_json::{Value, json};
 
 on_each_engine! {
     core: [],
     core_for_postgres: [
-        a_drill_only_reads_cleans_up_and_goes_red_on_a_flipped_bit,
+        a_drill_writes_only_its_result_cleans_up_and_goes_red_on_a_flipped_bit,
+        an_archive_drills_itself_and_replaces_a_backup_that_fails,
+        a_backup_names_a_rotten_page_and_restores_avoid_it,
         incrementals_restore_across_a_switchover_and_only_delete_removes_one,
     ],
 }
@@ -23,20 +25,23 @@ fn path(backup: &Value) -> &str {
     backup["stored"]["path"].as_str().unwrap()
 }
 
-async fn drill_again(sandbox: &Sandbox, name: &str, reason: &str, text: &str) -> Value {
-    let drill = async || anyhow::Ok(sandbox.get("Backup", name).await?["status"]["drill"].take());
+async fn forget_drill(sandbox: &Sandbox, name: &str) {
     sandbox.patch("backup", name, json!({"spec": {"verify": false}})).await;
     eventually("the last drill to be forgotten", async || {
-        ensure!(drill().await?.is_null());
+        ensure!(sandbox.get("Backup", name).await?["status"]["drill"].is_null());
         Ok(())
     })
     .await;
-    sandbox.patch("backup", name, json!({"spec": {"verify": true}})).await;
-    sandbox.wait_for("Backup", name, "Verified", reason, text).await;
-    drill().await.unwrap()
 }
 
-async fn a_drill_only_reads_cleans_up_and_goes_red_on_a_flipped_bit(kind: Kind) {
+async fn drill_again(sandbox: &Sandbox, name: &str, reason: &str, text: &str) -> Value {
+    forget_drill(sandbox, name).await;
+    sandbox.patch("backup", name, json!({"spec": {"verify": true}})).await;
+    sandbox.wait_for("Backup", name, "Verified", reason, text).await;
+    sandbox.get("Backup", name).await.unwrap()["status"]["drill"].take()
+}
+
+async fn a_drill_writes_only_its_result_cleans_up_and_goes_red_on_a_flipped_bit(kind: Kind) {
     let (sandbox, gateway) = (Sandbox::shared().await.of(kind), Gateway::start().await);
     sandbox.bucket(json!({"s3": {"endpoint": gateway.endpoint}})).await;
     let db =
@@ -48,7 +53,8 @@ async fn a_drill_only_reads_cleans_up_and_goes_red_on_a_flipped_bit(kind: Kind) 
     let wrote = Arc::new(AtomicBool::new(false));
     let seen = wrote.clone();
     gateway.treat(move |request| {
-        seen.fetch_or(request.method != Method::GET, Ordering::Relaxed);
+        let is_result = request.uri.path().ends_with("/drill.json");
+        seen.fetch_or(request.method != Method::GET && !is_result, Ordering::Relaxed);
         Treatment::Pass
     });
 
@@ -76,6 +82,71 @@ async fn a_drill_only_reads_cleans_up_and_goes_red_on_a_flipped_bit(kind: Kind) 
         Ok(())
     })
     .await;
+}
+
+/// The Backup that the operator has made for the archive's newest one, once that has passed its drill.
+async fn proven(db: &Database<'_>) -> Value {
+    eventually("the newest backup to be proven", async || {
+        let newest = db.archive().await?.lineage.backups.pop().context("there is no backup")?;
+        let all = db.sandbox.list("backups").await?;
+        let [only] = &all[..] else { bail!("there are {} Backups", all.len()) };
+        let status = &only["status"];
+        ensure!(status["backupID"] == newest.id && status["drill"]["phase"] == "Completed");
+        assert!(newest.proven_at().is_some() && status["drill"]["result"]["caveat"].is_null());
+        Ok(only.clone())
+    })
+    .await
+}
+
+async fn an_archive_drills_itself_and_replaces_a_backup_that_fails(kind: Kind) {
+    let sandbox = Sandbox::shared().await.of(kind);
+    sandbox.bucket(json!({})).await;
+    let db =
+        sandbox.archived_database("db", json!({"instances": 1, "backup": {"verify": true}})).await;
+    let first = proven(&db).await;
+
+    let part = format!("{}/part-00000000.tar.zst", path(&first["status"]));
+    bucket::store().unwrap().delete(&part).await.unwrap();
+    let name = first["metadata"]["name"].as_str().unwrap();
+    forget_drill(&sandbox, name).await;
+    sandbox.patch("backup", name, json!({"spec": {"verify": true}})).await;
+    sandbox.gone("Backup", name).await;
+    let second = proven(&db).await;
+    assert!(second["status"]["stored"]["parents"].is_null());
+    db.recoverable().await;
+    let failed = db.archive().await.unwrap().lineage.backups.remove(0);
+    assert!(failed.damage.unwrap().contains("is missing"));
+    assert_eq!(db.status().await["recovery"]["backups"].as_array().unwrap().len(), 1);
+}
+
+async fn a_backup_names_a_rotten_page_and_restores_avoid_it(kind: Kind) {
+    let sandbox = Sandbox::shared().await.of(kind);
+    sandbox.bucket(json!({})).await;
+    let db = sandbox.archived_database("db", json!({"instances": 1})).await;
+    db.fill().await;
+    let digest = db.digest().await;
+    let write_out =
+        db.by_engine(["VACUUM FREEZE", "CHECKPOINT"], ["USE app", "FLUSH TABLES t FOR EXPORT"]);
+    for statement in write_out {
+        db.sql_in("db-1", statement).await.unwrap();
+    }
+    let (file, page) = match kind {
+        Kind::MySQL => ("mysql/app/t.ibd".into(), 10),
+        _ => (format!("postgres/{}", db.sql("SELECT pg_relation_filepath('t')").await[0]), 21),
+    };
+    let rot = format!("printf rot | dd of=/data/{file} bs=1 seek=175000 conv=notrunc");
+    sandbox.kubectl(&["exec", "db-1", "--", "sh", "-c", &rot]).await.unwrap();
+
+    let finding = format!("the page {page} of {} has a wrong", file.split_once('/').unwrap().1);
+    assert_fails(db.back_up("rotten", &[]).await, &finding);
+    db.wait_for("Recoverable", "BackupDamaged", &finding).await;
+    db.archived().await;
+    assert_eq!(db.copy("copy", &[]).await.unwrap().digest().await, digest);
+    assert!(db.repo("verify", &[]).await.is_err());
+
+    db.sql("DROP TABLE t").await;
+    db.back_up("sound", &["--incremental"]).await.unwrap();
+    db.recoverable().await;
 }
 
 async fn incrementals_restore_across_a_switchover_and_only_delete_removes_one(kind: Kind) {
@@ -162,14 +233,47 @@ mod long_tail {
             .await
             .unwrap();
         drill_again(&sandbox, "b", "DrillFailed", &range).await;
+    }
 
-        let file = db.sql("DROP INDEX lying; SELECT pg_relation_filepath('t')").await.remove(0);
-        db.sql_in("db-1", "VACUUM FREEZE").await.unwrap();
-        let rot = format!(
-            "CHECKPOINT; COPY (SELECT 'x' WHERE false) TO PROGRAM 'printf rot | dd of={file} bs=1 seek=8000 conv=notrunc'"
-        );
-        db.sql_in("db-1", &rot).await.unwrap();
-        let error = db.back_up("rotten", &["--verify"]).await.unwrap_err().to_string();
-        assert!(error.contains("failed its drill") && error.contains("checksum"), "{error}");
+    #[tokio::test]
+    async fn what_cannot_be_checked_is_no_damage_but_holds_an_upgrade_back() {
+        let sandbox = Sandbox::shared().await;
+        sandbox.bucket(json!({})).await;
+        let db = sandbox.archived_database("db", json!({"version": "16", "instances": 1})).await;
+        db.sql(
+            "CREATE TABLE t AS SELECT 1 AS n;
+             CREATE FUNCTION same(n int) RETURNS int IMMUTABLE RETURN n;
+             CREATE FUNCTION calls(n int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN same(n); END';
+             CREATE FUNCTION lasts(n int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS $$BEGIN
+                 PERFORM pg_sleep(9999) WHERE current_setting('fsync') = 'off'; RETURN n; END$$;
+             CREATE INDEX unqualified ON t (calls(n)); CREATE INDEX endless ON t (lasts(n))",
+        )
+        .await;
+        let drill = db.back_up("b", &["--verify"]).await.unwrap()["drill"].take();
+        let caveat = drill["result"]["caveat"].as_str().unwrap();
+        assert!(caveat.contains("public.unqualified") && caveat.contains("1 more"), "{caveat}");
+
+        db.edit(json!({"version": "17"})).await;
+        db.wait_for("Progressing", "UpgradeRefused", "public.t in the database app cannot be")
+            .await;
+        db.sql("DROP INDEX endless; ALTER FUNCTION calls SET search_path = public").await;
+        db.upgraded_to(17).await;
+    }
+
+    #[tokio::test]
+    async fn a_replay_makes_room_for_the_prepared_transactions_that_came_after_its_backup() {
+        let sandbox = Sandbox::shared().await;
+        sandbox.bucket(json!({})).await;
+        let db = sandbox.archived_database("db", json!({"instances": 1})).await;
+        db.back_up("b", &[]).await.unwrap();
+        db.edit(json!({"parameters": {"max_prepared_transactions": 5}})).await;
+        db.settled().await;
+        db.sql("BEGIN; CREATE TABLE t AS SELECT 1 AS n; PREPARE TRANSACTION 'one'").await;
+        db.churn("db-1", 6).await;
+        db.archived().await;
+        drill_again(&sandbox, "b", "DrillPassed", "").await;
+        let copy = db.copy("copy", &[]).await.unwrap();
+        copy.sql("COMMIT PREPARED 'one'").await;
+        assert_eq!(copy.sql("TABLE t").await, ["1"]);
     }
 }

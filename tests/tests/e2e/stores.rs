@@ -3,13 +3,16 @@
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use axum::http::StatusCode;
 use futures::{StreamExt, TryStreamExt};
 use holdfast_repo::store::{Patience, Store};
 use holdfast_repo::{Description, Meter, Repository};
-use holdfast_tests::clouds::{AUDIENCE, Case, Clouds, Tokens, inject_identity};
+use holdfast_tests::clouds::{AUDIENCE, Case, Clouds, Tokens, azure_signature, inject_identity};
+use holdfast_tests::gateway::{Gateway, Treatment};
 use holdfast_tests::{Database, Sandbox, blocking, bucket, eventually};
 use serde_json::{Value, json};
 use xtask::cmd;
+use xtask::lab::network::HUB;
 use xtask::shell::Run;
 
 async fn names(store: &dyn Store, folder: &str) -> Result<Vec<String>> {
@@ -90,6 +93,61 @@ async fn every_store_passes_the_suite_and_names_what_is_wrong() {
             case.name
         );
     }
+}
+
+#[tokio::test]
+async fn azure_takes_a_shared_access_signature_and_no_error_shows_it() {
+    let (sandbox, clouds) = (Sandbox::shared().await, Clouds::start().await);
+    let (mut case, token) = (clouds.cases(&sandbox.namespace).remove(2), azure_signature());
+    let open = |case: &Case| {
+        let secret = json!({"AZURE_STORAGE_SAS_TOKEN": format!("{token}\n")});
+        bucket::open(&case.spec(), &secret, Some(&clouds.identity.authority), Patience::Brief)
+    };
+    suite(open(&case).unwrap(), 2).await.unwrap();
+    case.store["endpoint"] = json!(format!("https://{HUB}:9/lab"));
+    let store = open(&case).unwrap();
+    let errors = [store.get("x", 1).await.err(), store.folders("").await.err()];
+    let signature =
+        token.rsplit_once("sig=").unwrap().1.split(['%', '/']).max_by_key(|run| run.len());
+    assert!(
+        errors.iter().all(Option::is_some) && !format!("{errors:?}").contains(signature.unwrap())
+    );
+}
+
+#[tokio::test]
+async fn s3_gets_the_headers_that_its_bucket_demands_by_way_of_a_proxy() {
+    let (sandbox, proxy) = (Sandbox::shared().await, Gateway::start().await);
+    let (sent, seen) = std::sync::mpsc::channel();
+    proxy.treat(move |request| {
+        sent.send(request.headers.clone()).unwrap();
+        // The lab's server has no keys to encrypt with.
+        match request.headers.contains_key("x-amz-server-side-encryption") {
+            true => Treatment::Refuse(StatusCode::FORBIDDEN),
+            false => Treatment::Pass,
+        }
+    });
+    let mut secret = bucket::credentials();
+    (secret["PROXY_USERNAME"], secret["PROXY_PASSWORD"]) = (json!("me"), json!("p@ss/%41\n"));
+    let mut spec =
+        bucket::manifest(json!({"s3": {"proxy": proxy.endpoint, "checksums": true}}))["spec"]
+            .take();
+    spec["s3"]["prefix"] = json!(sandbox.namespace);
+    let open = |spec: &Value| bucket::open(spec, &secret, None, Patience::Brief).unwrap();
+    suite(open(&spec), 2).await.unwrap();
+    let first = seen.try_iter().collect::<Vec<_>>().remove(0);
+    assert!(first.contains_key("x-amz-checksum-sha256"));
+    assert_eq!(first["proxy-authorization"], "Basic bWU6cEBzcy8lNDE=");
+
+    spec["s3"]["serverSideEncryption"] =
+        json!({"algorithm": "aws:kms", "kmsKeyID": "alias/backups"});
+    sandbox
+        .try_apply(Sandbox::manifest("Repository", "main", spec.clone()), &["--dry-run=server"])
+        .await
+        .unwrap();
+    open(&spec).put("x", "x".into()).await.unwrap_err();
+    let headers = seen.try_recv().unwrap();
+    assert_eq!(headers["x-amz-server-side-encryption"], "aws:kms");
+    assert_eq!(headers["x-amz-server-side-encryption-aws-kms-key-id"], "alias/backups");
 }
 
 #[tokio::test]

@@ -159,6 +159,12 @@ spec:
                     x-kubernetes-validations:
                     - message: "must be the name of an object in this namespace: lower-case letters, digits, dashes and dots"
                       rule: self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                  verify:
+                    default: true
+                    description: >-
+                      Drill the first backup, and then one a week, unless the database has a
+                      BackupSchedule.
+                    type: boolean
                 required:
                 - repository
                 type: object
@@ -873,6 +879,11 @@ spec:
                     minLength: 1
                     nullable: true
                     x-kubernetes-int-or-string: true
+                  repeat:
+                    description: >-
+                      Restore this although the database's own archive shows that it has gone on from
+                      this very restore before.
+                    type: boolean
                   repository:
                     description: The name of a Repository in this namespace, in place of a Backup.
                     maxLength: 253
@@ -1492,7 +1503,9 @@ spec:
                     nullable: true
                     type: string
                   message:
-                    description: "After a promotion: what is known of the data that stayed with the source."
+                    description: |-
+                      After a promotion: what is known of the data that stayed with the source. After a restore or a clone:
+                      what was disabled, since it would act on the outside as the source does.
                     nullable: true
                     type: string
                   position:

@@ -75,7 +75,7 @@ spec:
                       secret:
                         description: |-
                           A Secret. Its keys are, for s3: AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. For gcs:
-                          credentials.json. For azure: AZURE_STORAGE_KEY. For oss:
+                          credentials.json. For azure: AZURE_STORAGE_KEY or AZURE_STORAGE_SAS_TOKEN. For oss:
                           OSS_ACCESS_KEY_ID and OSS_ACCESS_KEY_SECRET. The keys that etcd-operator reads will do too.
                         maxLength: 253
                         nullable: true
@@ -106,6 +106,14 @@ spec:
                     maxLength: 512
                     nullable: true
                     type: string
+                  proxy:
+                    description: An HTTP proxy through which to reach it, such as http://proxy.example.com:3128.
+                    maxLength: 512
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: "must be http:// or https:// and a host, with no login: put that in the Secret as PROXY_USERNAME and PROXY_PASSWORD"
+                      rule: self.matches('^https?://[^@?/]+/?$')
                 required:
                 - container
                 - credentials
@@ -157,7 +165,7 @@ spec:
                       secret:
                         description: |-
                           A Secret. Its keys are, for s3: AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. For gcs:
-                          credentials.json. For azure: AZURE_STORAGE_KEY. For oss:
+                          credentials.json. For azure: AZURE_STORAGE_KEY or AZURE_STORAGE_SAS_TOKEN. For oss:
                           OSS_ACCESS_KEY_ID and OSS_ACCESS_KEY_SECRET. The keys that etcd-operator reads will do too.
                         maxLength: 253
                         nullable: true
@@ -188,6 +196,14 @@ spec:
                     maxLength: 512
                     nullable: true
                     type: string
+                  proxy:
+                    description: An HTTP proxy through which to reach it, such as http://proxy.example.com:3128.
+                    maxLength: 512
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: "must be http:// or https:// and a host, with no login: put that in the Secret as PROXY_USERNAME and PROXY_PASSWORD"
+                      rule: self.matches('^https?://[^@?/]+/?$')
                 required:
                 - bucket
                 - credentials
@@ -223,7 +239,7 @@ spec:
                       secret:
                         description: |-
                           A Secret. Its keys are, for s3: AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. For gcs:
-                          credentials.json. For azure: AZURE_STORAGE_KEY. For oss:
+                          credentials.json. For azure: AZURE_STORAGE_KEY or AZURE_STORAGE_SAS_TOKEN. For oss:
                           OSS_ACCESS_KEY_ID and OSS_ACCESS_KEY_SECRET. The keys that etcd-operator reads will do too.
                         maxLength: 253
                         nullable: true
@@ -254,6 +270,14 @@ spec:
                     maxLength: 512
                     nullable: true
                     type: string
+                  proxy:
+                    description: An HTTP proxy through which to reach it, such as http://proxy.example.com:3128.
+                    maxLength: 512
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: "must be http:// or https:// and a host, with no login: put that in the Secret as PROXY_USERNAME and PROXY_PASSWORD"
+                      rule: self.matches('^https?://[^@?/]+/?$')
                   region:
                     description: The bucket's region, such as cn-hangzhou.
                     maxLength: 64
@@ -295,13 +319,17 @@ spec:
                     required:
                     - secret
                     type: object
+                  checksums:
+                    description: "Send a checksum with each object, as a bucket with Object Lock demands. Default: only to Amazon's own hosts."
+                    nullable: true
+                    type: boolean
                   credentials:
                     description: Who to sign in as.
                     properties:
                       secret:
                         description: |-
                           A Secret. Its keys are, for s3: AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. For gcs:
-                          credentials.json. For azure: AZURE_STORAGE_KEY. For oss:
+                          credentials.json. For azure: AZURE_STORAGE_KEY or AZURE_STORAGE_SAS_TOKEN. For oss:
                           OSS_ACCESS_KEY_ID and OSS_ACCESS_KEY_SECRET. The keys that etcd-operator reads will do too.
                         maxLength: 253
                         nullable: true
@@ -338,6 +366,14 @@ spec:
                     maxLength: 512
                     nullable: true
                     type: string
+                  proxy:
+                    description: An HTTP proxy through which to reach it, such as http://proxy.example.com:3128.
+                    maxLength: 512
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: "must be http:// or https:// and a host, with no login: put that in the Secret as PROXY_USERNAME and PROXY_PASSWORD"
+                      rule: self.matches('^https?://[^@?/]+/?$')
                   region:
                     description: "The bucket's region. Default: that of the Secret's key `config`, or else us-east-1."
                     maxLength: 64
@@ -346,6 +382,30 @@ spec:
                     x-kubernetes-validations:
                     - message: must be a region's name, such as eu-west-1
                       rule: self.matches('^[A-Za-z0-9_-]+$')
+                  serverSideEncryption:
+                    description: Ask the store to encrypt each object, as a bucket's policy may demand.
+                    nullable: true
+                    properties:
+                      algorithm:
+                        description: The value of the header x-amz-server-side-encryption.
+                        enum:
+                        - AES256
+                        - aws:kms
+                        - aws:kms:dsse
+                        type: string
+                      kmsKeyID:
+                        description: "The ID, alias or ARN of the KMS key. Default: the account's key for S3."
+                        maxLength: 2048
+                        minLength: 1
+                        nullable: true
+                        pattern: ^[!-~]+$
+                        type: string
+                    required:
+                    - algorithm
+                    type: object
+                    x-kubernetes-validations:
+                    - message: "AES256 uses the store's own keys: remove kmsKeyID, or set algorithm to aws:kms"
+                      rule: self.algorithm != 'AES256' || !has(self.kmsKeyID)
                 required:
                 - bucket
                 - credentials
@@ -360,6 +420,18 @@ spec:
                     description: "The storage class. Default: the cluster's."
                     nullable: true
                     type: string
+                  growTo:
+                    description: >-
+                      The volumes grow by themselves up to this size, by half each time one is 80%
+                      full. They then never shrink.
+                    maxLength: 32
+                    nullable: true
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: must be a size of at least 256Mi with its unit, such as 10Gi or 10G
+                      rule: >-
+                        isQuantity(string(self)) &&
+                        !quantity(string(self)).isLessThan(quantity('256Mi'))
                   size:
                     description: The size, such as 10Gi. It can grow where the storage class allows that.
                     maxLength: 32
@@ -372,6 +444,10 @@ spec:
                 required:
                 - size
                 type: object
+                x-kubernetes-validations:
+                - fieldPath: .growTo
+                  message: "must be at least the size: raise or remove it"
+                  rule: "!has(self.growTo) || !isQuantity(string(self.growTo)) || !isQuantity(string(self.size)) || !quantity(string(self.growTo)).isLessThan(quantity(string(self.size)))"
             type: object
             x-kubernetes-validations:
             - message: "name one store: set volume, s3, gcs, azure or oss"
@@ -388,6 +464,7 @@ spec:
                 description: |-
                   Ready: with the current settings it was listed and, unless it is read-only, a test object
                   was written, read back and deleted. With workload identity, only a database can try it.
+                  DiskPressure, for a volume: it is 80% full.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -439,6 +516,24 @@ spec:
                 format: int64
                 nullable: true
                 type: integer
+              room:
+                description: How full a volume is, roughly.
+                nullable: true
+                properties:
+                  capacityBytes:
+                    description: The size of its file system.
+                    format: uint64
+                    minimum: 0.0
+                    type: integer
+                  usedBytes:
+                    description: How much of that is in use.
+                    format: uint64
+                    minimum: 0.0
+                    type: integer
+                required:
+                - capacityBytes
+                - usedBytes
+                type: object
             type: object
         required:
         - spec

@@ -293,7 +293,9 @@ spec:
                     nullable: true
                     type: string
                   message:
-                    description: "After a promotion: what is known of the data that stayed with the source."
+                    description: |-
+                      After a promotion: what is known of the data that stayed with the source. After a restore or a clone:
+                      what was disabled, since it would act on the outside as the source does.
                     nullable: true
                     type: string
                   position:

@@ -1,12 +1,14 @@
-//! Listing the archive, and seeing to it that a base backup leads up to the log that is being shipped.
+//! Listing the archive, and seeing to it that a recent base backup leads up to the log that is being shipped.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use holdfast_api::backup;
 use holdfast_api::database::Progress;
-use holdfast_api::instance::{BackupOutcome, BackupTask};
-use holdfast_plan::recovery::Lineage;
+use holdfast_api::instance::{BackupOutcome, BackupTask, Unproven};
+use holdfast_engine::Server;
+use holdfast_plan::recovery::renewal::Backups;
+use holdfast_plan::recovery::{Base, Lineage};
 use holdfast_repo::{Contents, Folder, Key, Meter, Repository};
 use jiff::Timestamp;
 
@@ -20,55 +22,99 @@ use crate::world::World;
 const TRUSTED: Duration = Duration::from_secs(6 * 3600);
 const FIRST_PAUSE: Duration = Duration::from_secs(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(900);
+/// Only a listing tells the stored size of the log, and is worth it after so much more.
+const LEAST_BYTES_PER_LISTING: u64 = 64 << 20;
+const UNLOGGED_POLL: Duration = Duration::from_secs(2);
+const MAX_INCREMENTALS: u8 = 6;
+
+/// What a listing says of the need for a backup.
+struct Survey {
+    /// The newest backup needs nothing but the key that now encrypts.
+    has_present_key: bool,
+    /// The stored log since that one, and its fingerprint of what the log leaves out.
+    log_bytes: u64,
+    unlogged: Option<String>,
+}
 
 impl<P: Protocol> Archiver<'_, P> {
     /// Returns once there is cause to look again.
     pub(super) async fn keep_base(&self, session: Session) -> Result<()> {
         // The shipping begins before the backup does, so that nothing lies between them.
         let mark = self.agent.until(|_| self.state.lock().shipped.last().copied()).await;
-        let (completed, pruned) =
-            self.agent.read(|world| (completed_backups(world), world.board.pruned.clone()));
-        let (listing, has_present_key) = list(&session).await?;
-        let (gaps, needed) = {
+        let (finished, pruned) =
+            self.agent.read(|world| (last_finished_backup(world), world.board.pruned.clone()));
+        let shipped_bytes = self.state.lock().bytes;
+        let (listing, survey) = list(&session).await?;
+        let all = listing.backups.clone();
+        let (gaps, leads_up) = {
             let mut state = self.state.lock();
             state.shipped.retain(|span| span.end >= mark.end);
             state.shipped.iter_mut().for_each(|span| span.start = span.start.max(mark.end));
-            let newest = listing
-                .backups
-                .iter()
-                .map(|base| base.end)
-                .filter(|end| session.history.includes(*end))
-                .max();
             state.listing = Some(listing);
-            let leads_up = newest
-                .zip(state.spans().last())
-                .is_some_and(|(end, span)| end.offset >= span.start);
-            (state.shipped.len(), !leads_up || !has_present_key)
+            let last = all.last().zip(state.spans().pop());
+            (state.shipped.len(), last.is_some_and(|(base, span)| base.end.offset >= span.start))
         };
-        if needed {
-            return self.take_base(&session).await;
+        if !leads_up || !survey.has_present_key {
+            return self.take_base(&session, 0, LONGEST_PAUSE).await;
         }
-        {
+        self.state.lock().base_error = None;
+
+        let backups = Backups(&all);
+        let is_outdated = async || {
+            !backups.are_frequent(Timestamp::now())
+                && self.agent.server.unlogged().await.is_ok_and(|now| now != survey.unlogged)
+        };
+        let is_due =
+            backups.need_another(survey.log_bytes, Timestamp::now()) || is_outdated().await;
+        if !is_due {
             let mut state = self.state.lock();
-            (state.base_error, state.base_failures) = (None, 0);
+            (state.renewal_error, state.base_failures) = (None, 0);
         }
+        let room = backups.log_allowance().saturating_sub(survey.log_bytes);
+        let next_listing = shipped_bytes + room.max(LEAST_BYTES_PER_LISTING);
         let changed = |world: &World<P>| {
             self.state.lock().shipped.len() != gaps
-                || completed_backups(world) > completed
+                || last_finished_backup(world) > finished
                 || world.board.pruned != pruned
                 || revision(world) != session.revision
         };
-        self.agent.until_or(TRUSTED, changed).await;
+        if is_due {
+            // A gap must not wait for this, and another's backup makes it needless.
+            let pause = self.pause(TRUSTED);
+            self.agent.until_or(pause, changed).await;
+            if !self.agent.read(changed) {
+                // One that built on another's backup would keep that from being deleted.
+                let builds_on = all.last().is_some_and(|newest| newest.automatic);
+                let most = if builds_on { MAX_INCREMENTALS } else { 0 };
+                let outcome = self.take_base(&session, most, Duration::ZERO).await;
+                self.state.lock().renewal_error = outcome.err().map(|error| format!("{error:#}"));
+            }
+            return Ok(());
+        }
+        let has_grown = |world: &World<P>| changed(world) || self.state.lock().bytes > next_listing;
+        let outdated = async {
+            while !is_outdated().await {
+                tokio::time::sleep(UNLOGGED_POLL).await;
+            }
+        };
+        tokio::select! { _ = self.agent.until_or(TRUSTED, has_grown) => {} () = outdated => {} }
         Ok(())
     }
 
-    async fn take_base(&self, session: &Session) -> Result<()> {
-        // A backup that keeps failing must not keep the disk and the store busy.
-        let failures = self.state.lock().base_failures;
-        if let Some(doublings) = failures.checked_sub(1) {
-            let pause = (FIRST_PAUSE * 2u32.pow(doublings.min(8))).min(LONGEST_PAUSE);
-            self.agent.until_or(pause, |world| revision(world) != session.revision).await;
-        }
+    /// A backup that keeps failing must not keep the disk and the store busy.
+    fn pause(&self, longest: Duration) -> Duration {
+        let doublings = self.state.lock().base_failures.checked_sub(1);
+        doublings.map_or(Duration::ZERO, |count| FIRST_PAUSE * 2u32.pow(count.min(12))).min(longest)
+    }
+
+    async fn take_base(
+        &self,
+        session: &Session,
+        max_incrementals: u8,
+        longest_pause: Duration,
+    ) -> Result<()> {
+        let pause = self.pause(longest_pause);
+        self.agent.until_or(pause, |world| revision(world) != session.revision).await;
         if self.agent.read(revision) != session.revision {
             self.state.lock().base_failures = 0;
             return Ok(());
@@ -83,11 +129,11 @@ impl<P: Protocol> Archiver<'_, P> {
             agent: self.agent.id.clone(),
             repository: self.location.clone(),
             image: archive.image,
-            max_incrementals: 0,
+            max_incrementals,
             logical: false,
             schedule: None,
             automatic: true,
-            verify: false,
+            verify: true,
         };
         let meter = Meter::default();
         let note = |world: &mut World<P>, percent: Option<u8>| {
@@ -102,22 +148,27 @@ impl<P: Protocol> Archiver<'_, P> {
 }
 
 /// The latest, since IDs sort by age.
-fn completed_backups<P: Protocol>(world: &World<P>) -> Option<String> {
+fn last_finished_backup<P: Protocol>(world: &World<P>) -> Option<String> {
     let reported = world.board.reports.values().flat_map(|report| &report.backups);
     let outcomes = world.progress.backups.iter().chain(reported);
+    // One that has failed for a damaged page is stored all the same.
     outcomes
-        .filter(|(_, outcome)| matches!(outcome, BackupOutcome::Completed(_)))
+        .filter(|(_, outcome)| !matches!(outcome, BackupOutcome::Running(_)))
         .map(|(id, _)| id.clone())
         .max()
 }
 
-/// Also says whether the newest backup needs nothing but the key that now encrypts.
-async fn list(Session { repository, folder, history, .. }: &Session) -> Result<(Listing, bool)> {
+async fn list(Session { repository, folder, history, .. }: &Session) -> Result<(Listing, Survey)> {
     let contents = repository.outline(folder.clone()).await?;
-    let newest = contents.lineage.backups.iter().max_by_key(|base| base.end);
-    let recipient = newest.and_then(|base| contents.manifests.get(&base.id)?.recipient.as_ref());
-    let has_present_key = recipient == repository.key().and_then(Key::name);
-    let lineage = readable(repository, contents);
+    let newest = contents.lineage.backups.iter().max_by_key(|base| base.recency());
+    let newest = newest.and_then(|base| contents.manifests.get(&base.id));
+    let recipient = newest.and_then(|manifest| manifest.recipient.as_ref());
+    let survey = Survey {
+        has_present_key: recipient == repository.key().and_then(Key::name),
+        log_bytes: contents.lineage.recent_log_bytes,
+        unlogged: newest.and_then(|manifest| manifest.description.unlogged.clone()),
+    };
+    let mut lineage = readable(repository, &contents);
     let (epoch, latest) = (history.epoch, lineage.epochs.keys().last().copied().unwrap_or(0));
     ensure!(
         latest <= epoch,
@@ -128,22 +179,26 @@ async fn list(Session { repository, folder, history, .. }: &Session) -> Result<(
     for ancestor in &lineage.ancestors {
         match repository.outline(Folder { lineage: ancestor.clone(), ..folder.clone() }).await {
             Ok(contents) => {
-                earlier.extend(readable(repository, contents).windows_before(lineage.created_at))
+                earlier.extend(readable(repository, &contents).windows_before(lineage.created_at))
             }
             // Status then leaves out its windows, which is no reason to go without a backup.
             Err(error) => tracing::warn!(ancestor, "{error:#}"),
         }
     }
     earlier.sort_by_key(|window| window.from.0);
-    let (spans, history) = (lineage.spans(history), history.clone());
-    Ok((
-        Listing { lineage: lineage.id, history, spans, backups: lineage.backups, earlier },
-        has_present_key,
-    ))
+    lineage.backups.retain(|base| history.includes(base.end));
+    lineage.backups.sort_by_key(Base::recency);
+    let unproven = Backups(&lineage.backups).to_drill(Timestamp::now()).and_then(|base| {
+        let stored = backups::describe(folder, &base.id, contents.manifests.get(&base.id)?.clone());
+        Some(Unproven { id: base.id.clone(), finished_at: base.finished_at, stored })
+    });
+    let (spans, history, backups) = (lineage.spans(history), history.clone(), lineage.backups);
+    Ok((Listing { lineage: lineage.id, history, spans, backups, unproven, earlier }, survey))
 }
 
 /// Keeps only the backups after which the repository's key opens everything.
-fn readable(repository: &Repository, Contents { mut lineage, manifests, .. }: Contents) -> Lineage {
+fn readable(repository: &Repository, Contents { lineage, manifests, .. }: &Contents) -> Lineage {
+    let mut lineage = lineage.clone();
     let locked_log =
         lineage.chunks.iter().filter(|chunk| !repository.opens(chunk)).map(|chunk| chunk.end);
     let locked =

@@ -1,5 +1,5 @@
 //! The continuous archive. The primary ships its log, merges that, and takes a base backup whenever
-//! none leads up to it. None of these waits for another's troubles. Every instance keeps the log until it has
+//! no recent one leads up to it. None of these waits for another's troubles. Every instance keeps the log until it has
 //! been shipped.
 
 mod base;

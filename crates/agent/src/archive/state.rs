@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use holdfast_api::archive::{Listed, Recovery, Window, whole_second};
-use holdfast_api::instance::ArchiveReport;
+use holdfast_api::instance::{ArchiveReport, Unproven};
 use holdfast_plan::recovery::{self, Base, History, Span};
 use jiff::Timestamp;
 
@@ -17,10 +17,14 @@ pub struct State {
     pub listing: Option<Listing>,
     /// What has been shipped since the listing began.
     pub shipped: Vec<Span>,
-    /// How many chunks this primary has shipped.
+    /// How many chunks this primary has shipped, and their size before compression.
     pub chunks: u64,
+    pub bytes: u64,
+    /// When it last knew every commit to be shipped. The archive of a quiet database may say less.
+    pub complete_at: Timestamp,
     pub ship_error: Option<String>,
     pub base_error: Option<String>,
+    pub renewal_error: Option<String>,
     pub merge_error: Option<String>,
     pub base_failures: u32,
 }
@@ -29,8 +33,9 @@ pub struct Listing {
     pub lineage: String,
     pub history: History,
     pub spans: Vec<Span>,
-    /// Those from which the present key can restore.
+    /// Those of this history from which the present key can restore, by their recency.
     pub backups: Vec<Base>,
+    pub unproven: Option<Unproven>,
     /// The windows of its ancestors.
     pub earlier: Vec<Window>,
 }
@@ -47,7 +52,17 @@ impl State {
 
     /// The time up to which it has shipped every commit, or else when it `started` to try.
     pub fn until(&self, started: Timestamp) -> Timestamp {
-        self.shipped.last().map_or(started, |span| span.until.max(started))
+        self.complete_at.max(started)
+    }
+
+    /// A new backup opens its window only once the archive's time has passed it.
+    pub fn may_stay_silent(&self, now: Timestamp, pause: Duration) -> bool {
+        let Some(known) = self.shipped.last().map(|span| span.until) else { return false };
+        let backups = self.listing.iter().flat_map(|listing| &listing.backups);
+        let newest = backups.map(|base| base.finished_at.as_second()).max();
+        now.duration_since(known).unsigned_abs() < pause
+            && newest < Some(known.as_second())
+            && self.ship_error.is_none()
     }
 
     pub fn report(
@@ -83,10 +98,18 @@ impl State {
                 incremental: !base.parents.is_empty(),
             };
             recovery.windows = windows.split_off(windows.len().saturating_sub(LISTED));
-            recovery.backups =
-                backups[backups.len().saturating_sub(LISTED)..].iter().map(listed).collect();
+            let sound = Vec::from_iter(backups.iter().filter(|base| base.is_sound()).map(listed));
+            recovery.backups = sound[sound.len().saturating_sub(LISTED)..].into();
         }
         let trouble = stalled.or(failed);
-        (self.listing.is_some() || trouble.is_some()).then_some(ArchiveReport { recovery, trouble })
+        let newest = self.listing.as_ref().and_then(|listing| listing.backups.last());
+        let damage = newest.and_then(|Base { id, damage, .. }| {
+            damage.as_ref().map(|why| format!("the newest backup, {id}, is damaged: {why}"))
+        });
+        let renewal =
+            self.renewal_error.as_ref().map(|why| format!("a newer base backup failed: {why}"));
+        let unproven = self.listing.as_ref().and_then(|listing| listing.unproven.clone());
+        let is_known = self.listing.is_some() || trouble.is_some();
+        is_known.then_some(ArchiveReport { recovery, trouble, damage, renewal, unproven })
     }
 }

@@ -274,6 +274,12 @@ pub struct ExternalTask {
 }
 
 impl Backup {
+    /// It takes no backup, and is there to drill one that the archive has.
+    pub fn is_adoption(&self) -> bool {
+        let annotations = self.metadata.annotations.as_ref();
+        annotations.is_some_and(|all| all.contains_key(crate::names::annotation::ADOPTS))
+    }
+
     pub fn failed_its_drill(&self) -> bool {
         self.status
             .as_ref()

@@ -41,7 +41,7 @@ pub struct DatabaseSpec {
     #[schemars(range(min = 1, max = 9))]
     pub instances: u8,
     /// Each instance's volume.
-    pub storage: InstanceStorage,
+    pub storage: GrowingStorage,
     /// Requests and limits of each instance. The server's memory settings follow them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resources: Option<Resources>,
@@ -97,7 +97,19 @@ pub struct Storage {
     pub class_name: Option<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+impl Storage {
+    /// The same, with the size that it has come to.
+    pub fn sized(&self, bytes: u64) -> Storage {
+        let text = match bytes.is_multiple_of(1 << 20) {
+            _ if self.size.bytes().is_ok_and(|own| own == bytes) => return self.clone(),
+            true => format!("{}Mi", bytes >> 20),
+            false => bytes.to_string(),
+        };
+        Storage { size: Size(Scalar::Text(text)), ..self.clone() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [{
     "rule": "!has(self.growTo) || !isQuantity(string(self.growTo)) || !isQuantity(string(self.size)) \
@@ -105,7 +117,7 @@ pub struct Storage {
     "fieldPath": ".growTo",
     "message": "must be at least the size: raise or remove it",
 }]))]
-pub struct InstanceStorage {
+pub struct GrowingStorage {
     #[serde(flatten)]
     pub volume: Storage,
     /// The volumes grow by themselves up to this size, by half each time one is 80% full. They then never shrink.

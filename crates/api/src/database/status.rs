@@ -128,7 +128,8 @@ pub struct Origin {
     /// After a promotion: how much of the source's log is known to be missing here.
     #[serde(rename = "leftBehindBytes", default, skip_serializing_if = "Option::is_none")]
     pub left_behind_bytes: Option<u64>,
-    /// After a promotion: what is known of the data that stayed with the source.
+    /// After a promotion: what is known of the data that stayed with the source. After a restore or a clone:
+    /// what was disabled, since it would act on the outside as the source does.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
 }

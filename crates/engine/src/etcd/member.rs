@@ -36,6 +36,8 @@ pub struct Member {
     pub(super) launch: Mutex<Launch>,
     pub(super) stamps: Stamps,
     pub(super) restored: Mutex<Restored>,
+    /// The state of its authentication, and the index of the log up to which that is known.
+    pub(super) access: Mutex<Option<(u64, Option<String>)>>,
     client: Mutex<Client>,
     release: tokio::sync::OnceCell<Release>,
 }
@@ -59,6 +61,7 @@ impl Member {
             launch: Mutex::default(),
             stamps: Stamps::default(),
             restored: Mutex::default(),
+            access: Mutex::default(),
             client: Mutex::new(connect(&home.identity())?),
             release: tokio::sync::OnceCell::new(),
             home,

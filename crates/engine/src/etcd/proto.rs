@@ -259,3 +259,12 @@ impl Status {
 
 /// As both ends of a range, it stands for every key.
 pub const EVERY_KEY: Bytes = Bytes::from_static(&[0]);
+
+#[derive(Message)]
+pub struct AuthStatus {
+    #[prost(bool, tag = "2")]
+    pub enabled: bool,
+    /// It grows with each change of a user or a role.
+    #[prost(uint64, tag = "3")]
+    pub revision: u64,
+}

@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use futures::TryStreamExt;
 use holdfast_plan::raft::restored_revision;
-use holdfast_repo::Recovery;
+use holdfast_repo::{Damaged, Recovery};
 use jiff::Timestamp;
 use tokio::process::Command;
 
@@ -128,7 +128,7 @@ impl Member {
         let content = open(self.data.join(LIVE_FILE)).await?.content()?;
         ensure!(
             content == self.restored.lock().content,
-            "the member's file differs from the snapshot"
+            Damaged("the member's file differs from the snapshot".into())
         );
         Ok(())
     }
@@ -137,7 +137,9 @@ impl Member {
     pub(super) async fn check_by_server(&self) -> Result<Option<String>> {
         let Restored { revision, content, digests } = std::mem::take(&mut *self.restored.lock());
         if let Some((own, source)) = digests.as_ref().filter(|(own, source)| own != source) {
-            anyhow::bail!("the snapshot holds {own}, and the source held {source}");
+            anyhow::bail!(Damaged(format!(
+                "the snapshot holds {own}, and the source held {source}"
+            )));
         }
         let started = Instant::now();
         self.start(&[]).await?;
@@ -157,8 +159,7 @@ impl Member {
             let digest = Digest::ask(&server, revision).await?;
             ensure!(
                 digest == content.digest,
-                "the server holds {digest}, and should hold {}",
-                content.digest
+                Damaged(format!("the server holds {digest}, and should hold {}", content.digest))
             );
             Ok(digests.is_none().then(|| "the source gave no digest with this backup, so it was compared only with itself".into()))
         };

@@ -16,8 +16,8 @@ use holdfast_repo::{BackupWriter, Description, Recovery};
 use nix::sys::signal::Signal;
 
 use super::backup::Snapshot;
-use super::{Client, LOG_EPOCH, Member, RaftMember, flags, log, restore};
-use crate::{Log, Server, Settings, files};
+use super::{Client, LOG_EPOCH, Member, RaftMember, flags, log, proto, restore};
+use crate::{Log, Recovered, Server, Settings, files};
 
 /// A server that has accepted its flags gets as far as this folder, which cannot exist.
 const NOWHERE: &str = "/dev/null/holdfast";
@@ -46,9 +46,9 @@ impl Server for Member {
         files::sync_volume(&self.data).await.map(|()| LOG_EPOCH)
     }
 
-    async fn recover(&self, recovery: &Recovery) -> Result<Position> {
+    async fn recover(&self, recovery: &Recovery) -> Result<Recovered> {
         self.restore(recovery).await?;
-        Ok(Position { epoch: LOG_EPOCH, offset: recovery.plan.end })
+        Ok(Position { epoch: LOG_EPOCH, offset: recovery.plan.end }.into())
     }
 
     async fn import(&self, store: &dyn Store, path: &str) -> Result<Position> {
@@ -73,8 +73,31 @@ impl Server for Member {
 
     async fn back_up(&self, writer: &mut BackupWriter, for_drill: bool) -> Result<Description> {
         let server = self.current_client().await?;
+        // First, so that a change meanwhile brings another backup.
+        let unlogged = self.unlogged().await?;
         let snapshot = Snapshot::fetch(&server, &self.home.volume, &writer.meter).await?;
-        snapshot.store(writer, for_drill.then_some(&server)).await
+        let description = snapshot.store(writer, for_drill.then_some(&server)).await?;
+        Ok(Description { unlogged, ..description })
+    }
+
+    /// No watch tells of users, roles and their rights, or of whether they are in force.
+    async fn unlogged(&self) -> Result<Option<String>> {
+        let server = self.client();
+        let ask = async {
+            // The question itself goes through the log, so an idle cluster is asked only once.
+            let before = server.status().await?.applied;
+            if let Some((_, known)) = self.access.lock().clone().filter(|(at, _)| *at == before) {
+                return Ok(known);
+            }
+            let proto::AuthStatus { enabled, revision } =
+                server.call("Auth/AuthStatus", ()).await?;
+            let state = if enabled { "on" } else { "off" };
+            let answer = (enabled || revision > 1)
+                .then(|| format!("authentication {state}, revision {revision}"));
+            *self.access.lock() = Some((before + 1, answer.clone()));
+            Ok(answer)
+        };
+        tokio::time::timeout(PATIENCE, ask).await.context("the server does not answer")?
     }
 
     async fn prepare_snapshot(&self) -> Result<(u64, String)> {

@@ -21,8 +21,9 @@ use super::instance::Instance;
 use super::log_files::{self, LogFiles};
 use super::options::{FORMATIVE, Options};
 use super::sql::Sessions;
-use super::{binlog, hazards, seeding, sql};
+use super::{binlog, checksums, hazards, seeding, sql};
 use crate::files;
+use crate::pages::{self, Suspects};
 
 /// A relay log of those transactions.
 pub const CARRIED: &str = "holdfast-carried.log";
@@ -136,11 +137,14 @@ async fn copy_and_store(instance: &Instance, writer: &mut BackupWriter) -> Resul
     writer.meter.expect(entries.iter().filter_map(|(_, size)| *size).sum());
     // A server that starts again clears the folder, so each file must still be there.
     const CUT_SHORT: &str = "the server stopped during the backup";
+    let suspects = Suspects::default();
     for (path, size) in entries {
         match size {
             None => writer.add_folder(&path).await?,
             Some(_) => {
-                writer.add_file(&path, File::open(folder.join(&path)).context(CUT_SHORT)?).await?
+                let file = File::open(folder.join(&path)).context(CUT_SHORT)?;
+                let inspector = checksums::inspector(&path, &file, &suspects);
+                writer.add_inspected(&path, file, inspector).await?
             }
         }
     }
@@ -155,6 +159,7 @@ async fn copy_and_store(instance: &Instance, writer: &mut BackupWriter) -> Resul
         epoch: end.epoch,
         log_start,
         log_end: end.offset,
+        damage: pages::describe(&suspects.take()),
         ..Description::default()
     })
 }

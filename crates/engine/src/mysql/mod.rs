@@ -7,6 +7,7 @@ mod accounts;
 mod backlog;
 mod backup;
 mod binlog;
+mod checksums;
 mod chunk;
 mod dump;
 mod events;

@@ -9,7 +9,7 @@ use futures::TryStreamExt;
 use futures::stream::BoxStream;
 use holdfast_api::record::Position;
 use holdfast_plan::recovery::Piece;
-use holdfast_repo::Recovery;
+use holdfast_repo::{Damaged, Recovery};
 
 use super::backup::{CARRIED, Label};
 use super::chunk::Decoded;
@@ -249,15 +249,19 @@ pub async fn check_tables(instance: &Instance) -> Result<()> {
     for row in instance.sql.rows(query).await? {
         let table = [0, 1].map(|at| sql::identifier(&row.text(at))).join(".");
         // The server exits on some kinds of damage.
-        let answers = instance.sql.rows(&format!("CHECK TABLE {table}")).await;
-        let answers = answers
-            .with_context(|| format!("CHECK TABLE {table} failed: {}", instance.why_exited()))?;
+        let answers =
+            instance.sql.rows(&format!("CHECK TABLE {table}")).await.map_err(|error| {
+                let why = format!("CHECK TABLE {table} failed: {}", instance.why_exited());
+                match instance.why_exited().to_lowercase().contains("corrupt") {
+                    true => error.context(Damaged(why)),
+                    false => error.context(why),
+                }
+            })?;
         let said: Vec<_> = answers.iter().map(|row| row.text("Msg_text")).collect();
         let is_error = |row: &sql::Row| row.text("Msg_type").eq_ignore_ascii_case("error");
         ensure!(
             said.last().is_some_and(|last| last == "OK") && !answers.iter().any(is_error),
-            "CHECK TABLE {table}: {}",
-            said.join(" ")
+            Damaged(format!("CHECK TABLE {table}: {}", said.join(" ")))
         );
     }
     stop(instance).await

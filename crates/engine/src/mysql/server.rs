@@ -50,8 +50,8 @@ impl Server for Instance {
         seeding::initialize(self).await
     }
 
-    async fn recover(&self, recovery: &Recovery) -> Result<Position> {
-        recovery::replay(self, recovery).await
+    async fn recover(&self, recovery: &Recovery) -> Result<crate::Recovered> {
+        recovery::replay(self, recovery).await.map(Into::into)
     }
 
     async fn check_data(&self) -> Result<()> {

@@ -9,10 +9,11 @@ use holdfast_api::database::Kind;
 use holdfast_repo::{BackupWriter, Description};
 use walkdir::WalkDir;
 
+use super::checksums::Checker;
 use super::config::Duty;
 use super::instance::Instance;
 use super::{needs, primary, sql, tablespaces};
-use crate::files;
+use crate::{files, pages};
 
 /// The server rebuilds what is in these, or it belongs to this instance alone.
 const EMPTIED: [&str; 8] = [
@@ -55,12 +56,14 @@ pub async fn take(instance: &Instance, writer: &mut BackupWriter) -> Result<Desc
     })
     .await?;
     writer.meter.expect(entries.iter().filter_map(|(_, size)| *size).sum());
+    let checker = Checker::new(&session, entries.iter().map(|(path, _)| &**path)).await?;
     for (path, size) in entries {
         ensure!(!session.is_closed(), "the server stopped during the backup");
         if size.is_none() {
             writer.add_folder(&path).await?;
         } else if let Some(file) = open(&instance.data.join(&path)).await? {
-            writer.add_file(&path, file).await?;
+            let inspector = checker.as_ref().and_then(|checker| checker.inspector(&path));
+            writer.add_inspected(&path, file, inspector).await?;
         }
     }
     // With that setting, a server starts on the files as they are unpacked.
@@ -70,6 +73,12 @@ pub async fn take(instance: &Instance, writer: &mut BackupWriter) -> Result<Desc
         writer.add_bytes(tablespaces::NOTE, serde_json::to_vec(&locations)?).await?;
     }
     writer.flush().await?;
+    // No page can name a later position before it is read again, though the server goes on.
+    let horizon = sql::offset(&session, "pg_current_wal_insert_lsn()").await;
+    let log = log_start..horizon.context("the server stopped during the backup")? + (1 << 30);
+    let data = instance.data.clone();
+    let damaged = move || checker.map_or(Ok(Vec::new()), |checker| checker.damaged(&data, log));
+    let damage = pages::describe(&files::blocking(damaged).await?);
 
     let stop = session
         .query_typed_one("SELECT (lsn - '0/0')::int8, labelfile FROM pg_backup_stop(false)", &[])
@@ -104,7 +113,16 @@ pub async fn take(instance: &Instance, writer: &mut BackupWriter) -> Result<Desc
     );
 
     let (kind, version) = (Kind::Postgres.to_string(), instance.home.version.clone());
-    Ok(Description { kind, version, epoch, log_start, log_end, needs, ..Description::default() })
+    Ok(Description {
+        kind,
+        version,
+        epoch,
+        log_start,
+        log_end,
+        needs,
+        damage,
+        ..Description::default()
+    })
 }
 
 /// What to copy: folders, and files with their sizes. The log restores whatever appears later.

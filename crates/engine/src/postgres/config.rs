@@ -26,7 +26,8 @@ pub const CAPACITIES: [(&str, u64, &str); 5] = [
     ("max_worker_processes", 8, "max_worker_processes setting"),
     ("max_wal_senders", 32, "max_wal_senders setting"),
     ("max_prepared_transactions", 0, "max_prepared_xacts setting"),
-    ("max_locks_per_transaction", 64, "max_locks_per_xact setting"),
+    // A logical backup locks every table, and the server's own 64 make room for about 10,000.
+    ("max_locks_per_transaction", 256, "max_locks_per_xact setting"),
 ];
 
 #[derive(Clone, Debug, Default)]
@@ -45,6 +46,10 @@ pub struct Config {
     pub preload: Option<Preload>,
     /// On a replica: the log that waits for replay is filling the volume.
     pub hurries: bool,
+    /// The size of a segment of the log, once a server has started.
+    pub segment_bytes: u64,
+    /// How much log the archive's slot may hold, where that is more than other slots may.
+    pub archive_room: u64,
     pub revision: u64,
 }
 
@@ -146,12 +151,17 @@ impl Config {
         let megabytes =
             |bytes: u64, least: u64, most: u64| format!("{}MB", (bytes >> 20).clamp(least, most));
         let volume = self.settings.volume_bytes;
+        // The server refuses to keep fewer than two segments.
+        let least = (self.segment_bytes >> 19).clamp(32, 2 << 10);
         let mut values = vec![
             ("max_replication_slots", "32".to_owned()),
-            ("min_wal_size", "32MB".to_owned()),
-            ("max_wal_size", megabytes(volume / 8, 32, 8 << 10)),
+            ("min_wal_size", format!("{least}MB")),
+            ("max_wal_size", megabytes(volume / 8, least, 8 << 10)),
             // An absent replica may hold this much log, and is cloned afresh if it needs more.
-            ("max_slot_wal_keep_size", megabytes(volume / 4, 64, 1 << 20)),
+            (
+                "max_slot_wal_keep_size",
+                megabytes(self.archive_room.max(volume / 4), 2 * least, 1 << 24),
+            ),
             // A newly promoted replica has had no slots, and its peers may be a little behind.
             ("wal_keep_size", megabytes(volume / 16, 16, 1 << 10)),
             ("wal_sender_timeout", "10s".to_owned()),
@@ -344,6 +354,13 @@ mod tests {
         let expected =
             ["shared_buffers = '1024MB'", "work_mem = '1GB'", "max_slot_wal_keep_size = '2048MB'"];
         assert_lines(&config(&[("Work_Mem", "1GB")]), Some(4 << 30), &expected);
+    }
+
+    #[test]
+    fn the_log_always_has_room_for_two_segments() {
+        let mut config = Config { segment_bytes: 64 << 20, ..config(&[]) };
+        config.settings.volume_bytes = 512 << 20;
+        assert_lines(&config, None, &["min_wal_size = '128MB'", "max_wal_size = '128MB'"]);
     }
 
     #[test]

@@ -19,7 +19,7 @@ use super::hazards::Unlogged;
 use super::preload::Preload;
 use super::sessions::Sessions;
 use super::wal::Wal;
-use super::{SUPERUSER, sql, tablespaces};
+use super::{SUPERUSER, archive, sql, tablespaces};
 use crate::process::{self, Pause, Process};
 use crate::{Home, Passwords, Server, files};
 
@@ -219,7 +219,9 @@ impl Instance {
     /// Stops the server, and writes the files that the next one starts with.
     async fn prepare_start(&self) -> Result<()> {
         self.tidy().await?;
-        self.change(|_| {}).await?;
+        let (segment, room) =
+            (self.wal().await?.segment_size(), archive::room_at_start(self).await?);
+        self.change(|config| (config.segment_bytes, config.archive_room) = (segment, room)).await?;
         let preload = Some(Preload::prepare(self).await);
         self.change(|config| {
             (config.preload, config.started_logical) = (preload, config.is_logical())

@@ -3,6 +3,7 @@
 mod accounts;
 mod archive;
 mod backup;
+mod checksums;
 mod config;
 mod control;
 mod drill;

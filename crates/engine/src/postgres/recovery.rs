@@ -15,10 +15,10 @@ use jiff::Timestamp;
 use super::config::Duty;
 use super::control::Control;
 use super::instance::Instance;
-use super::tablespaces;
 use super::wal::{self, Spool, format_lsn};
+use super::{sql, tablespaces};
 use crate::process::Pause;
-use crate::{Server, files};
+use crate::{Recovered, Server, files};
 
 /// In the data folder, so that a wipe takes it along.
 const SPOOL: &str = "holdfast_spool";
@@ -93,7 +93,7 @@ pub async fn extract_log(data: &Path, recovery: &Recovery) -> Result<u64> {
     Ok(end)
 }
 
-pub async fn replay(instance: &Instance, recovery: &Recovery) -> Result<Position> {
+pub async fn replay(instance: &Instance, recovery: &Recovery) -> Result<Recovered> {
     let (data, timeline) = (&instance.data, recovery.plan.history.epoch);
     // An earlier attempt may have left some.
     let (volume, own) = (instance.home.volume.clone(), data.clone());
@@ -116,7 +116,8 @@ pub async fn replay(instance: &Instance, recovery: &Recovery) -> Result<Position
          do kill -0 $PPID || exit 1; sleep 0.01; done; rm -f {SPOOL}/%f.outdated; \
          [ -e {SPOOL}/ready/%f ] && mv {SPOOL}/ready/%f %p"
     );
-    instance.change(|config| config.duty = Duty::Sealed).await?;
+    let floors = Control::read(instance).await?.capacities;
+    instance.change(|config| (config.duty, config.floors) = (Duty::Sealed, floors)).await?;
     let options = [
         &*fetch,
         &format!("--recovery_target_timeline={timeline}"),
@@ -127,12 +128,18 @@ pub async fn replay(instance: &Instance, recovery: &Recovery) -> Result<Position
         "--checkpoint_completion_target=0",
         // It would fetch any number of nearly empty segments, and replay none of their checkpoints meanwhile.
         "--recovery_prefetch=off",
+        // A subscription or a scheduled job could reach a live database.
         "--max_logical_replication_workers=0",
+        "--max_worker_processes=0",
     ];
     instance.start(&options).await?;
-    let end = deliver(spool, recovery, ready, Some(instance)).await?;
+    let server = Replayer { instance, options: &options };
+    let end = deliver(spool, recovery, ready, Some(&server)).await?;
     files::replace(&data.join(SPOOL).join("ended"), "")?;
-    instance.ready().await?;
+    while instance.ready().await.is_err() {
+        server.keep_running().await?;
+    }
+    let paused = disable_subscriptions(instance).await?;
     instance.stop(Duration::MAX).await;
 
     let control = Control::read(instance).await?;
@@ -147,7 +154,41 @@ pub async fn replay(instance: &Instance, recovery: &Recovery) -> Result<Position
     );
     files::remove(&data.join(SPOOL))?;
     files::sync_volume(data).await?;
-    Ok(Position { epoch: control.timeline, offset: end })
+    Ok(Recovered { end: Position { epoch: control.timeline, offset: end }, paused })
+}
+
+struct Replayer<'a> {
+    instance: &'a Instance,
+    options: &'a [&'a str],
+}
+
+impl Replayer<'_> {
+    /// The source may have made more room for prepared transactions since the backup. The server
+    /// notes that as it replays, and stops only once it needs the room.
+    async fn keep_running(&self) -> Result<()> {
+        let Replayer { instance, options } = self;
+        let Err(error) = instance.ensure_running() else { return Ok(()) };
+        let Ok(Control { capacities, .. }) = Control::read(instance).await else {
+            return Err(error);
+        };
+        let mut floors = instance.config.lock().floors.clone();
+        if capacities.iter().all(|(name, value)| floors.get(name) >= Some(value)) {
+            return Err(error);
+        }
+        floors.iter_mut().for_each(|(name, floor)| *floor = capacities[name].max(*floor));
+        instance.change(|config| config.floors = floors).await?;
+        instance.start(options).await
+    }
+}
+
+/// Each would take its source's slot on the publisher, and with it the source's rows.
+pub async fn disable_subscriptions(instance: &Instance) -> Result<Option<String>> {
+    let disable = "WITH disabled AS (UPDATE pg_subscription SET subenabled = false WHERE subenabled RETURNING subname)
+                   SELECT string_agg(subname, ', ' ORDER BY subname) FROM disabled";
+    let names = sql::value::<Option<String>>(&instance.connect().await?, disable).await?;
+    Ok(names.map(|names| {
+        format!("these subscriptions were disabled, so that they take nothing from the source: {names:.400}")
+    }))
 }
 
 async fn open(data: &Path, recovery: &Recovery, from: u64) -> Result<Spool> {
@@ -174,7 +215,7 @@ async fn deliver(
     mut spool: Spool,
     recovery: &Recovery,
     folder: PathBuf,
-    server: Option<&Instance>,
+    server: Option<&Replayer<'_>>,
 ) -> Result<u64> {
     let (mut log, mut crowded_since) = (recovery.bytes_from(spool.filled()), None);
     loop {
@@ -196,9 +237,9 @@ async fn deliver(
         let mut pause = Pause::default();
         while let Some(server) = server
             && (files::list(&folder)?.len() >= SEGMENTS_AHEAD
-                || awaits_room(&server.data, &mut crowded_since)?)
+                || awaits_room(&server.instance.data, &mut crowded_since)?)
         {
-            server.ensure_running()?;
+            server.keep_running().await?;
             pause.wait().await;
         }
     }

@@ -13,7 +13,7 @@ use holdfast_api::instance::{Pressure, Restart, Slot};
 use holdfast_api::record::{Epoch, Ordinal, Position, Quorum};
 use holdfast_net::{INTERNAL_NAME, Keyring};
 use holdfast_plan::recovery::History;
-use holdfast_repo::{BackupWriter, Description, Recovery};
+use holdfast_repo::{BackupWriter, Damaged, Description, Recovery};
 use nix::sys::signal::Signal;
 use tokio::process::Command;
 
@@ -23,10 +23,12 @@ use super::instance::Instance;
 use super::standby::Standby;
 use super::upgrade::{self, Upgrade};
 use super::{
-    accounts, archive, backup, drill, dump, hazards, needs, preload, primary, readers, recovery,
-    repair, replica, slots, snapshot,
+    accounts, archive, backup, checksums, drill, dump, hazards, needs, preload, primary, readers,
+    recovery, repair, replica, slots, snapshot,
 };
-use crate::{Log, Passwords, Replicated, Server, Settings, Upstream, Vitals, files, process};
+use crate::{
+    Log, Passwords, Recovered, Replicated, Server, Settings, Upstream, Vitals, files, process,
+};
 
 #[async_trait]
 impl Server for Instance {
@@ -59,7 +61,7 @@ impl Server for Instance {
         Ok(1)
     }
 
-    async fn recover(&self, recovery: &Recovery) -> Result<Position> {
+    async fn recover(&self, recovery: &Recovery) -> Result<Recovered> {
         recovery::replay(self, recovery).await
     }
 
@@ -68,9 +70,13 @@ impl Server for Instance {
         if !Control::read(self).await?.has_checksums {
             return Ok(());
         }
-        process::run(Command::new("pg_checksums").arg("--check").arg(&self.data), "")
-            .await
-            .map(drop)
+        let mut check = Command::new("pg_checksums");
+        match process::run(check.arg("--check").arg(&self.data).env("LC_ALL", "C"), "").await {
+            Err(error) if checksums::names_a_table(&error.to_string()) => {
+                Err(Damaged(error.to_string()).into())
+            }
+            other => other.map(drop),
+        }
     }
 
     async fn prepare_drill(&self, parameters: BTreeMap<String, String>) -> Result<()> {
@@ -350,6 +356,7 @@ impl Replicated for Instance {
         // One that keeps failing must not hold up the others.
         let outcomes = [
             readers::make_room(self).await,
+            archive::make_room(self).await,
             repair::run(self).await,
             primary::leave_shared_segment(self).await,
             slots::make_way_for_copies(self).await,

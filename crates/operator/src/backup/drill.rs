@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use super::{Run, Work};
 use crate::cluster::{has_code, resource};
 use crate::errand::{self, Errand, Outcome};
-use crate::{objects, pod_state, repository, server_pod, snapshots};
+use crate::{objects, pod_state, pruning, repository, server_pod, snapshots};
 
 pub(super) const JOB: &str = "drill";
 /// One that cannot start, or never ends, must not keep its place for ever.
@@ -148,7 +148,11 @@ async fn follow(run: &Run<'_>, status: &BackupStatus, drill: &Drill) -> Result<O
             );
         }
     };
-    errand.advance_with(run.context, run.namespace, live.as_ref(), adapt).await
+    let outcome = errand.advance_with(run.context, run.namespace, live.as_ref(), adapt).await?;
+    if status.snapshot.is_none() && !matches!(outcome, Outcome::Pending(_)) {
+        pruning::tell_primary(run.namespace, target, live.as_ref()).await?;
+    }
+    Ok(outcome)
 }
 
 struct Source {

@@ -100,7 +100,9 @@ pub async fn reconcile(context: &Context, namespace: &str, name: &str) -> Result
             None => taking::advance(&run, &mut status).await?,
             Some(external) => external::advance(&run, external, &mut status).await?,
         };
-        status.finished_at = status.phase.is_finished().then_some(Time(Timestamp::now()));
+        if status.phase.is_finished() {
+            status.finished_at.get_or_insert(Time(Timestamp::now()));
+        }
         verdicts.push((COMPLETED, verdict));
     } else if !drills && status.drill.is_some() {
         run.dismiss(drill::JOB).await?;

@@ -6,8 +6,9 @@ use anyhow::Result;
 use holdfast_api::backup::{self, BackupStatus, Phase, Stored, Target};
 use holdfast_api::condition::{READY, Verdict};
 use holdfast_api::database::{Kind, Progress};
-use holdfast_api::instance::{BackupOutcome, Board, Report};
+use holdfast_api::instance::{BackupOutcome, Board, Report, Unproven};
 use holdfast_api::names::Names;
+use holdfast_api::names::annotation::ADOPTS;
 use holdfast_api::record::Record;
 use holdfast_api::{Backup, quantity};
 use holdfast_plan::fleet::{QUOTA_FULL, TOO_FEW_REPLICAS};
@@ -44,6 +45,7 @@ pub(super) async fn advance(run: &Run<'_>, status: &mut BackupStatus) -> Result<
     };
     status.progress = None;
     let verdict = match status.phase {
+        Phase::Pending if backup.is_adoption() => adopt(backup, &observed.board, status),
         Phase::Pending => {
             let queued = run.queued(Work::Backup).await?;
             start(backup, &observed, queued, status, Timestamp::now())
@@ -52,6 +54,24 @@ pub(super) async fn advance(run: &Run<'_>, status: &mut BackupStatus) -> Result<
         _ => follow(run, &observed, status).await?,
     };
     Ok(verdict)
+}
+
+/// What was stored is taken from the primary's report, since anybody can write the annotation.
+fn adopt(backup: &Backup, board: &Board, status: &mut BackupStatus) -> Verdict {
+    let report =
+        board.record.as_ref().and_then(|record| board.reports.get(&record.primary.ordinal));
+    let archive = report.and_then(|report| report.archive.as_ref());
+    let offered = archive
+        .filter(|archive| status.repository.as_ref() == Some(&archive.recovery.repository))
+        .and_then(|archive| archive.unproven.clone())
+        .filter(|unproven| backup.annotations().get(ADOPTS) == Some(&unproven.id));
+    let Some(Unproven { id, finished_at, stored }) = offered else {
+        return for_database(&backup.spec.target, "does not offer that backup for a drill");
+    };
+    (status.started_at, status.finished_at) =
+        (backup::time_of(&id).map(Time), Some(Time(finished_at)));
+    status.backup_id = Some(id);
+    complete(status, stored)
 }
 
 /// Assigns the backup, or says what it waits for.

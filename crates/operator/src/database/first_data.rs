@@ -7,7 +7,7 @@ use holdfast_api::database::Kind;
 use holdfast_api::fingerprint;
 use holdfast_api::instance::{Decision, Seed};
 use holdfast_api::repository::Location;
-use holdfast_api::restore::{Address, Finding, Found, Goal, IfMissing, Query};
+use holdfast_api::restore::{Address, Finding, Found, Goal, IfMissing, Query, Search};
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
 
@@ -68,7 +68,7 @@ impl Inquiry<'_> {
             }
             None => None,
         };
-        // A restore rests on its source alone, and an empty start on the archive too.
+        // A restore that has begun rests on its source alone, and an empty start on the archive too.
         let to_restore = self.inputs(&database.restore_request(), source.as_ref()).await?;
         let inputs = self.inputs(&to_restore, archive.as_ref()).await?;
         let stands = |decision: &Decision| [&to_restore, &inputs].contains(&&decision.inputs);
@@ -85,7 +85,10 @@ impl Inquiry<'_> {
 
         if let Some((question, restore)) = source.as_ref().zip(database.spec.restore.as_ref()) {
             let (name, source) = (question.repository_name(), &question.query.database);
-            let refusal = match self.ask(&source_pod, question).await? {
+            let may_mean_another =
+                restore.if_missing == IfMissing::Initialize && restore.choice.source.is_none();
+            let search = if may_mean_another { Search::DataOrNamesake } else { Search::Data };
+            let refusal = match self.ask(&source_pod, search, question).await? {
                 Err(waiting) => return Ok(Err(waiting)),
                 Ok((Finding::Missing, _)) if restore.if_missing == IfMissing::Initialize => None,
                 Ok((Finding::Missing, _)) => Some(format!(
@@ -99,6 +102,12 @@ impl Inquiry<'_> {
                     Some(why)
                 }
                 Ok((Finding::Found(found), location)) => {
+                    let other = archive.as_ref().filter(|one| *one != question && !restore.repeat);
+                    if let Some(archive) = other
+                        && let Err(why) = self.check_heirs(&archive_pod, archive, &found).await?
+                    {
+                        return Ok(Err(why));
+                    }
                     let seed = Seed::Restore {
                         repository: location.map(Box::new),
                         query: found.query,
@@ -115,7 +124,7 @@ impl Inquiry<'_> {
         }
         // Whatever the reason for starting empty, it never does so beside its own archive.
         if let Some(question) = archive.filter(|archive| Some(archive) != source.as_ref()) {
-            match self.ask(&archive_pod, &question).await? {
+            match self.ask(&archive_pod, Search::Data, &question).await? {
                 Err(waiting) => return Ok(Err(waiting)),
                 Ok((Finding::Missing, _)) => {}
                 Ok(_) => {
@@ -132,6 +141,27 @@ impl Inquiry<'_> {
         Ok(Ok(FirstData { decision, least_bytes: 0 }))
     }
 
+    /// Refuses a restore that would pass over what the database has archived since it last had that.
+    async fn check_heirs(
+        &self,
+        pod: &str,
+        archive: &Question,
+        found: &Found,
+    ) -> Result<Result<(), Verdict>> {
+        let (repository, query) = (archive.repository.clone(), found.query.clone());
+        let question = Question { repository, query, found: None };
+        match self.ask(pod, Search::Heir(archive.query.database.clone()), &question).await? {
+            Ok((Finding::Refused(why), _)) => {
+                let why = format!(
+                    "{why}. To get that data, set spec.restore to {{repository: {}}}. To go back all the same, set spec.restore.repeat",
+                    archive.repository_name()
+                );
+                self.for_now(pod, Verdict::no(DATA_EXISTS, why)).await
+            }
+            other => Ok(other.map(drop)),
+        }
+    }
+
     async fn inputs(&self, earlier: &str, question: Option<&Question>) -> Result<String> {
         let known = match question.and_then(|question| question.repository.as_ref()) {
             Some(name) => repository::find(self.namespace, name).await?,
@@ -144,6 +174,7 @@ impl Inquiry<'_> {
     async fn ask(
         &self,
         pod: &str,
+        search: Search,
         Question { repository, query, found }: &Question,
     ) -> Result<Result<(Finding, Option<Location>), Verdict>> {
         let snapshot = found.clone().map(Finding::Found);
@@ -155,8 +186,9 @@ impl Inquiry<'_> {
             Ok(known) => known,
             Err(waiting) => return Ok(Err(waiting)),
         };
-        let inputs = &fingerprint(json!([location, revision, query]).to_string());
-        let (owner, argument) = (&self.database.owner, Some(serde_json::to_string(query)?));
+        let inputs = &fingerprint(json!([location, revision, search, query]).to_string());
+        let (owner, argument) =
+            (&self.database.owner, Some(serde_json::to_string(&(&search, query))?));
         let errand = Errand {
             name: pod,
             owner,

@@ -2,6 +2,7 @@
 
 mod aliases;
 pub mod certificates;
+mod drills;
 pub mod first_data;
 mod image;
 mod instances;
@@ -319,7 +320,8 @@ async fn converge(
     if performed.is_ok() {
         performed = survey.remember(namespace, &fleet, &plan, offers).await;
     }
-    trouble = trouble.or(performed.err());
+    trouble =
+        trouble.or(performed.err()).or(drills::ensure(namespace, database, &fleet).await.err());
     let trouble = trouble.as_ref().map(apply_failed);
     let maintained =
         instances::maintain(namespace, database, observed, &aliases, fleet.serving().is_some())

@@ -43,6 +43,13 @@ pub fn of(
             backup.repository
         ));
     }
+    let origin = board.record.as_ref().map(|record| &record.origin);
+    let copied = origin.filter(|origin| origin.kind != OriginKind::Promoted);
+    notes.extend(
+        copied
+            .and_then(|origin| origin.message.as_ref())
+            .map(|what| format!("when it was copied, {what}")),
+    );
     let is_cloned = |record: &Record| record.origin.kind == OriginKind::Cloned;
     if database.clone.is_some() && board.record.as_ref().is_some_and(|record| !is_cloned(record)) {
         notes.push("spec.clone is ignored, because the database has data".into());

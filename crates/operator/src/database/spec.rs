@@ -148,7 +148,7 @@ impl Database {
             standby.clone()
         {
             let choice = Choice { repository, source, lineage, ..Choice::default() };
-            spec.restore = Some(FirstData { choice, if_missing: IfMissing::Fail });
+            spec.restore = Some(FirstData { choice, if_missing: IfMissing::Fail, repeat: true });
         }
         kind.check_parameters(&spec.parameters)?;
         spec.pod_template.iter().try_for_each(|template| template.check("spec"))?;

@@ -5,7 +5,6 @@ use holdfast_api::condition::Verdict;
 use holdfast_api::database::Storage;
 use holdfast_api::names::annotation;
 use holdfast_api::record::Ordinal;
-use holdfast_api::scalar::{Scalar, Size};
 use holdfast_plan::fleet::{self, Fleet};
 use holdfast_plan::storage::{self, Claim, Sizing, Wanted};
 use kube::ResourceExt;
@@ -63,16 +62,7 @@ pub fn new_claim(database: &Database, observed: &Observed, name: &str) -> Dynami
 
 /// The spec's, with the size that it has come to.
 pub fn in_force(database: &Database, observed: &Observed) -> Storage {
-    let (mut storage, bytes) =
-        (database.spec.storage.volume.clone(), sizing(database, observed).bytes);
-    if bytes != database.volume_bytes {
-        let text = match bytes.is_multiple_of(1 << 20) {
-            true => format!("{}Mi", bytes >> 20),
-            false => bytes.to_string(),
-        };
-        storage.size = Size(Scalar::Text(text));
-    }
-    storage
+    database.spec.storage.volume.sized(sizing(database, observed).bytes)
 }
 
 pub fn is_outdated(database: &Database, observed: &Observed, ordinal: Ordinal) -> bool {

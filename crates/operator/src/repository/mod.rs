@@ -1,21 +1,28 @@
 //! The Repository controller: serves a `volume` repository, and checks that any repository works.
 
 mod check;
+mod room;
 mod server;
 
 use std::time::Duration;
 
 use anyhow::Result;
 use holdfast_api::Repository;
-use holdfast_api::condition::{self, READY, Verdict};
+use holdfast_api::condition::{self, DISK_PRESSURE, READY, Verdict};
 use holdfast_api::names::label;
-use holdfast_api::repository::{Location, RepositoryStatus};
+use holdfast_api::repository::{Location, RepositoryStatus, Room};
 use jiff::Timestamp;
+use kube::ResourceExt;
 
 use crate::Context;
 use crate::cluster::{Namespace, parse, resource};
-use crate::controllers::{Recheck, Subject};
+use crate::controllers::{RESTING, Recheck, Subject};
+use crate::events::{self, News};
 use crate::objects::{Owner, apply_failed};
+use server::Served;
+
+/// How often a volume's room is measured.
+const MEASURING: Duration = Duration::from_secs(30);
 
 /// A Repository, as the other controllers need it.
 pub struct Known {
@@ -67,8 +74,11 @@ pub async fn reconcile(context: &Context, namespace: &str, name: &str) -> Result
     let location = Location { name: name.into(), spec: repository.spec };
     depend(location.secrets().into_iter().map(|secret| ("Secret", secret)).collect());
 
+    let mut disk = None;
     let attempt = async {
-        let (waiting, note) = server::ensure(context, namespace, &owner, &location).await?;
+        let (waiting, note);
+        Served { waiting, note, disk } =
+            server::ensure(context, namespace, &owner, &location, room::last(&previous)).await?;
         match waiting {
             Some(waiting) => anyhow::Ok((waiting, None)),
             None => check::run(context, namespace, &owner, &location, &previous, note).await,
@@ -76,9 +86,26 @@ pub async fn reconcile(context: &Context, namespace: &str, name: &str) -> Result
     };
     let (verdict, checked) = attempt.await.unwrap_or_else(|error| (apply_failed(&error), None));
     let generation = object.metadata.generation;
-    let conditions =
-        vec![verdict.to_condition(READY, &previous.conditions, generation, Timestamp::now())];
-    let status = RepositoryStatus { observed_generation: generation, conditions, checked };
+    let (earlier, now) = (&previous.conditions, Timestamp::now());
+    let mut conditions = vec![verdict.to_condition(READY, earlier, generation, now)];
+    if let Some(disk) = &disk {
+        let pressure = room::verdict(disk);
+        if pressure.holds && !condition::is_true(earlier, DISK_PRESSURE) {
+            let id = &object.resource_version().unwrap_or_default();
+            let news =
+                News { is_warning: true, reason: DISK_PRESSURE, id, message: &pressure.message };
+            events::record(namespace, &object, news).await;
+        }
+        conditions.push(match disk {
+            Ok(_) => pressure.to_condition(DISK_PRESSURE, earlier, generation, now),
+            Err(_) => pressure.to_unknown(DISK_PRESSURE, earlier, generation, now),
+        });
+    }
+    let room = disk
+        .and_then(Result::ok)
+        .map(|disk| Room { capacity_bytes: disk.capacity, used_bytes: disk.needed });
+    let status = RepositoryStatus { observed_generation: generation, conditions, room, checked };
     namespace.set_status(&resource::<Repository>(), &object, &status).await?;
-    Ok(Some(if verdict.holds { crate::controllers::RESTING } else { Duration::from_secs(5) }))
+    let resting = if location.spec.volume.is_some() { MEASURING } else { RESTING };
+    Ok(Some(if verdict.holds { resting } else { Duration::from_secs(5) }))
 }

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use holdfast_api::condition::Verdict;
+use holdfast_api::instance::Disk;
 use holdfast_api::names::{self, annotation, path, port};
 use holdfast_api::repository::Location;
 use holdfast_net::{Authority, certificate};
@@ -13,19 +14,29 @@ use kube::ResourceExt;
 use kube::api::DynamicObject;
 use serde_json::{Value, json};
 
+use super::room;
 use crate::cluster::{Namespace, resource};
 use crate::objects::{self, OWN_USER, Owner};
 use crate::{Context, claims, pod_state};
 
 const SERVER_LABEL: &str = "holdfast.dev/repository-server";
 
-/// Returns what the server waits for, and what of `spec.volume` its claim cannot follow.
+#[derive(Default)]
+pub struct Served {
+    pub waiting: Option<Verdict>,
+    /// What of `spec.volume` its claim cannot follow.
+    pub note: Option<String>,
+    /// Once the server runs.
+    pub disk: Option<Result<Disk>>,
+}
+
 pub async fn ensure(
     context: &Context,
     namespace: Namespace<'_>,
     owner: &Owner,
     location: &Location,
-) -> Result<(Option<Verdict>, Option<String>)> {
+    last: Option<Disk>,
+) -> Result<Served> {
     let name = names::repository_server(&location.name);
     let resources = [
         resource::<PersistentVolumeClaim>(),
@@ -43,19 +54,32 @@ pub async fn ensure(
                 namespace.delete(&live, false).await?;
             }
         }
-        return Ok((None, None));
+        return Ok(Served::default());
     };
     let live = futures::future::try_join_all(
         resources.iter().map(|resource| namespace.get(resource, &name)),
     )
     .await?;
     if let Some(conflict) = live.iter().flatten().find_map(|live| owner.conflict(live)) {
-        return Ok((Some(Verdict::no("NameTaken", conflict)), None));
+        return Ok(Served {
+            waiting: Some(Verdict::no("NameTaken", conflict)),
+            ..Served::default()
+        });
     }
 
+    let host = format!("{name}.{}.svc", namespace.name);
+    let disk = match &live[..] {
+        [_, Some(secret), Some(service), Some(pods)] if objects::is_rolled_out(pods) => {
+            Some(room::measure(&host, service, secret, last).await)
+        }
+        _ => None,
+    };
     let note = match &live[0] {
-        Some(claim) => claims::fit(namespace, claim, storage).await?,
-        None => namespace.create(&owner.claim(&name, storage)).await.map(|_| None)?,
+        Some(claim) => {
+            let known = disk.as_ref().and_then(|disk| disk.as_ref().ok());
+            claims::fit(namespace, claim, &room::in_force(storage, claim, known)?).await?
+        }
+        None => namespace.create(&owner.claim(&name, &storage.volume)).await.map(|_| None)?,
     };
     let secret = match live[1].clone() {
         Some(secret) if !is_ending(&secret) => secret,
@@ -64,8 +88,7 @@ pub async fn ensure(
                 namespace.delete(&ending, false).await?;
             }
             // The authority signs this one certificate, and its key is dropped.
-            let identity =
-                Authority::generate()?.issue(&[format!("{name}.{}.svc", namespace.name)])?;
+            let identity = Authority::generate()?.issue(&[host])?;
             namespace
                 .create(&owner.object(secret, &name, json!({"stringData": identity.entries()})))
                 .await?
@@ -91,11 +114,12 @@ pub async fn ensure(
     let deployment = objects::ensure(namespace, live[3].as_ref(), wanted).await?;
 
     if objects::is_rolled_out(&deployment) {
-        return Ok((None, note));
+        return Ok(Served { waiting: None, note, disk });
     }
     let pods = namespace.list(&resource::<Pod>(), &owner.selection()).await?;
     let why = pod_state::deployment_problem(&deployment, &pods).unwrap_or("it is starting".into());
-    Ok((Some(Verdict::no("ServerNotReady", format!("waiting for the pod of {name}: {why}"))), note))
+    let waiting = Verdict::no("ServerNotReady", format!("waiting for the pod of {name}: {why}"));
+    Ok(Served { waiting: Some(waiting), note, disk })
 }
 
 fn is_ending(secret: &DynamicObject) -> bool {

@@ -44,7 +44,7 @@ pub(super) async fn ensure(
             return Ok(Err(Verdict::no("WaitingForDatabase", why)));
         }
         let storage = &database.data["spec"]["storage"];
-        let spec = json!({"volume": {"size": storage["size"], "className": storage["className"]}});
+        let spec = json!({"volume": {"size": storage["size"], "className": storage["className"], "growTo": storage["growTo"]}});
         namespace
             .create(&owner.kept_object(&resource::<Repository>(), &name, json!({"spec": spec})))
             .await?;

@@ -177,7 +177,8 @@ async fn rules(schedule: &Schedule<'_>, backups: &[Backup]) -> Result<Rules> {
         let Some(id) = backup.status.as_ref().and_then(|status| status.backup_id.clone()) else {
             continue;
         };
-        let is_wanted = backup.awaits_drill() || !backup.labels().contains_key(label::SCHEDULE);
+        let is_by_hand = !backup.labels().contains_key(label::SCHEDULE) && !backup.is_adoption();
+        let is_wanted = backup.awaits_drill() || is_by_hand;
         if is_wanted && backup.metadata.deletion_timestamp.is_none() {
             rules.pinned.insert(id.clone());
         }

@@ -46,13 +46,17 @@ pub fn recoverable(
             archive::describe(std::slice::from_ref(last))
         )
     });
+    if let Some(damage) = report.damage.as_ref().filter(|_| report.trouble.is_none()) {
+        return Verdict::no("BackupDamaged", format!("{damage}{so_far}"));
+    }
     match (&report.trouble, windows.last().filter(|last| last.until.is_none())) {
         (Some(trouble), _) => Verdict::no("ArchiveFailing", format!("{trouble}{so_far}")),
         (None, None) => {
             Verdict::no("TakingBackup", format!("waiting for a base backup in {name}{so_far}"))
         }
         (None, Some(open)) => {
-            let message = format!("it can be restored to any time since {}", open.from.0);
+            let mut message = format!("it can be restored to any time since {}", open.from.0);
+            message.extend(report.renewal.as_ref().map(|why| format!(" ({why})")));
             match repository.spec.volume {
                 None => Verdict::yes("Archiving", message),
                 Some(_) => Verdict::yes(

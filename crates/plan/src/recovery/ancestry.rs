@@ -1,7 +1,8 @@
 //! Choosing among a database's lineages.
 
 use holdfast_api::archive;
-use holdfast_api::restore::{Goal, Query};
+use holdfast_api::database::Origin;
+use holdfast_api::restore::{Address, Goal, Query};
 use jiff::SignedDuration;
 
 use super::Lineage;
@@ -56,6 +57,21 @@ pub(super) fn head<'a>(held: &[&'a Lineage], query: &Query) -> Result<&'a Lineag
         [] => Err(ambiguous(&all, query)),
         _ => Err(ambiguous(&candidates, query)),
     }
+}
+
+/// Whether the database `own` had this `origin` from the restore that a planned query describes.
+pub fn repeats(query: &Query, own: &Address, origin: &Origin) -> bool {
+    if query.file.is_some() {
+        return origin.source == query.file;
+    }
+    let backup = query.snapshot.as_ref().map(|source| &source.id).or(query.backup_id.as_ref());
+    let has_goal = match query.goal {
+        Goal::Time(time) => origin.time == Some(time.to_string()),
+        // Another database may have gone on since, and is still no newer copy of this one.
+        Goal::EndOfLog => query.database != *own || origin.lineage == query.lineage,
+        _ => origin.backup_id.as_ref() == backup,
+    };
+    has_goal && origin.source == Some(query.database.to_string())
 }
 
 pub(super) fn ambiguous(lineages: &[&Lineage], query: &Query) -> String {

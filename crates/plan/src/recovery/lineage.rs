@@ -1,6 +1,6 @@
 //! One history of a database as a repository holds it, and the times that it can be restored to.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use holdfast_api::archive::{Window, whole_second};
 use holdfast_api::record::{Epoch, Position};
@@ -24,10 +24,12 @@ pub struct Lineage {
     /// For each epoch: where the earlier ones end in its log, unless that is missing or damaged.
     pub epochs: BTreeMap<Epoch, Option<Vec<Position>>>,
     pub chunks: Vec<Chunk>,
+    /// The stored size of those that go beyond every backup.
+    pub recent_log_bytes: u64,
 }
 
 /// A complete backup.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Base {
     pub id: String,
     pub end: Position,
@@ -39,6 +41,25 @@ pub struct Base {
     pub schedule: Option<String>,
     /// The database took it for its archive. With neither, a person may have.
     pub automatic: bool,
+    /// When a drill last passed it or found it damaged.
+    pub drilled_at: Option<Timestamp>,
+    /// What that drill, or the backup itself, found wrong.
+    pub damage: Option<String>,
+}
+
+impl Base {
+    pub fn is_sound(&self) -> bool {
+        self.damage.is_none()
+    }
+
+    pub fn proven_at(&self) -> Option<Timestamp> {
+        self.drilled_at.filter(|_| self.is_sound())
+    }
+
+    /// Sorts backups by how recent their data is. Those of a quiet database end at one position.
+    pub fn recency(&self) -> (Position, Timestamp) {
+        (self.end, self.finished_at)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -170,6 +191,17 @@ impl Lineage {
             || self.damaged_backups.contains_key(id)
     }
 
+    /// Marks the backups that build on a damaged one, unless a drill has passed them.
+    pub fn pass_damage_on(&mut self) {
+        let damaged = self.backups.iter().filter(|base| !base.is_sound());
+        let damaged: BTreeSet<_> = damaged.map(|base| base.id.clone()).collect();
+        for base in self.backups.iter_mut().filter(|base| base.drilled_at.is_none()) {
+            let parent = base.parents.iter().find(|id| damaged.contains(*id));
+            let inherited = parent.map(|id| format!("it builds on {id}, which is damaged"));
+            base.damage = base.damage.take().or(inherited);
+        }
+    }
+
     /// The latest epoch decides what belongs to the database. Fails with an epoch that does not say.
     pub fn history(&self) -> Result<History, Epoch> {
         match self.epochs.last_key_value() {
@@ -203,6 +235,11 @@ impl Lineage {
             let until = if end == chunk.end { chunk.time } else { Timestamp::UNIX_EPOCH };
             extend(&mut spans, Span { start: chunk.start, end, until });
         }
+        // Chunks are stored in parallel, and only the last of a round has a time. Until that is
+        // there, what lies beyond a hole was never promised.
+        while spans.len() > 1 && spans.pop_if(|last| last.until == Timestamp::UNIX_EPOCH).is_some()
+        {
+        }
         spans
     }
 
@@ -228,10 +265,10 @@ impl Lineage {
     }
 }
 
-/// The whole seconds that `span` can restore, from the earliest of `backups` that it continues.
+/// The whole seconds that `span` can restore, from the earliest sound one of `backups` that it continues.
 pub fn window(lineage: &str, history: &History, span: &Span, backups: &[Base]) -> Option<Window> {
     let usable = backups.iter().filter(|base| history.includes(base.end) && span.continues(base));
-    let earliest = usable.map(|base| base.finished_at).min()?;
+    let earliest = usable.filter(|base| base.is_sound()).map(|base| base.finished_at).min()?;
     let from = whole_second(earliest.checked_add(SignedDuration::from_nanos(999_999_999)).ok()?);
     let until = whole_second(span.until);
     (from <= until).then(|| Window { lineage: lineage.into(), from, until: Some(until) })

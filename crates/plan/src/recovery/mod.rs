@@ -3,6 +3,7 @@
 mod ancestry;
 mod lineage;
 pub mod merging;
+pub mod renewal;
 mod snapshot;
 mod tail;
 
@@ -13,6 +14,7 @@ use holdfast_api::restore::{Goal, Query};
 use jiff::Timestamp;
 
 pub(crate) use ancestry::OVERLAP;
+pub use ancestry::repeats;
 use ancestry::{ambiguous, head};
 pub use lineage::{Base, Chunk, History, Lineage, Span, Tier, Unfinished, extend, window};
 pub use tail::{Tail, tail};
@@ -108,18 +110,21 @@ pub fn needed_from(lineage: &Lineage, history: &History, query: &Query) -> u64 {
     if let Some(source) = query.snapshot.as_ref().filter(|one| one.extent.lineage == lineage.id) {
         return source.extent.log_start;
     }
-    let is_meant = |base: &&Base| {
-        let is_in_time = match query.goal {
-            Goal::Time(time) => base.finished_at <= time,
-            Goal::Position(offset) => base.end.offset <= offset,
-            _ => true,
-        };
-        is_in_time && query.backup_id.as_ref().is_none_or(|id| base.id == *id)
-    };
     let usable = lineage.backups.iter().filter(|base| history.includes(base.end));
     let end = |base: &Base| base.end.offset;
     // The end of any other lineage still tells when that was last written to.
-    usable.clone().filter(is_meant).map(end).max().or(usable.map(end).max()).unwrap_or(0)
+    let chosen = usable.clone().filter(|base| suits(base, query));
+    chosen.map(end).max().or(usable.map(end).max()).unwrap_or(0)
+}
+
+/// Whether a restore could start from this backup, if the log after it is whole.
+pub fn suits(base: &Base, query: &Query) -> bool {
+    let is_in_time = match query.goal {
+        Goal::Time(time) => base.finished_at <= time,
+        Goal::Position(offset) => base.end.offset <= offset,
+        _ => true,
+    };
+    is_in_time && query.backup_id.as_ref().map_or(base.is_sound(), |id| base.id == *id)
 }
 
 /// `show` prints an offset in the log.
@@ -166,7 +171,31 @@ pub fn plan(
     })
 }
 
+/// It starts from a backup that is known to be damaged only if the query names that.
 fn plan_in(lineage: &Lineage, query: &Query, show: &dyn Fn(u64) -> String) -> Result<Plan, String> {
+    let first = plan_from_any(lineage, query, show)?;
+    let Some(damage) = first.base.damage.as_ref().filter(|_| query.backup_id.is_none()) else {
+        return Ok(first);
+    };
+    let mut sound = lineage.clone();
+    sound.backups.retain(Base::is_sound);
+    // An earlier backup's own end is not the one that was asked for.
+    let goes_as_far = |other: &Plan| {
+        other.base.is_sound() && (other.end == first.end || first.search_from.is_some())
+    };
+    plan_from_any(&sound, query, show).ok().filter(goes_as_far).ok_or_else(|| {
+        format!(
+            "only the backup {} goes that far, and it is damaged ({damage}): to restore it all the same, name its ID",
+            first.base.id
+        )
+    })
+}
+
+fn plan_from_any(
+    lineage: &Lineage,
+    query: &Query,
+    show: &dyn Fn(u64) -> String,
+) -> Result<Plan, String> {
     let is_meant =
         |dump: &&Base| query.backup_id.as_ref().map_or(!lineage.is_physical(), |id| dump.id == *id);
     if let Some(dump) = lineage.dumps.iter().filter(is_meant).max_by_key(|dump| dump.finished_at) {
@@ -267,7 +296,7 @@ fn bases<'a>(
         None => base.end.epoch > history.epoch || history.includes(base.end),
     };
     let mut bases: Vec<_> = lineage.backups.iter().filter(eligible).collect();
-    bases.sort_by_key(|base| std::cmp::Reverse(base.end));
+    bases.sort_by_key(|base| std::cmp::Reverse(base.recency()));
 
     // An older backup reaches a time or a position exactly, but its end would be short of the truth.
     let to_an_end = matches!(query.goal, Goal::EndOfLog | Goal::EndOfBackup);

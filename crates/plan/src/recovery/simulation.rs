@@ -74,10 +74,8 @@ impl Simulation {
                     id: format!("{:04}", self.now),
                     end: Position { epoch, offset: end },
                     finished_at: time,
-                    stored_bytes: 0,
-                    parents: Vec::new(),
-                    schedule: None,
                     automatic: true,
+                    ..Base::default()
                 }),
                 Event::Failover(lost) => {
                     let offset = end

@@ -28,15 +28,7 @@ pub(super) fn plan(
     };
     let last_active = lineage.last_active();
     let end = Position { epoch, offset: log_start };
-    lineage.backups = vec![Base {
-        id: source.id.clone(),
-        end,
-        finished_at,
-        stored_bytes: 0,
-        parents: Vec::new(),
-        schedule: None,
-        automatic: false,
-    }];
+    lineage.backups = vec![Base { id: source.id.clone(), end, finished_at, ..Base::default() }];
     lineage.damaged_backups.clear();
 
     let latest = Position { epoch, offset: log_end };

@@ -146,3 +146,59 @@ fn a_damaged_newest_backup_is_never_passed_over_in_silence() {
     );
     assert!(ask(&lineages, query(Goal::Time(at(60)))).is_ok());
 }
+
+#[test]
+fn a_backup_that_is_known_to_be_damaged_is_restored_only_by_name() {
+    let mut simulation = Simulation::start("a", 0);
+    let round = [Event::Write(2), Event::Ship(0), Event::Backup];
+    simulation.run(&[&round[..], &round, &[Event::Write(1), Event::Ship(0)]].concat());
+    let mut lineages = [simulation.lineage];
+    let ids = Vec::from_iter(lineages[0].backups.iter().map(|base| base.id.clone()));
+    lineages[0].backups[2].parents = vec![ids[1].clone()];
+    lineages[0].backups[1].damage = Some("a page".into());
+    lineages[0].pass_damage_on();
+    for goal in [Goal::EndOfLog, Goal::Time(at(simulation.now)), Goal::Position(6)] {
+        assert_eq!(ask(&lineages, query(goal)).unwrap().base.id, ids[0]);
+        let named = Query { backup_id: Some(ids[2].clone()), ..query(goal) };
+        assert_eq!(ask(&lineages, named).unwrap().base.id, ids[2]);
+    }
+    assert!(ask(&lineages, query(Goal::EndOfBackup)).unwrap_err().contains("name its ID"));
+
+    lineages[0].backups.remove(0);
+    assert!(lineages[0].windows().is_empty());
+    assert!(ask(&lineages, query(Goal::EndOfLog)).unwrap_err().contains("which is damaged"));
+}
+
+#[test]
+fn chunks_that_overtook_another_are_no_gap_until_one_has_a_time() {
+    let mut lineages = [lineage("a", 0, &[])];
+    let end = ask(&lineages, query(Goal::EndOfLog)).unwrap().end;
+    let early = Chunk { epoch: 1, start: end + 4, end: end + 8, ..Chunk::default() };
+    lineages[0].chunks.push(early);
+    assert_eq!(ask(&lineages, query(Goal::EndOfLog)).unwrap().end, end);
+    lineages[0].chunks.push(Chunk { start: end + 8, end: end + 9, time: at(200), ..early });
+    assert!(ask(&lineages, query(Goal::EndOfLog)).unwrap_err().contains("is missing"));
+}
+
+#[test]
+fn a_restore_repeats_the_one_that_had_its_source_and_its_goal() {
+    let own = query(Goal::EndOfLog).database;
+    let origin = holdfast_api::database::Origin {
+        source: Some(own.to_string()),
+        lineage: Some("a".into()),
+        time: Some(at(50).to_string()),
+        ..Default::default()
+    };
+    let of = |lineage: &str, goal| Query { lineage: Some(lineage.into()), ..query(goal) };
+    let queries = [
+        of("a", Goal::Time(at(50))),
+        of("a", Goal::Time(at(51))),
+        of("a", Goal::EndOfLog),
+        of("b", Goal::EndOfLog),
+    ];
+    assert_eq!(
+        queries.each_ref().map(|one| repeats(one, &own, &origin)),
+        [true, false, true, false]
+    );
+    assert!(repeats(&queries[3], &own.resolve("renamed"), &origin));
+}

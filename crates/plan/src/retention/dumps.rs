@@ -44,12 +44,9 @@ mod tests {
     fn expiring(count: Option<u16>, window: Option<i64>, doubtful: &[&str]) -> Vec<String> {
         let dump = |second: i64| Base {
             id: second.to_string(),
-            end: Default::default(),
             finished_at: Timestamp::from_second(second).unwrap(),
-            stored_bytes: 0,
-            parents: Vec::new(),
             schedule: (second > 1).then(|| "s".into()),
-            automatic: false,
+            ..Base::default()
         };
         let policy = Policy { count, window: window.map(SignedDuration::from_secs) };
         let rules = Rules {

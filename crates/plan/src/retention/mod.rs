@@ -47,6 +47,7 @@ impl<'a> Held<'a> {
     fn good(&self, rules: &Rules) -> impl Iterator<Item = &'a Base> {
         self.lineage.backups.iter().filter(|base| {
             base.finished_at <= rules.now
+                && base.is_sound()
                 && !base.parents.iter().chain([&base.id]).any(|id| rules.doubtful.contains(id))
                 && (base.end.epoch > self.history.epoch || self.history.includes(base.end))
         })
@@ -58,7 +59,8 @@ pub fn plan(lineages: &[Lineage], own: &str, rules: &Rules) -> Result<Vec<Remova
     let held = held(lineages, own)?;
     let mut good: Vec<_> = held.iter().flat_map(|one| one.good(rules)).collect();
     good.sort_by_key(|base| std::cmp::Reverse(base.finished_at));
-    let latest = held.first().and_then(|own| own.good(rules).max_by_key(|base| base.end));
+    let latest = held.first().and_then(|own| own.good(rules).max_by_key(|base| base.recency()));
+    let proven = good.iter().find(|base| base.proven_at().is_some()).map(|base| &base.id);
 
     // Every moment from the horizon on stays restorable.
     let (mut counted, mut horizon) =
@@ -93,7 +95,11 @@ pub fn plan(lineages: &[Lineage], own: &str, rules: &Rules) -> Result<Vec<Remova
             },
         };
         let is_newest = latest.is_none_or(|latest| base.finished_at >= latest.finished_at);
-        by_age || is_newest || counted.contains(&base.id) || rules.pinned.contains(&base.id)
+        by_age
+            || is_newest
+            || proven == Some(&base.id)
+            || counted.contains(&base.id)
+            || rules.pinned.contains(&base.id)
     };
     let expired = dumps::expired(held.iter().flat_map(|one| &one.lineage.dumps), rules);
     Ok(held.iter().map(|one| removal(one, rules, horizon, is_wanted, &expired)).collect())

@@ -241,3 +241,14 @@ proptest! {
         assert_keeps_its_promises(&simulation, &rules, &apply(&simulation.lineage, &removals[0]));
     }
 }
+
+#[test]
+fn the_last_proven_backup_stays_and_a_damaged_one_stands_in_for_none() {
+    let mut lineage = scheduled("a", 0, 5);
+    for proven in [1, 2] {
+        lineage.backups[proven].drilled_at = Some(at(55));
+    }
+    assert_eq!(outcome(&lineage, &rules(60, Some(1), None)), (vec![20, 50], 50));
+    lineage.backups[5].damage = Some("a page".into());
+    assert_eq!(outcome(&lineage, &rules(60, Some(1), None)), (vec![20, 40, 50], 40));
+}

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use holdfast_api::cloud::{Azure, Cloud, Gcs, Oss, S3};
+use holdfast_api::cloud::{Azure, Cloud, Gcs, Oss, S3, ServerSideEncryption};
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Aws, Checksum};
 use object_store::azure::{AzureConfigKey, MicrosoftAzureBuilder};
 use object_store::gcp::{GcpCredential, GoogleCloudStorageBuilder};
@@ -15,6 +15,7 @@ use object_store::prefix::PrefixStore;
 use object_store::{
     BackoffConfig, Certificate, ClientOptions, ObjectStore, RetryConfig, StaticCredentialProvider,
 };
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use url::Url;
 
 use super::{Keys, Objects, Patience, Store, older_keys, workload};
@@ -53,6 +54,12 @@ pub fn open(
         options = roots.into_iter().fold(options, ClientOptions::with_root_certificate);
     }
     let access = cloud.access();
+    if let Some(proxy) = &access.proxy {
+        // EKS Pod Identity answers on the node.
+        options = options
+            .with_proxy_url(signed_in(proxy, keys)?)
+            .with_proxy_excludes("169.254.170.23,fd00:ec2::23");
+    }
     let client = Client {
         keys: &older_keys::complete(keys)?,
         authority,
@@ -106,8 +113,14 @@ impl Client<'_> {
             builder = builder.with_config(Aws::StsEndpoint, address);
         }
         // A bucket with Object Lock demands one, and some other stores refuse the header.
-        if address.is_none_or(|address| is_amazons(&address)) {
+        if s3.checksums.unwrap_or(address.is_none_or(|address| is_amazons(&address))) {
             builder = builder.with_checksum_algorithm(Checksum::SHA256);
+        }
+        if let Some(ServerSideEncryption { algorithm, kms_key_id }) = &s3.server_side_encryption {
+            builder = builder.with_config("server_side_encryption".parse()?, algorithm);
+            if let Some(key) = kms_key_id {
+                builder = builder.with_config("sse_kms_key_id".parse()?, key);
+            }
         }
         const POD_IDENTITY: &str = "AWS_CONTAINER_CREDENTIALS_FULL_URI";
         let needed = match self.workload {
@@ -207,6 +220,7 @@ impl Client<'_> {
     }
 
     fn azure(&self, azure: &Azure) -> Result<Box<dyn ObjectStore>> {
+        const SAS: &str = "AZURE_STORAGE_SAS_TOKEN";
         let (kind, needed): (_, &[_]) = match self.workload {
             true => (
                 "workload_identity",
@@ -217,6 +231,7 @@ impl Client<'_> {
                     (AzureConfigKey::AuthorityHost, "AZURE_AUTHORITY_HOST"),
                 ],
             ),
+            false if self.keys.has(SAS) => ("sas_token", &[(AzureConfigKey::SasKey, SAS)]),
             false => ("access_key", &[(AzureConfigKey::AccessKey, "AZURE_STORAGE_KEY")]),
         };
         let account =
@@ -241,6 +256,16 @@ impl Client<'_> {
         }
         Ok(Box::new(builder.build()?))
     }
+}
+
+/// The proxy's address, with the login that `keys` have for it.
+fn signed_in(proxy: &str, keys: &Keys) -> Result<String> {
+    let address = endpoint(proxy).ok();
+    let address = address.context("the proxy must be such as http://proxy.example.com:3128")?;
+    let Some(user) = keys.optional_line("PROXY_USERNAME")? else { return Ok(address) };
+    let [user, password] = [user, keys.line("PROXY_PASSWORD")?]
+        .map(|text| utf8_percent_encode(text, NON_ALPHANUMERIC));
+    Ok(address.replacen("://", &format!("://{user}:{password}@"), 1))
 }
 
 fn is_amazons(address: &str) -> bool {

@@ -251,6 +251,16 @@ fn shorten(error: &str) -> String {
         (Some(code), Some(message)) => {
             format!("the store answered {code}: {}", message.lines().next().unwrap_or_default())
         }
-        _ => error.replace("deadline has elapsed", "timed out").chars().take(600).collect(),
+        _ => {
+            unsigned(error).replace("deadline has elapsed", "timed out").chars().take(600).collect()
+        }
     }
+}
+
+/// An address in an error may hold a shared access signature.
+fn unsigned(error: &str) -> String {
+    let is_encoded = |letter: char| letter.is_ascii_alphanumeric() || "%+/=".contains(letter);
+    let mut pieces = error.split("sig=");
+    let first = pieces.next().unwrap_or_default().to_owned();
+    pieces.fold(first, |text, piece| text + "sig=" + piece.trim_start_matches(is_encoded))
 }

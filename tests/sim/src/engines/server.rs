@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use async_trait::async_trait;
 use holdfast_api::instance::Restart;
-use holdfast_api::record::{Epoch, Position};
+use holdfast_api::record::Epoch;
 use holdfast_engine::{Log, Server, Settings};
 use holdfast_net::Keyring;
 use holdfast_plan::recovery::History;
@@ -114,7 +114,7 @@ impl Server for Port {
         Ok(())
     }
 
-    async fn recover(&self, _: &Recovery) -> Result<Position> {
+    async fn recover(&self, _: &Recovery) -> Result<holdfast_engine::Recovered> {
         bail!(NO_BACKUPS)
     }
 

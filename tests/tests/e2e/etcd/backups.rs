@@ -94,6 +94,37 @@ mod long_tail {
 
     use super::*;
 
+    #[tokio::test]
+    async fn an_etcd_that_was_closed_after_its_backup_is_restored_closed() {
+        let sandbox = Sandbox::shared().await;
+        let fields = json!({"instances": 1, "backup": {"verify": true}});
+        let db = sandbox.archived_etcd("kv", fields).await;
+        db.kv().await.put("a", "1").await;
+        for command in [
+            "user add root --no-password",
+            "role add root",
+            "user grant-role root root",
+            "auth enable",
+        ] {
+            db.etcdctl(&Vec::from_iter(command.split(' '))).await.unwrap();
+        }
+        eventually("a backup that has that, and a proven one", async || {
+            let mut archive = db.archive().await?;
+            let newest = archive.manifests.pop_last().and_then(|(_, one)| one.description.unlogged);
+            ensure!(newest.is_some_and(|state| state.contains("authentication on")));
+            ensure!(archive.lineage.backups.iter().any(|base| base.proven_at().is_some()));
+            Ok(())
+        })
+        .await;
+        let copy = db.copy("copy", &[]).await.unwrap();
+        let refused = eventually("an answer", async || {
+            let why = format!("{:?}", copy.kv().await.try_pairs("a", 0).await);
+            ensure!(why.contains("permission denied") || why.starts_with("Ok"), "{why}");
+            Ok(why)
+        });
+        assert!(refused.await.contains("permission denied"));
+    }
+
     /// The server answers within 7 s, and on a busy machine goes on deleting after that.
     async fn delete_many(kv: &holdfast_tests::etcd::Login) {
         let count = async || {

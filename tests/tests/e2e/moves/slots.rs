@@ -91,4 +91,33 @@ mod long_tail {
         db.edit(json!({"version": "18"})).await;
         db.wait_for("Progressing", "UpgradeRefused", "logical replication slots").await;
     }
+
+    #[tokio::test]
+    async fn a_restored_subscriber_takes_nothing_from_its_sources_slot() {
+        let sandbox = Sandbox::shared().await;
+        sandbox.bucket(json!({})).await;
+        let users = json!([{"name": "app", "attributes": ["SUPERUSER"]}]);
+        let fields =
+            json!({"instances": 1, "users": users, "parameters": {"wal_level": "logical"}});
+        let db = sandbox.start_database("db", fields.clone()).await;
+        let sink = sandbox.archived_database("sink", fields).await;
+        db.settled().await;
+        let (uri, table) = (
+            sandbox.entries("db-app").await.remove("uri").unwrap(),
+            "CREATE TABLE ledger (id int)",
+        );
+        db.sql(&format!("{table}; CREATE PUBLICATION writes FOR TABLE ledger")).await;
+        sink.sql(table).await;
+        sink.sql(&format!("CREATE SUBSCRIPTION feed CONNECTION '{uri}' PUBLICATION writes")).await;
+        sink.archived().await;
+
+        let copy = sink.copy("rescue", &[]).await.unwrap();
+        assert_eq!(copy.sql("SELECT subenabled FROM pg_subscription").await, ["f"]);
+        assert!(copy.status().await["notes"].to_string().contains("from the source: feed"));
+        sink.sql("ALTER SUBSCRIPTION feed DISABLE").await;
+        db.sql("INSERT INTO ledger SELECT generate_series(1, 100)").await;
+        sink.sql("ALTER SUBSCRIPTION feed ENABLE").await;
+        Subscriber(sink.login().await).has_all_of(&db).await;
+        assert_eq!(copy.sql("SELECT count(*) FROM ledger").await, ["0"]);
+    }
 }

@@ -24,7 +24,7 @@ const POLL: Duration = Duration::from_secs(2);
 const BYTES_AHEAD: u64 = 64 << 20;
 /// A store that is down must not hold up a promotion.
 const STORE_PATIENCE: Duration = Duration::from_secs(30);
-/// An archive that is in use says so every few seconds.
+/// An archive that is in use says so every minute.
 const SILENCE: Duration = Duration::from_secs(120);
 
 /// Returns once it is to be promoted, with all of the archive that it could get.

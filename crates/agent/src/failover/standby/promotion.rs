@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use holdfast_api::database::{Kind, Origin, OriginKind};
 use holdfast_api::standby::Source;
-use holdfast_engine::{Link, Pause, Standing};
+use holdfast_engine::{Link, Pause, Recovered, Standing};
 use holdfast_plan::failover::Role;
 use holdfast_plan::standby::{Contact, parting};
 use jiff::Timestamp;
@@ -56,7 +56,9 @@ pub async fn run(agent: &Arc<Agent>, source: &Source, mut how: Parting) -> Resul
 
     say(agent, "promoting");
     agent.update(|world| world.take_role(Role::Stopped));
-    let (end, had_shut_down) = engine(agent)?.promote().await?;
+    let is_clone =
+        agent.read(|world| world.config.standby.as_ref().is_some_and(|task| task.is_clone));
+    let (Recovered { end, paused }, had_shut_down) = engine(agent)?.promote(is_clone).await?;
     let mut contact = None;
     if let Parting::Server(link) = &how {
         match ask_for_end(agent, link).await {
@@ -76,12 +78,10 @@ pub async fn run(agent: &Arc<Agent>, source: &Source, mut how: Parting) -> Resul
             }
         }
     }
-    let (known, is_clone) = agent.read(|world| {
+    let known = agent.read(|world| {
         let copies =
             world.board.reports.values().filter_map(|report| report.standby.as_ref()?.position);
-        let known =
-            copies.map(|position| position.offset).fold(world.own.standby.known_end, u64::max);
-        (known, world.config.standby.as_ref().is_some_and(|task| task.is_clone))
+        copies.map(|position| position.offset).fold(world.own.standby.known_end, u64::max)
     });
     let left = contact.filter(|_| !is_clone).map(|contact| parting(end.offset, known, &contact));
     let (source, lineage) = match source {
@@ -94,7 +94,7 @@ pub async fn run(agent: &Arc<Agent>, source: &Source, mut how: Parting) -> Resul
         lineage,
         position: Some(holdfast_engine::engine(Kind::Postgres).format_offset(end.offset)),
         left_behind_bytes: left.as_ref().map(|(bytes, _)| *bytes),
-        message: left.map(|(_, message)| format!("{message:.500}")),
+        message: left.map(|(_, message)| format!("{message:.500}")).or(paused),
         ..Origin::default()
     };
     agent.update(|world| world.own.standby = State::default());

@@ -18,7 +18,7 @@ use super::config::{self, Duty};
 use super::control::Control;
 use super::instance::{Instance, STANDBY_SIGNAL};
 use super::{SUPERUSER, needs, primary, replica, tablespaces};
-use crate::{Server, files};
+use crate::{Recovered, Server, files};
 pub use source::Link;
 
 pub struct Standby<'a>(pub(super) &'a Instance);
@@ -157,7 +157,7 @@ impl Standby<'_> {
 
     /// Leaves a stopped primary with Holdfast's role. Returns its epoch and where that begins, and
     /// whether the source had shut down there. It may be repeated.
-    pub async fn promote(&self) -> Result<(Position, bool)> {
+    pub async fn promote(&self, is_clone: bool) -> Result<(Recovered, bool)> {
         let instance = self.0;
         // No client that is reading may find itself able to write.
         instance.stop(Duration::MAX).await;
@@ -176,11 +176,14 @@ impl Standby<'_> {
              ALTER ROLE {INTERNAL_NAME} SUPERUSER REPLICATION LOGIN PASSWORD NULL"
         );
         instance.session().await?.batch_execute(&role).await?;
+        let paused =
+            if is_clone { super::recovery::disable_subscriptions(instance).await? } else { None };
         instance.stop(Duration::MAX).await;
 
         let Control { shut_down, timeline, .. } = Control::read(instance).await?;
         ensure!(shut_down, "the server did not stop cleanly after its promotion");
         let fork = wal.history(timeline)?.pop().context("the promotion began no timeline")?;
-        Ok((Position { epoch: timeline, ..fork }, shutdown == Some(fork.offset)))
+        let end = Position { epoch: timeline, ..fork };
+        Ok((Recovered { end, paused }, shutdown == Some(fork.offset)))
     }
 }

@@ -75,6 +75,9 @@ impl Upgrade<'_> {
         let new = Instance::at(self.0.home.beside("new", self.0.major)?, self.next_folder(), None)?;
         let settings = for_upgrade(self.0.config.lock().settings.clone());
         new.change(|config| config.settings = settings).await?;
+        for server in [&old, &new] {
+            server.change(|config| config.segment_bytes = control.wal.segment_size()).await?;
+        }
         let checksums = match control.has_checksums {
             true => Some("--data-checksums"),
             false => (new.major >= 18).then_some("--no-data-checksums"),

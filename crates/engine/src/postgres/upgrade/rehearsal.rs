@@ -48,6 +48,8 @@ pub async fn rehearse(home: Home, mut task: Rehearsal) -> Result<()> {
     );
     needs::check(&new, &needs::of(&primary).await?).await?;
 
+    check_index_functions(&primary).await?;
+
     let upgrade = Upgrade(&new);
     copy_schema(&primary, &upgrade.old_server(task.from, task.old_parameters.clone()).await?)
         .await?;
@@ -57,6 +59,32 @@ pub async fn rehearse(home: Home, mut task: Rehearsal) -> Result<()> {
     let admitted = new.sessions.are_admitted().await;
     new.kill().await;
     admitted.context("the new server lets nobody in")
+}
+
+/// The upgrade defines each index and analyzes its table with no `search_path`, where a function that
+/// relies on one fails. ANALYZE shows that, and runs the function with no more rights than its table's owner has.
+async fn check_index_functions(primary: &str) -> Result<()> {
+    let databases = "SELECT json_agg(datname) FROM pg_database WHERE datallowconn";
+    let tables = "SELECT coalesce(json_agg(DISTINCT indrelid::regclass::text), '[]')
+                  FROM pg_index JOIN pg_depend ON (classid, objid) = ('pg_class'::regclass, indexrelid)
+                  JOIN pg_class ON pg_class.oid = indrelid
+                  WHERE refclassid = 'pg_proc'::regclass AND relpersistence <> 't'";
+    for database in needs::ask::<Vec<String>>(primary, sql::HOME, databases).await? {
+        // Copying the schema says why a database cannot be reached.
+        for table in needs::ask::<Vec<String>>(primary, &database, tables).await.unwrap_or_default()
+        {
+            let trial = format!(
+                "BEGIN READ WRITE; SET statement_timeout = 0; SET synchronous_commit = local; ANALYZE (SKIP_LOCKED) {table}; COMMIT; SELECT 'null'"
+            );
+            needs::ask::<()>(primary, &database, &trial).await.with_context(|| {
+                format!(
+                    "{table} in the database {database} cannot be analyzed as the upgrade would. If the function of an index \
+                     relies on a search_path, qualify the names in its body, or give it one with ALTER FUNCTION"
+                )
+            })?;
+        }
+    }
+    Ok(())
 }
 
 /// What the old server cannot create is left out, since the real upgrade does not need it to.

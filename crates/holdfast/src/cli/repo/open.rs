@@ -86,7 +86,10 @@ impl Place {
                 let region = self.region.clone().or(variable("AWS_REGION"));
                 let endpoint = self.endpoint.clone().or(variable("AWS_ENDPOINT_URL"));
                 let access = Access { endpoint, ..access(prefix) };
-                open(Cloud::S3(&S3 { bucket, region, path_style: self.path_style, access }), &keys)
+                let (path_style, server_side_encryption, checksums) = (self.path_style, None, None);
+                let s3 =
+                    S3 { bucket, region, path_style, server_side_encryption, checksums, access };
+                open(Cloud::S3(&s3), &keys)
             }
             "gs" => {
                 let json = read(Path::new(keys.text("GOOGLE_APPLICATION_CREDENTIALS")?))?;
