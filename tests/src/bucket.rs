@@ -143,6 +143,18 @@ impl Database<'_> {
         blocking(move || command.read()).await
     }
 
+    /// Starts a plain PostgreSQL in `db-1` on what was extracted to `data`, and returns what the statements print.
+    pub async fn ask_extracted(&self, data: &str, statements: &[&str]) -> String {
+        let start = "mkdir -m 700 /tmp/d && tar xC /tmp/d --no-overwrite-dir && echo 'local all all trust' >/tmp/d/pg_hba.conf \
+                     && pg_ctl -D /tmp/d -o '-p 5433 -k /tmp' -l /tmp/log start";
+        let script = r#"tar cC "$1" . | kubectl -n "$2" exec -i db-1 -- sh -c "$3""#;
+        let mut copy = cmd!("sh", "-c", script, "sh", data, self.sandbox.namespace, start);
+        blocking(move || copy.run()).await.unwrap();
+        let mut query = vec!["exec", "db-1", "--", "psql", "-h/tmp", "-p5433", "-XAt", "app"];
+        query.extend(statements.iter().flat_map(|statement| ["-c", statement]));
+        eventually("the server", async || self.sandbox.kubectl(&query).await).await
+    }
+
     /// Restores it into a new database of one instance.
     pub async fn copy(&self, name: &str, options: &[&str]) -> Result<Database<'_>> {
         let command = ["restore", name, "--source", &self.name, "--instances=1", "--timeout=3m"];

@@ -53,10 +53,15 @@ async fn take_and_report<P: Protocol>(agent: Arc<Agent<P>>, task: BackupTask) {
         world.progress.backups.extend(running);
     };
     let outcome = match agent.metered(&meter, note, work).await {
-        Ok(stored) => BackupOutcome::Completed(stored),
-        Err(error) => BackupOutcome::Failed(format!("{error:#}")),
+        Ok(stored) => {
+            tracing::info!(backup = task.id, bytes = stored.stored_bytes, "stored a backup");
+            BackupOutcome::Completed(stored)
+        }
+        Err(error) => {
+            tracing::warn!(backup = task.id, "the backup failed: {error:#}");
+            BackupOutcome::Failed(format!("{error:#}"))
+        }
     };
-    tracing::info!(backup = task.id, "{outcome:?}");
     agent.update(|world| world.progress.backups.insert(task.id, outcome));
 }
 
@@ -86,6 +91,8 @@ pub async fn take<P: Protocol>(
 ) -> Result<Stored> {
     let _only_one = agent.backing_up.lock().await;
     let describe = async |writer: &mut BackupWriter| {
+        // The archive's own are rare, and read every page so that they find any that has rotted.
+        writer.archive = (!task.automatic).then(|| folder.clone());
         // A server that backs up only as the primary sees to both by itself.
         let may_be_replica = folder.database.kind.backs_up_replicas();
         if may_be_replica {

@@ -46,13 +46,12 @@ async fn drill(location: Option<&Location>, namespace: &str, task: DrillTask) ->
     let open = |location| repository::open_with_mounts(location, namespace, Patience::Long);
     let repository = location.map_or(Ok(Repository::empty()), open)?;
     let recovery = seed::plan(repository.clone(), &query).await?;
-    let path = recovery.backup_path().filter(|_| location.is_some_and(|one| !one.spec.read_only));
+    let takes_note = !recovery.from_snapshot && location.is_some_and(|one| !one.spec.read_only);
+    let (folder, base) = (recovery.folder().clone(), recovery.plan.base.clone());
     let mut outcome = restore_and_check(recovery, parameters, started).await;
 
-    let damage = outcome.as_ref().err().filter(|error| is_damage(error));
-    let damage = damage.map(|error| format!("{error:#}"));
-    if let Some(path) = path.filter(|_| outcome.is_ok() || damage.is_some())
-        && let Err(error) = repository.note_drill(&path, damage.as_deref()).await
+    if takes_note
+        && let Err(error) = repository.note_drill(&folder, &base, outcome.as_ref().err()).await
     {
         let lost = format!("the repository has not taken note of this result: {error:#}");
         match &mut outcome {

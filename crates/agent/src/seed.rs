@@ -11,6 +11,7 @@ use holdfast_api::restore::Query;
 use holdfast_engine::{Recovered, Server};
 use holdfast_plan::founding::{Volume, first_record};
 use holdfast_repo::{Recovery, Repository};
+use tokio::time::Instant;
 
 use crate::protocol::Protocol;
 use crate::world::World;
@@ -117,16 +118,21 @@ pub async fn restore<P: Protocol>(
     check: bool,
 ) -> Result<(Epoch, Origin)> {
     let engine = holdfast_engine::engine(recovery.source().kind);
-    let (meter, step) = (recovery.meter.clone(), format!("restoring {}", recovery.source()));
+    let (meter, source) = (recovery.meter.clone(), recovery.source().clone());
     let note = |world: &mut World<P>, percent: Option<u8>| {
-        world.progress.measured = percent.map(|percent| Progress { step: step.clone(), percent });
+        let step = if meter.is_replay() { "replaying the log of" } else { "restoring" };
+        let step = format!("{step} {source}");
+        world.progress.measured = percent.map(|percent| Progress { step, percent });
     };
     let work = async {
         let Recovered { end, paused } = match recovery.manifest.is_logical() {
             true => load(&*agent.server, &recovery).await?.into(),
             false => {
                 holdfast_engine::lay_out(&*agent.server, &mut recovery).await?;
-                agent.server.recover(&recovery).await?
+                let started = Instant::now();
+                let recovered = agent.server.recover(&recovery).await?;
+                tracing::info!(millis = started.elapsed().as_millis() as u64, "replayed the log");
+                recovered
             }
         };
         if check {

@@ -301,9 +301,9 @@ pub struct ArchiveReport {
     /// What is wrong with the newest backup.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub damage: Option<String>,
-    /// Why there is no newer base backup, though one is due.
+    /// Why there is no newer base backup, though one is due, or why the log is not being merged.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub renewal: Option<String>,
+    pub caveat: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unproven: Option<Unproven>,
 }

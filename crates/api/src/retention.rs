@@ -71,6 +71,9 @@ pub struct Rules {
     pub dump_policies: BTreeMap<String, Policy>,
     /// The IDs of backups to keep whatever their age.
     pub pinned: BTreeSet<String>,
+    /// Those whose drill is still to come, and will replay the log after them.
+    #[serde(default)]
+    pub awaiting_drill: BTreeSet<String>,
     /// Those whose drill is still to come or has failed, and those that go with their Backup.
     /// Neither they nor those that build on them stand in for another.
     pub doubtful: BTreeSet<String>,

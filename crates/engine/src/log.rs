@@ -54,7 +54,7 @@ pub async fn plan(repository: &Repository, query: &Query) -> Result<Result<Recov
 
 /// Writes a recovery's backup into `data`, and settles where its log stops.
 pub async fn unpack(engine: &dyn Engine, recovery: &mut Recovery, data: &Path) -> Result<()> {
-    recovery.meter.expect(recovery.manifest.data_bytes.saturating_add(recovery.log_bytes()));
+    recovery.meter.expect(recovery.manifest.data_bytes);
     recovery.restore_backup(data).await?;
     settle_end(engine, recovery, data).await
 }
@@ -73,16 +73,16 @@ pub async fn lay_out(server: &(impl Server + ?Sized), recovery: &mut Recovery) -
         "the snapshot's log ends at {end}, and not between {first} and {last}: its driver did not keep the moment that it reported"
     );
     recovery.plan.start_at(found);
-    recovery.meter.expect(recovery.log_bytes());
     settle_end(engine, recovery, data).await
 }
 
 async fn settle_end(engine: &dyn Engine, recovery: &mut Recovery, data: &Path) -> Result<()> {
     if let Some((from, time)) = recovery.plan.search_from.zip(recovery.plan.time) {
-        let (bytes, offset) =
-            (recovery.log_bytes(), engine.find_time(data, recovery, from, time).await?);
+        let offset = engine.find_time(data, recovery, from, time).await?;
         recovery.plan.stop_at(offset);
-        recovery.meter.advance(bytes - recovery.log_bytes());
+    }
+    if recovery.log_bytes() > 0 {
+        recovery.meter.begin_replay(recovery.log_bytes());
     }
     Ok(())
 }

@@ -149,6 +149,11 @@ impl Repository {
         self.read_lineages(database, Reading::All).await
     }
 
+    /// The same with an [`outline`](Self::outline) of each.
+    pub async fn outlines(&self, database: &Address) -> Result<Vec<Contents>> {
+        self.read_lineages(database, Reading::Outline).await
+    }
+
     /// The same with only the newest backups and log of each.
     pub async fn lineage_ends(&self, database: &Address) -> Result<Vec<Contents>> {
         let end = Query::new(database.clone(), Goal::EndOfLog);

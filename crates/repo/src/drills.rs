@@ -1,4 +1,6 @@
-//! What drills have found, stored beside each backup.
+//! What drills have found, stored beside each backup or beside the log.
+
+use std::collections::BTreeSet;
 
 use anyhow::Result;
 use holdfast_plan::recovery::Base;
@@ -7,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::document::Parsed;
 use crate::restore::Unreadable;
-use crate::{Manifest, Repository};
+use crate::{Folder, Manifest, Repository, log};
 
 const DRILL: &str = "drill.json";
 const LONGEST_FINDING: usize = 400;
@@ -30,12 +32,60 @@ struct Finding {
     damage: Option<String>,
 }
 
+#[derive(Default, Serialize, Deserialize)]
+struct DamagedLog {
+    /// Their paths within the log's folder.
+    chunks: BTreeSet<String>,
+}
+
+impl Folder {
+    pub(crate) fn damage_note(&self) -> String {
+        format!("{}/damaged.json", self.log())
+    }
+}
+
 impl Repository {
-    /// Records that the backup in `path` has passed a drill, or else its `damage`.
-    pub async fn note_drill(&self, path: &str, damage: Option<&str>) -> Result<()> {
-        let damage = damage.map(|text| format!("{text:.LONGEST_FINDING$}"));
+    /// Records that a backup has passed a drill, or else what the `failure` says of it or of the log.
+    pub async fn note_drill(
+        &self,
+        folder: &Folder,
+        base: &Base,
+        failure: Option<&anyhow::Error>,
+    ) -> Result<()> {
+        if let Some(
+            Unreadable::Missing(name) | Unreadable::Damaged(name) | Unreadable::Incomplete(name),
+        ) = failure.and_then(anyhow::Error::downcast_ref)
+            && let Some(chunk) = name.strip_prefix(&format!("{}/", folder.log()))
+        {
+            let mut chunks = self.damaged_chunks(folder).await?;
+            chunks.insert(chunk.into());
+            return self.put_document(&folder.damage_note(), &DamagedLog { chunks }).await;
+        }
+        if !failure.is_none_or(is_damage) {
+            return Ok(());
+        }
+        let damage =
+            failure.map(|error| format!("{error:#}").chars().take(LONGEST_FINDING).collect());
         let finding = Finding { finished_at: Timestamp::now(), damage };
-        self.put_document(&format!("{path}/{DRILL}"), &finding).await
+        self.put_document(&format!("{}/{DRILL}", folder.backup(&base.id)), &finding).await?;
+        if failure.is_some() {
+            return Ok(());
+        }
+        // It has read all of the log after the backup, so what was noted of that has been mended.
+        let mut chunks = self.damaged_chunks(folder).await?;
+        let was_read = |path: &String| {
+            let extent = path.rsplit('/').next().and_then(log::parse_extent);
+            extent.is_some_and(|chunk| chunk.end > base.end.offset)
+        };
+        if chunks.extract_if(.., was_read).count() > 0 {
+            self.put_document(&folder.damage_note(), &DamagedLog { chunks }).await?;
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn damaged_chunks(&self, folder: &Folder) -> Result<BTreeSet<String>> {
+        let note = self.document::<DamagedLog>(&folder.damage_note()).await?;
+        Ok(note.and_then(Result::ok).unwrap_or_default().chunks)
     }
 
     /// The manifest of the backup in `path`, and all that is known of that backup.

@@ -22,6 +22,18 @@ pub(crate) struct EpochNote {
     pub forks: Vec<Position>,
 }
 
+/// A chunk that is ready to be stored.
+pub struct Encoded {
+    chunk: Chunk,
+    stored: Vec<u8>,
+}
+
+impl Encoded {
+    pub fn size(&self) -> usize {
+        self.stored.len()
+    }
+}
+
 impl Folder {
     pub(crate) fn log(&self) -> String {
         format!("{self}/log")
@@ -103,31 +115,39 @@ impl Repository {
         time: Timestamp,
         content: Vec<u8>,
     ) -> Result<Chunk> {
+        self.upload_chunk(folder, self.encode_chunk(start, end, time, content).await?).await
+    }
+
+    /// The first half of that.
+    pub async fn encode_chunk(
+        &self,
+        start: Position,
+        end: u64,
+        time: Timestamp,
+        content: Vec<u8>,
+    ) -> Result<Encoded> {
         ensure!(content.len() as u64 <= LARGEST_CHUNK, "too much log for one chunk");
         let time = Timestamp::from_millisecond(time.as_millisecond())?;
         let extent =
             Chunk { epoch: start.epoch, start: start.offset, end, time, ..Chunk::default() };
-        self.store_chunk(folder, extent, content).await
+        self.encode_as(extent, content).await
     }
 
     /// Fills in the `digest` and the `key`.
-    pub(crate) async fn store_chunk(
-        &self,
-        folder: &Folder,
-        extent: Chunk,
-        content: Vec<u8>,
-    ) -> Result<Chunk> {
-        let key = self.key.clone();
-        let (digest, stored) = spawn_blocking(move || {
-            codec::encode(&content, key.as_ref()).map(|stored| (digest(&stored), stored))
-        })
-        .await??;
-        let chunk = Chunk { digest, key: self.key_tag(), ..extent };
-        self.store
-            .put(&folder.chunk(&chunk), stored.into())
-            .await
-            .context("cannot store the log")?;
-        Ok(chunk)
+    pub(crate) async fn encode_as(&self, extent: Chunk, content: Vec<u8>) -> Result<Encoded> {
+        let (key, tag) = (self.key.clone(), self.key_tag());
+        let encode = move || {
+            let mut stored = codec::encode(&content, key.as_ref())?;
+            stored.shrink_to_fit();
+            Ok(Encoded { chunk: Chunk { digest: digest(&stored), key: tag, ..extent }, stored })
+        };
+        spawn_blocking(encode).await?
+    }
+
+    pub async fn upload_chunk(&self, folder: &Folder, encoded: Encoded) -> Result<Chunk> {
+        let Encoded { chunk, stored } = encoded;
+        let upload = self.store.put(&folder.chunk(&chunk), stored.into()).await;
+        upload.context("cannot store the log").map(|()| chunk)
     }
 
     /// That of the key which new chunks are encrypted to.

@@ -1,5 +1,6 @@
 //! Listing and reading the log, while its chunks are being merged.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
@@ -22,7 +23,7 @@ pub type Pieces = Vec<(Piece, Vec<u8>)>;
 pub(crate) struct Extent {
     /// The chunks that start here or later.
     pub from: u64,
-    /// One chunk stands for each unbroken run of them.
+    /// One chunk stands for each unbroken run of them, and one that has failed a drill is a gap.
     pub is_outline: bool,
 }
 
@@ -91,12 +92,21 @@ impl Repository {
             extent.from == 0 || *epoch > known.epoch || known.shares(*epoch) >= Some(extent.from)
         };
         let backed_up = lineage.backups.iter().map(|base| base.end.offset).max().unwrap_or(0);
+        // A restore tries them all the same, since they may have been put back.
+        let damaged = &match extent.is_outline {
+            true => self.damaged_chunks(folder).await?,
+            false => BTreeSet::new(),
+        };
         let list = |epoch: Epoch| {
             let fork = known.shares(epoch).unwrap_or(u64::MAX);
             async move {
                 let (mut chunks, mut recent_bytes) = (Vec::<Chunk>::new(), 0);
                 let note = |chunk: Chunk, bytes: u64| {
-                    recent_bytes += if chunk.start >= backed_up { bytes } else { 0 };
+                    if damaged.iter().any(|name| folder.chunk(&chunk).ends_with(name)) {
+                        return;
+                    }
+                    recent_bytes +=
+                        if (backed_up..fork).contains(&chunk.start) { bytes } else { 0 };
                     let last = chunks.last_mut().filter(|_| extent.is_outline);
                     if !last.is_some_and(|last| last.absorb(&chunk, fork)) {
                         chunks.push(chunk);
@@ -213,6 +223,28 @@ impl Repository {
             }
         }
         Ok(None)
+    }
+}
+
+/// The log of one lineage, whose offsets count its bytes.
+#[derive(Clone, Copy)]
+pub struct ArchivedLog<'a> {
+    pub(crate) repository: &'a Repository,
+    pub(crate) folder: &'a Folder,
+}
+
+impl<'a> ArchivedLog<'a> {
+    /// The bytes at these offsets, in order.
+    pub async fn read(
+        self,
+        history: &'a History,
+        offsets: Range<u64>,
+    ) -> Result<BoxStream<'a, Result<Vec<u8>>>> {
+        let ArchivedLog { repository, folder } = self;
+        let log = repository.plan_again(folder, history, offsets, &[]).await?;
+        let log = log.context("the repository does not hold all of that log")?;
+        let pieces = repository.read_log(folder, history, log, crate::parts_in_flight());
+        Ok(pieces.map(|pieces| Ok(join(pieces?)?.1)).boxed())
     }
 }
 

@@ -69,6 +69,9 @@ pub struct Description {
     /// The pages whose checksums were wrong as they were read.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub damage: Option<String>,
+    /// Whether the pages have checksums, which can be turned on without a trace in the log.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub checksums: Option<bool>,
     /// A fingerprint of what the backup holds and the log does not.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unlogged: Option<String>,
@@ -191,6 +194,7 @@ impl Manifest {
             automatic: self.description.automatic,
             drilled_at: None,
             damage: self.description.damage.clone(),
+            unlogged: self.description.unlogged.clone(),
         }
     }
 }

@@ -149,7 +149,7 @@ impl Merger {
         drop(reads);
         let tier = if bundle.is_full() { Tier::Final } else { tier };
         let (extent, content) = bundle.finish(tier)?;
-        repository.store_chunk(folder, extent, content).await.map(Ok)
+        repository.upload_chunk(folder, repository.encode_as(extent, content).await?).await.map(Ok)
     }
 }
 

@@ -98,25 +98,35 @@ fn scan(
         match piece {
             Piece::Framing(bytes) => stream.write_all(bytes)?,
             Piece::Content { source, offset, size, known } => {
-                for done in (0..*size).step_by(buffer.len()) {
-                    let filled = &mut buffer[..BUFFER_BYTES.min(size - done) as usize];
+                let known = |at: u64| known.get((at / BLOCK_BYTES) as usize).copied();
+                let unchanged = |at: u64| known(at).filter(|known| known.is_unchanged);
+                let mut done = 0;
+                while done < *size {
+                    if let Some(Known { full, last: Some(last), .. }) = unchanged(done) {
+                        hashes.push(last ^ full);
+                        done += BLOCK_BYTES;
+                        continue;
+                    }
+                    let most = (done + BUFFER_BYTES).min(*size);
+                    let mut later = (done + BLOCK_BYTES..most).step_by(BLOCK_BYTES as usize);
+                    let end = later.find(|at| unchanged(*at).is_some()).unwrap_or(most);
+                    let filled = &mut buffer[..(end - done) as usize];
                     source
                         .read(filled, offset + done)
                         .context("cannot read the database's files")?;
                     if let Source::File(_, Some(inspect)) = &**source {
                         inspect(offset + done, filled);
                     }
-                    for (number, block) in
-                        (done / BLOCK_BYTES..).zip(filled.chunks(BLOCK_BYTES as usize))
-                    {
-                        let hash = blocks::hash(block);
-                        let known = known.get(number as usize).copied().unwrap_or_default();
+                    let places = (done..).step_by(BLOCK_BYTES as usize);
+                    for (at, block) in places.zip(filled.chunks(BLOCK_BYTES as usize)) {
+                        let (hash, known) = (blocks::hash(block), known(at).unwrap_or_default());
                         if known.last != Some(hash) {
-                            changed(position + number * BLOCK_BYTES, block);
+                            changed(position + at, block);
                         }
                         hashes.push(hash ^ known.full);
                     }
                     stream.write_all(filled)?;
+                    done = end;
                 }
             }
         }

@@ -76,6 +76,7 @@ impl Repository {
                 self.delete_all(lineage.epochs.keys().map(|epoch| note(folder, *epoch)).collect())
                     .await?;
             }
+            self.delete(folder.damage_note()).await?;
             self.delete(folder.note()).await?;
         }
         Ok(())

@@ -12,6 +12,7 @@ use holdfast_plan::recovery::{self, Chunk, Piece, Plan, Refusal};
 
 use crate::catalog::Reading;
 use crate::log_reader::{self, Pieces};
+use crate::restore::Unreadable;
 use crate::{Contents, Folder, Manifest, Meter, Repository};
 
 /// The time goes into the round trips.
@@ -95,9 +96,8 @@ impl Recovery {
         &self.folder.database
     }
 
-    /// The backup's folder, unless it is a snapshot.
-    pub fn backup_path(&self) -> Option<String> {
-        (!self.from_snapshot).then(|| self.folder.backup(&self.plan.base.id))
+    pub fn folder(&self) -> &Folder {
+        &self.folder
     }
 
     pub fn log_bytes(&self) -> u64 {
@@ -138,11 +138,12 @@ impl Recovery {
             (one.epoch, one.start, one.key, one.attachment())
                 == (of.epoch, of.start, of.key, Some(number))
         };
-        let found = self.attachments.iter().find(is_it);
-        let found = found.with_context(|| {
-            format!("part {number} of the log's entry after {} is missing", of.start)
-        })?;
-        let members = self.repository.members(&self.folder, *found).await?;
+        let incomplete = || Unreadable::Incomplete(self.folder.chunk(of));
+        let found = self.attachments.iter().find(is_it).with_context(incomplete)?;
+        let members = match self.repository.members(&self.folder, *found).await {
+            Err(error) if error.is::<Unreadable>() => return Err(error.context(incomplete())),
+            other => other?,
+        };
         members.into_iter().next().map(|(_, content)| content).context("an attachment is empty")
     }
 

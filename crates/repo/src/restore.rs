@@ -190,6 +190,8 @@ pub(crate) enum Unreadable {
     Missing(String),
     #[error("{0} is damaged: its SHA-256 has changed")]
     Damaged(String),
+    #[error("an attachment of {0} is missing or damaged")]
+    Incomplete(String),
 }
 
 fn matches(object: Object) -> impl FnOnce(&[u8]) -> bool {

@@ -111,6 +111,33 @@ fn only_changed_blocks_are_stored_also_past_the_first_page_of_hashes() {
 }
 
 #[test]
+fn a_block_that_is_known_to_be_unchanged_is_not_read_and_takes_no_room_in_a_part() {
+    let (chain, file) = (Chain::new(), tempfile::NamedTempFile::new().unwrap());
+    let mut content = vec![1; 9000 * BLOCK + 5];
+    chain.back_up(0, &Files::from([("a".into(), content.clone())]), 2).unwrap();
+    let is_named = |block: u64| block % 100 < 2;
+    fs::write(&file, vec![2; 9003 * BLOCK]).unwrap();
+    let manifest = chain.runtime.block_on(async {
+        let mut writer = chain.repository.begin_backup("backups/1", 2).await?;
+        writer.add_pages("a", file.reopen()?, None, is_named).await?;
+        writer.finish(Description::default()).await
+    });
+
+    // The last backup has no block past 9000, so those are read too.
+    content.resize(9003 * BLOCK, 2);
+    let blocks = (0..).zip(content.chunks_mut(BLOCK));
+    blocks.filter(|(number, _)| is_named(*number)).for_each(|(_, block)| block.fill(2));
+    let files = Files::from([("a".into(), content)]);
+    assert!(chain.restore(1, &manifest.unwrap()).unwrap() == files);
+    let changes = |number: u32| {
+        let names = fs::read_dir(chain.root.path().join(format!("backups/{number}"))).unwrap();
+        names.flatten().filter(|one| one.file_name().to_string_lossy().contains("changes-")).count()
+    };
+    chain.back_up(2, &files, 2).unwrap();
+    assert_eq!([1, 2].map(changes), [2, 0]);
+}
+
+#[test]
 fn a_broken_chain_fails_its_restore_and_is_not_built_on() {
     let (chain, files) = (Chain::new(), Files::from([("a".into(), vec![1; 10])]));
     chain.back_up(0, &files, 5).unwrap();

@@ -11,7 +11,7 @@ use holdfast_api::backup::new_id;
 use holdfast_api::database::Origin;
 use holdfast_api::record::{Epoch, Position};
 use holdfast_api::restore::{Goal, Query};
-use holdfast_plan::recovery::{Chunk, History, Tier};
+use holdfast_plan::recovery::{Base, Chunk, History, Tier};
 use holdfast_repo::{
     CHUNKS_PER_MERGE, Description, Follower, Key, LARGEST_CHUNK, Merger, Meter, Recovery,
     Repository,
@@ -377,6 +377,12 @@ async fn a_log_of_format_2_restores() {
     let tiers = Vec::from_iter(recovery.plan.log[..3].iter().map(|piece| piece.chunk.tier));
     assert_eq!(tiers, [Tier::Final, Tier::Interim, Tier::Single]);
     assert!(read(&recovery).await == [log(1, 0..30), log(2, 30..990)].concat());
+
+    assert_eq!(recovery.plan.time.unwrap().to_string(), "2027-01-02T19:00:00Z");
+    assert_eq!(recovery.plan.base.proven_at().unwrap().to_string(), "2027-01-02T18:40:00Z");
+    let outline = repository.outlines(&folder("own").database).await.unwrap().remove(0).lineage;
+    let spans = outline.spans(&recovery.plan.history);
+    assert_eq!(Vec::from_iter(spans.iter().map(|span| span.end)), [970, 990]);
 }
 
 /// `cargo xtask test --unit` leaves these out, since it installs nothing.
@@ -390,4 +396,50 @@ mod standard_tools {
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         assert_eq!(output.stdout, super::log(1, 0..30));
     }
+}
+
+#[tokio::test]
+async fn a_chunk_that_fails_a_drill_ends_the_window_and_leaves_the_backup_sound() {
+    let (store, archive) = unmerged(5).await;
+    let name = store.objects().into_keys().filter(|name| name.contains("/log/")).nth(2).unwrap();
+    let intact = store.objects.lock().unwrap().insert(name.clone(), "rot".into()).unwrap();
+    let recovery = plan(&archive.repository, Goal::EndOfLog).await;
+    let failure = recovery.bytes_from(0).try_collect::<Vec<_>>().await.unwrap_err();
+    let (repository, base) = (&archive.repository, &recovery.plan.base);
+    repository.note_drill(&folder("own"), base, Some(&failure)).await.unwrap();
+
+    let lineage = repository.outline(folder("own")).await.unwrap().lineage;
+    let spans = lineage.spans(&archive.history).into_iter().map(|span| (span.start, span.end));
+    assert_eq!(Vec::from_iter(spans), [(0, 20), (30, 50)]);
+    assert!(lineage.backups[0].is_sound() && lineage.backups[0].drilled_at.is_none());
+    store.objects.lock().unwrap().insert(name, intact);
+    archive.assert_whole().await;
+    repository.note_drill(&folder("own"), base, None).await.unwrap();
+    let lineage = repository.outline(folder("own")).await.unwrap().lineage;
+    assert_eq!(lineage.spans(&archive.history).len(), 1);
+}
+
+#[tokio::test]
+async fn a_missing_attachment_ends_the_window_at_its_chunk() {
+    let (_, archive) = unmerged(3).await;
+    let (recovery, own) = (plan(&archive.repository, Goal::EndOfLog).await, folder("own"));
+    let failure = recovery.attachment(&recovery.plan.log[1].chunk, 1).await.unwrap_err();
+    archive.repository.note_drill(&own, &recovery.plan.base, Some(&failure)).await.unwrap();
+    let spans = archive.repository.outline(own).await.unwrap().lineage.spans(&archive.history);
+    assert_eq!(Vec::from_iter(spans.iter().map(|span| span.end)), [10, 30]);
+}
+
+#[tokio::test]
+async fn nothing_builds_on_a_chain_whose_full_backup_has_failed_its_drill() {
+    let (_, archive) = unmerged(0).await;
+    let parents = async |id: &str| {
+        let mut writer =
+            archive.repository.begin_backup(&folder("own").backup(id), 6).await.unwrap();
+        writer.add_bytes("file", vec![1]).await.unwrap();
+        writer.finish(Description::default()).await.unwrap().parents
+    };
+    let full = Base { id: parents("a").await.remove(0), ..Base::default() };
+    let failure = holdfast_repo::Damaged("a page".into()).into();
+    archive.repository.note_drill(&folder("own"), &full, Some(&failure)).await.unwrap();
+    assert_eq!(parents("b").await, [""; 0]);
 }

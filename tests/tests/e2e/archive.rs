@@ -4,10 +4,8 @@ use anyhow::ensure;
 use holdfast_api::database::Kind;
 use holdfast_tests::bucket::{new_key, stored};
 use holdfast_tests::faults::{Process, Signal};
-use holdfast_tests::{Database, Sandbox, blocking, eventually};
+use holdfast_tests::{Database, Sandbox, eventually};
 use serde_json::json;
-use xtask::cmd;
-use xtask::shell::Run;
 
 on_each_engine! {
     core: [
@@ -173,28 +171,8 @@ async fn the_bucket_and_a_rotated_key_are_enough_for_a_plain_server() {
     std::fs::write(&key, &new).unwrap();
     db.repo("extract", &[&data, "--key", &key, "--time", &time]).await.unwrap();
 
-    let start = "mkdir -m 700 /tmp/d && tar xC /tmp/d --no-overwrite-dir && echo 'local all all trust' >/tmp/d/pg_hba.conf \
-                 && pg_ctl -D /tmp/d -o '-p 5433 -k /tmp' -l /tmp/log start";
-    let script = r#"tar cC "$1" . | kubectl -n "$2" exec -i db-1 -- sh -c "$3""#;
-    let mut copy = cmd!("sh", "-c", script, "sh", data, sandbox.namespace, start);
-    blocking(move || copy.run()).await.unwrap();
-    let query = [
-        "exec",
-        "db-1",
-        "--",
-        "psql",
-        "-h/tmp",
-        "-p5433",
-        "-XAtc",
-        "INSERT INTO t VALUES (3)",
-        "-c",
-        ROWS,
-        "app",
-    ];
-    assert_eq!(
-        eventually("the server", async || sandbox.kubectl(&query).await).await,
-        "INSERT 0 1\n1\n3\n"
-    );
+    let statements = ["INSERT INTO t VALUES (3)", ROWS, "SHOW max_logical_replication_workers"];
+    assert_eq!(db.ask_extracted(&data, &statements).await, "INSERT 0 1\n1\n3\n0\n");
 
     // With the new key taken away again, the log since the rotation is of no use.
     sandbox.secret("key", json!({"identity": old})).await;

@@ -223,6 +223,22 @@ mod long_tail {
     }
 
     #[tokio::test]
+    async fn the_backup_that_an_archive_drilled_goes_with_what_it_stood_for() {
+        let sandbox = Sandbox::shared().await;
+        sandbox.bucket(json!({})).await;
+        sandbox.archived_database("db", json!({"instances": 1, "backup": {"verify": true}})).await;
+        let first = eventually("the first drill", async || {
+            let first = sandbox.list("backups").await?.pop().context("there is no Backup")?;
+            ensure!(first["status"]["drill"]["phase"] == "Completed");
+            Ok(first["metadata"]["name"].as_str().unwrap().to_owned())
+        });
+        let first = first.await;
+        Schedule::apply(&sandbox, json!({"schedule": "@every 6s", "retention": {"count": 1}}))
+            .await;
+        sandbox.gone("Backup", &first).await;
+    }
+
+    #[tokio::test]
     async fn a_red_drill_holds_retention_until_one_passes() {
         let sandbox = Sandbox::shared().await;
         sandbox.bucket(json!({})).await;

@@ -12,6 +12,7 @@ use crate::world::World;
 
 /// After this all of the log is looked at again, for chunks that could not be deleted at first.
 const ROUND: Duration = Duration::from_secs(24 * 3600);
+const RETRY: Duration = Duration::from_secs(600);
 
 impl<P: Protocol> Archiver<'_, P> {
     /// Returns when the repository's Secrets change, or it is time to start over.
@@ -22,7 +23,11 @@ impl<P: Protocol> Archiver<'_, P> {
         let (started, mut due) = (Instant::now(), CHUNKS_PER_MERGE);
         while started.elapsed() < ROUND {
             let is_due = |world: &World<P>| is_outdated(world) || self.state.lock().chunks >= due;
-            self.agent.until(|world| is_due(world).then_some(())).await;
+            let has_failed = self.state.lock().merge_error.is_some();
+            match has_failed {
+                true => self.agent.until_or(RETRY, is_due).await,
+                false => self.agent.until(|world| is_due(world).then_some(())).await,
+            }
             due = self.state.lock().chunks + CHUNKS_PER_MERGE;
             let outcome = tokio::select! {
                 biased;
@@ -30,7 +35,9 @@ impl<P: Protocol> Archiver<'_, P> {
                 outcome = merger.catch_up() => outcome,
             };
             // The log can be restored all the same, and the next turn goes on where this one stopped.
-            for why in outcome.unwrap_or_else(|error| vec![format!("{error:#}")]) {
+            let outcome = outcome.map_err(|error| format!("{error:#}"));
+            self.state.lock().merge_error = outcome.clone().err();
+            for why in outcome.unwrap_or_else(|why| vec![why]) {
                 tracing::warn!("cannot merge all of the log: {why}");
             }
         }

@@ -3,11 +3,13 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use futures::TryStreamExt;
+use futures::{FutureExt, TryStreamExt};
 use holdfast_api::record::Position;
 use holdfast_engine::{Log, Server};
 use holdfast_plan::recovery::{self, Span};
+use holdfast_repo::Encoded;
 use jiff::Timestamp;
+use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
 use super::{Archiver, Session, revision};
@@ -18,8 +20,15 @@ const PERIOD: Duration = Duration::from_secs(2);
 const LONGEST_SILENCE: Duration = Duration::from_secs(50);
 /// A new connection gets through sooner than one that has backed off.
 const STORE_PATIENCE: Duration = Duration::from_secs(30);
-/// Each is a few megabytes, and is in memory twice.
-const CHUNKS_AT_ONCE: usize = 4;
+/// Each is a few megabytes before it is compressed.
+const ENCODINGS_AT_ONCE: usize = 3;
+const UPLOADS_AT_ONCE: usize = 16;
+const BYTES_AT_ONCE: usize = 16 << 20;
+/// Those share the link, which may be slow.
+const SHARED_PATIENCE: Duration = Duration::from_secs(120);
+
+/// A chunk, and the size of its content and its attachments before compression.
+type Prepared = (Encoded, u64);
 
 impl<P: Protocol> Archiver<'_, P> {
     /// Returns when the repository's Secrets change.
@@ -85,15 +94,21 @@ impl<P: Protocol> Archiver<'_, P> {
         {
             Some(log) if log.end < end => {
                 let next = log.end;
-                anyhow::Ok(Some((self.store(session, start, log, None), next)))
+                anyhow::Ok(Some((self.prepare(session, start, log, None), next)))
             }
             found => {
                 *last.lock() = found.map(|log| (start, log));
                 Ok(None)
             }
         };
-        let stores = futures::stream::try_unfold(start, read).try_buffered(CHUNKS_AT_ONCE);
-        stores.map_ok(|stored| self.note_stored(stored)).try_collect::<()>().await?;
+        let room = Semaphore::new(BYTES_AT_ONCE);
+        let admit = async |prepared: Prepared| {
+            let place = room.acquire_many(prepared.0.size().min(BYTES_AT_ONCE) as u32).await?;
+            Ok(upload(session, prepared, SHARED_PATIENCE).inspect(move |_| drop(place)))
+        };
+        let prepared = futures::stream::try_unfold(start, read).try_buffered(ENCODINGS_AT_ONCE);
+        let uploads = prepared.and_then(admit).try_buffered(UPLOADS_AT_ONCE);
+        uploads.map_ok(|stored| self.note_stored(stored)).try_collect::<()>().await?;
 
         let (start, log) = match last.into_inner() {
             Some(last) => last,
@@ -102,32 +117,35 @@ impl<P: Protocol> Archiver<'_, P> {
                     "the server has dropped log that was not archived, so a new base backup is needed"
                 );
                 // It says how far the window before the gap reaches.
-                promptly(session.repository.keep_quiet_note(&session.folder, self.epoch)).await?;
+                within(
+                    STORE_PATIENCE,
+                    session.repository.keep_quiet_note(&session.folder, self.epoch),
+                )
+                .await?;
                 (end, Log::from((end, Vec::new())))
             }
         };
-        self.store(session, start, log, time).await.map(|stored| self.note_stored(stored))
+        let prepared = self.prepare(session, start, log, time).await?;
+        upload(session, prepared, STORE_PATIENCE).await.map(|stored| self.note_stored(stored))
     }
 
-    /// Returns what it has stored, and the size of that before compression.
-    async fn store(
+    /// Stores the attachments, which must be there before their chunk is.
+    async fn prepare(
         &self,
         Session { repository, folder, .. }: &Session,
         start: u64,
         mut log: Log,
         time: Option<Timestamp>,
-    ) -> Result<(Span, u64)> {
+    ) -> Result<Prepared> {
         let (from, mut bytes) = (Position { epoch: self.epoch, offset: start }, log.content.len());
         for number in 1.. {
             let Some(part) = log.next_attachment().await? else { break };
             bytes += part.len();
-            promptly(repository.put_attachment(folder, from, number, part)).await?;
+            within(SHARED_PATIENCE, repository.put_attachment(folder, from, number, part)).await?;
         }
         let known = self.state.lock().shipped.last().map(|span| span.until);
         let time = time.map_or(Timestamp::UNIX_EPOCH, |time| time.max(known.unwrap_or(time)));
-        let chunk =
-            promptly(repository.put_chunk(folder, from, log.end, time, log.content)).await?;
-        Ok((Span { start, end: chunk.end, until: chunk.time }, bytes as u64))
+        Ok((repository.encode_chunk(from, log.end, time, log.content).await?, bytes as u64))
     }
 
     fn note_stored(&self, (span, bytes): (Span, u64)) {
@@ -155,12 +173,22 @@ impl<P: Protocol> Archiver<'_, P> {
             return Ok(());
         }
         let position = Position { epoch: self.epoch, offset: end };
-        promptly(session.repository.note_quiet(&session.folder, position, time)).await?;
+        within(STORE_PATIENCE, session.repository.note_quiet(&session.folder, position, time))
+            .await?;
         self.note_stored((Span { start: end, end, until: time }, 0));
         Ok(())
     }
 }
 
-async fn promptly<T>(storing: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::time::timeout(STORE_PATIENCE, storing).await.ok().context("the store does not answer")?
+async fn upload(
+    session: &Session,
+    (encoded, bytes): Prepared,
+    patience: Duration,
+) -> Result<(Span, u64)> {
+    let chunk = within(patience, session.repository.upload_chunk(&session.folder, encoded)).await?;
+    Ok((Span { start: chunk.start, end: chunk.end, until: chunk.time }, bytes))
+}
+
+async fn within<T>(patience: Duration, storing: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::time::timeout(patience, storing).await.ok().context("the store does not answer")?
 }

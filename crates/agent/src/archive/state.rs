@@ -108,8 +108,11 @@ impl State {
         });
         let renewal =
             self.renewal_error.as_ref().map(|why| format!("a newer base backup failed: {why}"));
+        let merging =
+            self.merge_error.as_ref().map(|why| format!("its log is not being merged: {why}"));
+        let caveat = renewal.or(merging);
         let unproven = self.listing.as_ref().and_then(|listing| listing.unproven.clone());
         let is_known = self.listing.is_some() || trouble.is_some();
-        is_known.then_some(ArchiveReport { recovery, trouble, damage, renewal, unproven })
+        is_known.then_some(ArchiveReport { recovery, trouble, damage, caveat, unproven })
     }
 }

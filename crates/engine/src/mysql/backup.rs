@@ -144,7 +144,7 @@ async fn copy_and_store(instance: &Instance, writer: &mut BackupWriter) -> Resul
             Some(_) => {
                 let file = File::open(folder.join(&path)).context(CUT_SHORT)?;
                 let inspector = checksums::inspector(&path, &file, &suspects);
-                writer.add_inspected(&path, file, inspector).await?
+                writer.add_pages(&path, file, inspector, |_| true).await?
             }
         }
     }

@@ -74,6 +74,8 @@ pub fn tunable(settings: &Settings, memory: Option<u64>) -> Options {
         values.extend([
             ("innodb_buffer_pool_size", buffer_pool(memory).to_string()),
             ("temptable_max_ram", share(memory, 16, 16, 1024)),
+            // Queued events take several times their size.
+            ("replica_pending_jobs_size_max", share(memory, 64, 4, 128)),
             ("performance_schema", spelled(&(memory >= 1024 * MIB).to_string())),
         ]);
         // So does this one's, and the pool would then be rounded up past its share.

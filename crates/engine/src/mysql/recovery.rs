@@ -108,7 +108,6 @@ impl<'a> Feed<'a> {
                 );
             }
             transactions.iter().for_each(|one| self.expected.add(one.server, one.number));
-            self.recovery.meter.advance(piece.end - piece.start);
         }
         Ok(false)
     }
@@ -159,7 +158,9 @@ async fn append(file: &Path, bytes: Vec<u8>) -> Result<u64> {
 
 pub async fn add_log(data: &Path, recovery: &Recovery) -> Result<u64> {
     let mut feed = Feed::new(data, recovery)?;
-    feed.fill(u64::MAX).await?;
+    while !feed.fill(BATCH_BYTES).await? {
+        note_progress(recovery, &feed.expected);
+    }
     let (start, end) =
         (feed.hand_over()?.unwrap_or_default(), sql::literal(&feed.expected.to_string()));
     let script = format!(
@@ -186,7 +187,7 @@ pub async fn replay(instance: &Instance, recovery: &Recovery) -> Result<Position
         }
         let next =
             async { if is_last { Ok(None) } else { feed.fill(BATCH_BYTES).await.map(Some) } };
-        match tokio::try_join!(applied(instance, &expected), next)?.1 {
+        match tokio::try_join!(applied(instance, recovery, &expected), next)?.1 {
             Some(last) => is_last = last,
             None => break,
         }
@@ -204,12 +205,17 @@ pub async fn replay(instance: &Instance, recovery: &Recovery) -> Result<Position
     Ok(Position { epoch: FIRST_EPOCH, offset: recovery.plan.end })
 }
 
+fn note_progress(recovery: &Recovery, done: &GtidSet) {
+    recovery.meter.reach(done.count().saturating_sub(recovery.plan.base.end.offset));
+}
+
 /// Returns once the server has exactly these transactions, and no relay log.
-async fn applied(instance: &Instance, expected: &GtidSet) -> Result<()> {
+async fn applied(instance: &Instance, recovery: &Recovery, expected: &GtidSet) -> Result<()> {
     let mut pause = Pause::default();
     loop {
         let found =
             replica::standing(instance, CHANNEL).await.with_context(|| instance.why_exited())?;
+        note_progress(recovery, &found.executed);
         if found.executed.count() >= expected.count() {
             ensure!(
                 found.executed == *expected,

@@ -6,13 +6,15 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use holdfast_api::database::Kind;
+use holdfast_api::record::Position;
 use holdfast_repo::{BackupWriter, Description};
 use walkdir::WalkDir;
 
 use super::checksums::Checker;
 use super::config::Duty;
 use super::instance::Instance;
-use super::{needs, primary, sql, tablespaces};
+use super::relations::Relations;
+use super::{incremental, needs, primary, sql, tablespaces};
 use crate::{files, pages};
 
 /// The server rebuilds what is in these, or it belongs to this instance alone.
@@ -55,15 +57,28 @@ pub async fn take(instance: &Instance, writer: &mut BackupWriter) -> Result<Desc
         Ok((list(&data, &locations)?, locations))
     })
     .await?;
-    writer.meter.expect(entries.iter().filter_map(|(_, size)| *size).sum());
-    let checker = Checker::new(&session, entries.iter().map(|(path, _)| &**path)).await?;
+    let data_bytes = entries.iter().filter_map(|(_, size)| *size).sum();
+    writer.meter.expect(data_bytes);
+    let relations = Relations::pages_per_file(&session).await?;
+    let relations =
+        relations.map(|pages| Relations::new(pages, entries.iter().map(|(path, _)| &**path)));
+    let has_checksums =
+        sql::value(&session, "SELECT current_setting('data_checksums') = 'on'").await?;
+    let start = Position { epoch, offset: log_start };
+    let changes = incremental::changes(instance, writer, start, has_checksums, data_bytes).await;
+    let checker = Checker::default();
     for (path, size) in entries {
         ensure!(!session.is_closed(), "the server stopped during the backup");
         if size.is_none() {
             writer.add_folder(&path).await?;
         } else if let Some(file) = open(&instance.data.join(&path)).await? {
-            let inspector = checker.as_ref().and_then(|checker| checker.inspector(&path));
-            writer.add_inspected(&path, file, inspector).await?;
+            let segment = relations.as_ref().and_then(|relations| relations.segment(&path));
+            let first = segment.map_or(0, |segment| segment.first_page);
+            let inspector =
+                (has_checksums && segment.is_some()).then(|| checker.inspector(&path, first));
+            let changed = changes.as_ref().zip(segment).map(|(all, file)| all.of(file.relation));
+            let may_have_changed = |page| changed.as_ref().is_none_or(|has| has(first + page));
+            writer.add_pages(&path, file, inspector, may_have_changed).await?;
         }
     }
     // With that setting, a server starts on the files as they are unpacked.
@@ -77,7 +92,7 @@ pub async fn take(instance: &Instance, writer: &mut BackupWriter) -> Result<Desc
     let horizon = sql::offset(&session, "pg_current_wal_insert_lsn()").await;
     let log = log_start..horizon.context("the server stopped during the backup")? + (1 << 30);
     let data = instance.data.clone();
-    let damaged = move || checker.map_or(Ok(Vec::new()), |checker| checker.damaged(&data, log));
+    let damaged = move || relations.map_or(Ok(Vec::new()), |all| checker.damaged(&data, &all, log));
     let damage = pages::describe(&files::blocking(damaged).await?);
 
     let stop = session
@@ -121,6 +136,7 @@ pub async fn take(instance: &Instance, writer: &mut BackupWriter) -> Result<Desc
         log_end,
         needs,
         damage,
+        checksums: Some(has_checksums),
         ..Description::default()
     })
 }

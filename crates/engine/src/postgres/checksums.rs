@@ -1,6 +1,5 @@
 //! Testing the checksums of the tables' pages, as a backup reads them.
 
-use std::collections::HashSet;
 use std::fs::File;
 use std::io::ErrorKind;
 use std::ops::Range;
@@ -8,13 +7,13 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::Result;
+use fearless_simd::prelude::*;
+use fearless_simd::{Level, dispatch, u8x64, u32x16};
 use holdfast_repo::Inspector;
-use tokio_postgres::Client;
 
-use super::sql;
+use super::relations::{PAGE_BYTES, Relations};
 use crate::pages::{Page, Suspects};
 
-const PAGE_BYTES: usize = 8192;
 const LANES: usize = 32;
 const PRIME: u32 = 16_777_619;
 /// Part of the format of a page: each lane starts with its own number.
@@ -26,54 +25,31 @@ const SEEDS: [u32; LANES] = [
 ];
 const CHECKSUM_AT: Range<usize> = 8..10;
 
+#[derive(Default)]
 pub struct Checker {
-    pages_per_file: u64,
-    /// The paths of unlogged tables and indexes, which a restore empties.
-    unlogged: HashSet<String>,
     suspects: Suspects,
 }
 
 impl Checker {
-    /// `None` if the pages have no checksums, or an unusual size. `paths` are those of all files.
-    pub async fn new(session: &Client, paths: impl Iterator<Item = &str>) -> Result<Option<Self>> {
-        let query = format!(
-            "SELECT max(setting::int8) FROM pg_settings WHERE name = 'segment_size'
-             AND current_setting('data_checksums') = 'on' AND current_setting('block_size') = '{PAGE_BYTES}'"
-        );
-        let unlogged = paths.filter_map(|path| path.strip_suffix("_init")).map(str::to_owned);
-        let unlogged = unlogged.collect();
-        Ok(sql::value::<Option<i64>>(session, &query).await?.map(|pages| Checker {
-            pages_per_file: pages.unsigned_abs(),
-            unlogged,
-            suspects: Suspects::default(),
-        }))
-    }
-
-    /// The number that a file's first page has in its table. `None` for any other kind of file,
-    /// and so for its maps, which a crash may tear and the server then makes anew.
-    fn first_page(&self, path: &str) -> Option<u64> {
-        let (folder, name) = path.rsplit_once('/')?;
-        let (node, segment) = name.split_once('.').unwrap_or((name, "0"));
-        let is_of_table = ["base", "global", "pg_tblspc"].contains(&folder.split('/').next()?)
-            && node.parse::<u32>().is_ok()
-            && !self.unlogged.contains(&format!("{folder}/{node}"));
-        Some(u64::from(segment.parse::<u32>().ok()?) * self.pages_per_file).filter(|_| is_of_table)
-    }
-
-    pub fn inspector(&self, path: &str) -> Option<Inspector> {
-        let (first, path, suspects) =
-            (self.first_page(path)?, path.to_owned(), self.suspects.clone());
-        Some(Box::new(move |offset, content| {
+    /// For the file whose first page has the number `first` in its table.
+    pub fn inspector(&self, path: &str, first: u64) -> Inspector {
+        let (path, suspects) = (path.to_owned(), self.suspects.clone());
+        Box::new(move |offset, content| {
             let pages = (offset / PAGE_BYTES as u64..).zip(content.as_chunks().0);
             pages
                 .filter(|(number, page)| !is_whole(page, first + number))
                 .for_each(|(number, _)| suspects.add(&path, number));
-        }))
+        })
     }
 
     /// Reads each suspect again, since the server may have been writing it. Replay puts back
     /// all of a page that has changed within the `log` of the backup.
-    pub fn damaged(&self, data: &Path, log: Range<u64>) -> Result<Vec<Page>> {
+    pub fn damaged(
+        &self,
+        data: &Path,
+        relations: &Relations,
+        log: Range<u64>,
+    ) -> Result<Vec<Page>> {
         let (mut damaged, mut page) = (Vec::new(), [0; PAGE_BYTES]);
         for suspect in self.suspects.take() {
             let read = File::open(data.join(&suspect.file))
@@ -86,7 +62,8 @@ impl Checker {
                 }
                 other => other?,
             }
-            let number = self.first_page(&suspect.file).unwrap_or(0) + suspect.number;
+            let first = relations.segment(&suspect.file).map_or(0, |segment| segment.first_page);
+            let number = first + suspect.number;
             if !is_whole(&page, number) && !log.contains(&lsn(&page)) {
                 damaged.push(suspect);
             }
@@ -113,44 +90,38 @@ fn is_whole(page: &[u8; PAGE_BYTES], number: u64) -> bool {
 }
 
 fn checksum(page: &[u8; PAGE_BYTES], number: u32) -> u16 {
+    let sums = dispatch!(Level::new(), simd => lane_sums(simd, page));
+    (sums.into_iter().fold(number, |all, sum| all ^ sum) % 65535 + 1) as u16
+}
+
+/// It must be inlined to be compiled for the processor's own vectors.
+#[inline(always)]
+fn lane_sums<S: Simd>(simd: S, page: &[u8; PAGE_BYTES]) -> [u32; LANES] {
     let (rows, _) = page.as_chunks::<{ 4 * LANES }>();
-    let (mut sums, mut first, zeros) = (SEEDS, rows[0], [0; 4 * LANES]);
+    let (mut first, zeros, mut sums) = (rows[0], [0; 4 * LANES], SEEDS);
     first[CHECKSUM_AT].fill(0);
+    let (low, high) = sums.split_at_mut(LANES / 2);
+    let mut halves = [u32x16::from_slice(simd, low), u32x16::from_slice(simd, high)];
     for rows in [&[first], &rows[1..], &[zeros, zeros]] {
         for row in rows {
-            for (sum, word) in sums.iter_mut().zip(row.as_chunks().0) {
-                let mixed = *sum ^ u32::from_ne_bytes(*word);
-                *sum = mixed.wrapping_mul(PRIME) ^ (mixed >> 17);
-            }
+            let (left, right) = row.split_at(2 * LANES);
+            halves = [mix(simd, halves[0], left), mix(simd, halves[1], right)];
         }
     }
-    (sums.into_iter().fold(number, |all, sum| all ^ sum) % 65535 + 1) as u16
+    halves[0].store_slice(low);
+    halves[1].store_slice(high);
+    sums
+}
+
+#[inline(always)]
+fn mix<S: Simd>(simd: S, sums: u32x16<S>, words: &[u8]) -> u32x16<S> {
+    let mixed = sums ^ u8x64::from_slice(simd, words).bitcast::<u32x16<S>>();
+    (mixed * PRIME) ^ (mixed >> 17)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn checker() -> Checker {
-        let unlogged = ["base/5/77".to_owned()].into();
-        Checker { pages_per_file: 100, unlogged, suspects: Suspects::default() }
-    }
-
-    #[test]
-    fn only_the_files_of_logged_tables_have_pages() {
-        let first = ["base/5/16384", "global/1262", "pg_tblspc/9/PG_17_1/5/8.3"];
-        assert_eq!(first.map(|path| checker().first_page(path)), [Some(0), Some(0), Some(300)]);
-        for other in [
-            "base/5/77",
-            "base/5/8_vm",
-            "base/5/t3_9",
-            "base/5/PG_VERSION",
-            "global/pg_control",
-            "pg_xact/0000",
-        ] {
-            assert_eq!(checker().first_page(other), None, "{other}");
-        }
-    }
 
     #[test]
     fn a_wrong_page_is_damaged_unless_it_has_been_written_since() {
@@ -171,13 +142,13 @@ mod tests {
             page(1, 5, false),
             page(1, 106, true),
         ];
-        let (checker, data) = (checker(), tempfile::tempdir().unwrap());
-        checker.inspector("global/9.1").unwrap()(0, read.as_flattened());
+        let (checker, data) = (Checker::default(), tempfile::tempdir().unwrap());
+        checker.inspector("global/9.1", 100)(0, read.as_flattened());
         let mut now = read[..6].to_vec();
         now[3] = page(70, 103, false);
         std::fs::create_dir(data.path().join("global")).unwrap();
         std::fs::write(data.path().join("global/9.1"), now.as_flattened()).unwrap();
-        let damaged = checker.damaged(data.path(), 50..90).unwrap();
+        let damaged = checker.damaged(data.path(), &Relations::new(100, []), 50..90).unwrap();
         assert_eq!(Vec::from_iter(damaged.iter().map(|page| page.number)), [2, 5]);
     }
 }

@@ -10,6 +10,7 @@ mod drill;
 mod dump;
 mod hazards;
 pub mod hba;
+mod incremental;
 mod instance;
 mod needs;
 pub mod pgbouncer;
@@ -17,6 +18,7 @@ mod preload;
 mod primary;
 mod readers;
 mod recovery;
+mod relations;
 mod repair;
 mod replica;
 mod server;
@@ -87,7 +89,10 @@ impl Engine for Postgres {
     }
 
     fn how_to_start(&self, version: &str, folder: &Path) -> String {
-        format!("Start Postgres {version} on {}, and it replays the log.", folder.display())
+        format!(
+            "Start Postgres {version} on {}, and it replays the log. Its subscriptions rest until you reset max_logical_replication_workers.",
+            folder.display()
+        )
     }
 
     fn parse_position(&self, text: &str) -> Option<Goal> {

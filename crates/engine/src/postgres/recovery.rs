@@ -85,8 +85,10 @@ pub async fn extract_log(data: &Path, recovery: &Recovery) -> Result<u64> {
     .await?;
     let timeline = recovery.plan.history.epoch;
     // A hot standby would insist on the source's values of max_connections and its kin.
+    // A subscription would take its source's slot.
     let settings = format!(
-        "restore_command = 'false'\nrecovery_target_timeline = '{timeline}'\nhot_standby = off\n"
+        "restore_command = 'false'\nrecovery_target_timeline = '{timeline}'\nhot_standby = off\n\
+         max_logical_replication_workers = 0\n"
     );
     files::replace(&data.join("postgresql.auto.conf"), settings + tablespaces::IN_PLACE)?;
     files::sync_volume(data).await?;
@@ -193,7 +195,7 @@ pub async fn disable_subscriptions(instance: &Instance) -> Result<Option<String>
 
 async fn open(data: &Path, recovery: &Recovery, from: u64) -> Result<Spool> {
     let (backup, folder, base) = (data.join("pg_wal"), data.join(SPOOL), recovery.plan.base.end);
-    files::blocking(move || Spool::open(backup, folder, base, from)).await
+    files::blocking(move || Spool::open(wal::measure(backup)?, folder, base, from)).await
 }
 
 async fn prepare(data: &Path, recovery: &Recovery) -> Result<Spool> {

@@ -5,6 +5,7 @@
 //! each timeline's number its epoch.
 
 mod append;
+mod changes;
 mod reader;
 mod spool;
 mod tablespaces;
@@ -19,6 +20,7 @@ use holdfast_api::record::{Epoch, Position};
 use holdfast_plan::recovery::History;
 
 use crate::files;
+pub use changes::Changes;
 use reader::Reader;
 pub use spool::{Spool, measure};
 

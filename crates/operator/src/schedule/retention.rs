@@ -82,8 +82,9 @@ pub(super) async fn advance(
             Verdict::no("Failed", format!("{why}. It is tried again after the next backup"))
         }
         Outcome::Succeeded(answer) => {
+            let adoptions = backups.iter().filter(|backup| backup.is_adoption());
             let Pruned { backups, leftovers, chunks, gone } = serde_json::from_str(&answer)?;
-            for backup in &schedule.backups {
+            for backup in schedule.backups.iter().chain(adoptions) {
                 let id = backup.status.as_ref().and_then(|status| status.backup_id.as_ref());
                 if id.is_some_and(|id| gone.contains(id)) {
                     namespace.delete(&erase(backup)?, false).await?;
@@ -92,7 +93,7 @@ pub(super) async fn advance(
             Verdict::yes(
                 "Pruned",
                 format!(
-                    "last removed: {backups} backups, {leftovers} unfinished ones and {chunks} chunks of log"
+                    "last removed: backups {backups}, unfinished backups {leftovers}, chunks of log {chunks}"
                 ),
             )
         }
@@ -182,6 +183,7 @@ async fn rules(schedule: &Schedule<'_>, backups: &[Backup]) -> Result<Rules> {
         if is_wanted && backup.metadata.deletion_timestamp.is_none() {
             rules.pinned.insert(id.clone());
         }
+        rules.awaiting_drill.extend(backup.awaits_drill().then(|| id.clone()));
         if backup.awaits_drill()
             || backup.failed_its_drill()
             || backup.spec.deletion_policy == DeletionPolicy::Delete

@@ -56,7 +56,7 @@ pub fn recoverable(
         }
         (None, Some(open)) => {
             let mut message = format!("it can be restored to any time since {}", open.from.0);
-            message.extend(report.renewal.as_ref().map(|why| format!(" ({why})")));
+            message.extend(report.caveat.as_ref().map(|why| format!(" ({why})")));
             match repository.spec.volume {
                 None => Verdict::yes("Archiving", message),
                 Some(_) => Verdict::yes(

@@ -45,6 +45,8 @@ pub struct Base {
     pub drilled_at: Option<Timestamp>,
     /// What that drill, or the backup itself, found wrong.
     pub damage: Option<String>,
+    /// A fingerprint of what it holds and the log does not.
+    pub unlogged: Option<String>,
 }
 
 impl Base {

@@ -181,7 +181,9 @@ fn plan_in(lineage: &Lineage, query: &Query, show: &dyn Fn(u64) -> String) -> Re
     sound.backups.retain(Base::is_sound);
     // An earlier backup's own end is not the one that was asked for.
     let goes_as_far = |other: &Plan| {
-        other.base.is_sound() && (other.end == first.end || first.search_from.is_some())
+        other.base.is_sound()
+            && other.base.unlogged == first.base.unlogged
+            && (other.end == first.end || first.search_from.is_some())
     };
     plan_from_any(&sound, query, show).ok().filter(goes_as_far).ok_or_else(|| {
         format!(
@@ -241,7 +243,7 @@ fn plan_from_any(
                 _ if history.includes(newest.end) && newest.end.offset >= tip => Ok(alone(newest)),
                 span => Err(format!(
                     "the log after the backup {} is missing from {} on, so its end cannot be reached: \
-                     restore to that position, or to a time",
+                     restore to that position, to a time, or to the end of the backup",
                     newest.id,
                     show(span.map_or(newest.end.offset, |span| span.end))
                 )),

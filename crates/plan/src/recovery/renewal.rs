@@ -27,11 +27,15 @@ impl<'a> Backups<'a> {
     }
 
     pub fn need_another(self, log_bytes: u64, now: Timestamp) -> bool {
-        let [earlier @ .., newest] = self.0 else { return true };
+        let Some(newest) = self.0.last() else { return true };
+        let has_failed = |base: &Base| {
+            (base.id == newest.id || newest.parents.contains(&base.id))
+                && base.drilled_at.is_some()
+                && !base.is_sound()
+        };
+        let failed = self.0.iter().position(has_failed).filter(|_| !newest.is_sound());
         // Where two in a row are damaged, so is the database, and a third would be no better.
-        let failed_alone = newest.drilled_at.is_some()
-            && !newest.is_sound()
-            && earlier.last().is_none_or(Base::is_sound);
+        let failed_alone = failed.is_some_and(|at| self.0[..at].last().is_none_or(Base::is_sound));
         failed_alone
             || log_bytes > self.log_allowance()
             || now.duration_since(newest.finished_at) > WEEK + SLACK
@@ -88,6 +92,9 @@ mod tests {
         assert!(renews(&[failed(1)]) && renews(&[proven(0), failed(1)]));
         assert!(!renews(&[failed(0), failed(1)]));
         assert!(!renews(&[Base { drilled_at: None, ..failed(1) }]));
+        let heir = Base { parents: vec!["1".into()], drilled_at: None, ..failed(2) };
+        assert!(renews(&[proven(0), failed(1), heir.clone()]));
+        assert!(!renews(&[failed(0), failed(1), heir]));
     }
 
     #[test]

@@ -164,6 +164,10 @@ fn a_backup_that_is_known_to_be_damaged_is_restored_only_by_name() {
     }
     assert!(ask(&lineages, query(Goal::EndOfBackup)).unwrap_err().contains("name its ID"));
 
+    // The earlier one would come up without the authentication that was turned on since.
+    lineages[0].backups[2].unlogged = Some("closed".into());
+    assert!(ask(&lineages, query(Goal::EndOfLog)).unwrap_err().contains("name its ID"));
+
     lineages[0].backups.remove(0);
     assert!(lineages[0].windows().is_empty());
     assert!(ask(&lineages, query(Goal::EndOfLog)).unwrap_err().contains("which is damaged"));

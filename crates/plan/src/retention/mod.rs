@@ -83,6 +83,12 @@ pub fn plan(lineages: &[Lineage], own: &str, rules: &Rules) -> Result<Vec<Remova
         horizon = Timestamp::MIN;
     }
 
+    // A page that has rotted damages every later backup. The first has least damage, and the last most data.
+    let is_recent = |base: &Base| latest.is_none_or(|one| base.finished_at >= one.finished_at);
+    let all = held.iter().flat_map(|one| &one.lineage.backups);
+    let mut damaged = Vec::from_iter(all.filter(|base| is_recent(base) && !base.is_sound()));
+    damaged.sort_by_key(|base| base.finished_at);
+
     let is_wanted = |base: &Base| {
         let policy = base.schedule.as_ref().map(|name| rules.policies.get(name));
         let by_age = match policy {
@@ -94,9 +100,9 @@ pub fn plan(lineages: &[Lineage], own: &str, rules: &Rules) -> Result<Vec<Remova
                 None => policy.count.is_none(),
             },
         };
-        let is_newest = latest.is_none_or(|latest| base.finished_at >= latest.finished_at);
         by_age
-            || is_newest
+            || is_recent(base) && base.is_sound()
+            || [damaged.first(), damaged.last()].contains(&Some(&base))
             || proven == Some(&base.id)
             || counted.contains(&base.id)
             || rules.pinned.contains(&base.id)
@@ -161,7 +167,9 @@ fn removal(
     }
 
     let for_snapshots = rules.snapshots_need.get(&lineage.id);
-    floor = floor.min(for_snapshots.copied().unwrap_or(u64::MAX));
+    let awaits_drill = |base: &&Base| rules.awaiting_drill.contains(&base.id);
+    let for_drills = lineage.backups.iter().filter(awaits_drill).map(|base| base.end.offset);
+    floor = for_drills.chain(for_snapshots.copied()).fold(floor, u64::min);
 
     let (running, abandoned): (Vec<_>, Vec<_>) =
         lineage.unfinished.iter().partition(|one| rules.now.duration_since(one.started_at) < GRACE);

@@ -109,6 +109,20 @@ fn what_builds_on_a_doubtful_backup_replaces_none() {
 }
 
 #[test]
+fn of_the_damaged_backups_after_the_last_good_one_the_first_and_the_last_stay() {
+    let mut lineage = scheduled("a", 0, 6);
+    lineage.backups[3..].iter_mut().for_each(|base| base.damage = Some("a page".into()));
+    assert_eq!(outcome(&lineage, &rules(70, Some(1), None)), (vec![20, 30, 60], 20));
+}
+
+#[test]
+fn a_backup_keeps_its_log_until_its_drill_is_over() {
+    let (pinned, awaiting_drill) = (["0010".into()].into(), ["0010".into()].into());
+    let rules = Rules { pinned, awaiting_drill, ..rules(40, Some(1), None) };
+    assert_eq!(outcome(&scheduled("a", 0, 3), &rules), (vec![10, 30], 10));
+}
+
+#[test]
 fn the_log_waits_a_while_for_a_schedule_that_is_gone() {
     let mut lineage = scheduled("a", 0, 3);
     lineage.backups[1].schedule = Some("absent".into());

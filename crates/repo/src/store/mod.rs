@@ -96,7 +96,7 @@ impl Store for ReadOnly {
     }
 }
 
-pub(crate) fn in_memory() -> Arc<dyn Store> {
+pub fn in_memory() -> Arc<dyn Store> {
     Arc::new(Objects(Arc::new(object_store::memory::InMemory::new())))
 }
 

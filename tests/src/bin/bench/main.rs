@@ -1,12 +1,16 @@
 //! `cargo xtask bench`: measurements and soaks. `docs/benchmarks.md` has the current figures.
 
+mod aging;
+mod archive;
 mod backup;
+mod delay;
 mod etcd;
 mod failover;
 mod load;
 mod moves;
 mod mysqldump;
 mod patroni;
+mod pgbackrest;
 mod pooler;
 mod recovery;
 mod scale;
@@ -14,7 +18,7 @@ mod soak;
 
 use std::time::{Duration, Instant};
 
-use clap::Parser;
+use clap::{Parser, ValueEnum};
 use holdfast_api::database::Kind;
 use holdfast_tests::Sandbox;
 use serde_json::json;
@@ -61,9 +65,19 @@ enum Bench {
         engine: Option<Engine>,
         #[arg(long, default_value_t = 5)]
         runs: usize,
-        /// Also measure the memory with this many times the data. Each takes 2.2 GiB of disk
+        /// Also measure with this many times the data. Each takes 2.2 GiB of disk
         #[arg(long, default_value_t = 10)]
         copies: u32,
+    },
+    /// An archive of many days and its restore, and shipping beside pgBackRest's, through a store with 30 ms of delay
+    Archive {
+        /// Measure only this
+        #[arg(long)]
+        only: Option<archive::Part>,
+        #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u64).range(2..))]
+        days: u64,
+        #[arg(long, default_value_t = 3)]
+        runs: usize,
     },
     /// The longest gap between acknowledged writes in an upgrade and in a move, and the times of a logical backup
     Moves {
@@ -117,6 +131,12 @@ async fn main() {
             }
             if engine != Some(Engine::Postgres) {
                 mysqldump::run(runs).await;
+            }
+        }
+        Bench::Archive { only, days, runs } => {
+            for part in only.as_ref().map_or(archive::Part::value_variants(), std::slice::from_ref)
+            {
+                archive::run(*part, days, runs).await;
             }
         }
         Bench::Moves { runs } => moves::run(runs).await,

@@ -1,11 +1,11 @@
 //! What a clone cannot back up, and what the binary log's replay must take.
 
-use holdfast_tests::{blocking, eventually};
+use anyhow::ensure;
+use holdfast_api::database::Kind;
+use holdfast_tests::{Sandbox, assert_fails, blocking, eventually};
 use serde_json::json;
 use xtask::cmd;
 use xtask::shell::Run;
-
-use holdfast_tests::assert_fails;
 
 use super::sandbox;
 
@@ -61,7 +61,40 @@ mod long_tail {
         assert_eq!(db.back_up("good", &["--verify"]).await.unwrap()["drill"]["phase"], "Completed");
         db.sql_in("db-1", "FLUSH TABLES t FOR EXPORT").await.unwrap();
         shell("printf rot | dd of=/data/mysql/app/t.ibd bs=1 seek=200000 conv=notrunc").await;
-        assert_fails(db.back_up("rotten", &["--verify"]).await, "CHECK TABLE `app`.`t`");
+        assert_fails(db.back_up("rotten", &["--verify"]).await, "the page 12 of app/t.ibd");
+    }
+
+    #[tokio::test]
+    async fn transactions_of_a_quarter_of_the_memory_restore_at_the_first_try() {
+        let sandbox = Sandbox::alone().await.of(Kind::MySQL);
+        sandbox.bucket(json!({})).await;
+        let spec = json!({"instances": 1, "storage": {"size": "6Gi"}, "resources": {"limits": {"memory": "1Gi"}}});
+        let db = sandbox.archived_database("db", spec.clone()).await;
+        db.sql("CREATE TABLE t (n serial, filler text)").await;
+        let rows = "SET cte_max_recursion_depth = 250000; INSERT INTO t (filler) \
+                    WITH RECURSIVE s (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM s WHERE n < 250000) \
+                    SELECT repeat(md5(n), 32) FROM s";
+        for _ in 0..3 {
+            db.sql(rows).await;
+        }
+        db.archived().await;
+
+        let mut spec = spec;
+        spec["restore"] = json!({"repository": "main", "source": "db"});
+        let copy = sandbox.start_database("copy", spec).await;
+        eventually("the replay to be partly done", async || {
+            let status = copy.status().await.to_string();
+            let is_shown = |percent| status.contains(&format!(r#""percent":{percent},"#));
+            ensure!(
+                status.contains("replaying the log") && [25, 50, 75].iter().any(is_shown),
+                "{status}"
+            );
+            Ok(())
+        })
+        .await;
+        copy.settled().await;
+        assert_eq!(copy.sql("SELECT count(*) FROM t").await, ["750000"]);
+        assert_eq!(copy.pod("copy-1").await["status"]["containerStatuses"][0]["restartCount"], 0);
     }
 
     #[tokio::test]

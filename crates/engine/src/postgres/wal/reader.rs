@@ -21,8 +21,8 @@ const SHUTDOWN: (u8, u8) = (0, 0x00);
 const NEW_TABLESPACE: (u8, u8) = (5, 0x00);
 /// The same for a commit, and for that of a prepared transaction.
 const COMMITS: [(u8, u8); 2] = [(1, 0x00), (1, 0x30)];
-/// A record's header, and enough of the rest for a commit's time.
-const KEPT: usize = RECORD_HEADER + 24;
+/// Of a record: enough for the headers of the most blocks that it can name.
+const KEPT: usize = 1024;
 /// The server counts microseconds from the year 2000.
 const SERVER_ERA: i64 = 946_684_800_000_000;
 
@@ -36,6 +36,8 @@ pub struct Record {
     /// It is the checkpoint of a server that stopped cleanly.
     pub is_shutdown: bool,
     pub creates_tablespace: bool,
+    /// Its first bytes.
+    pub head: Vec<u8>,
 }
 
 pub struct Reader<'a> {
@@ -86,7 +88,8 @@ impl<'a> Reader<'a> {
                 return Ok(None);
             }
 
-            let (mut header, mut checksum, mut missing) = (Vec::with_capacity(KEPT), 0, length);
+            let (mut header, mut checksum, mut missing) =
+                (Vec::with_capacity(KEPT.min(length)), 0, length);
             while missing > 0 {
                 if at.is_multiple_of(self.wal.page_size) {
                     if !self.load(at)? {
@@ -107,7 +110,7 @@ impl<'a> Reader<'a> {
                 let piece = &rest[..missing.min(rest.len())];
                 let of_body =
                     piece.get(RECORD_HEADER.saturating_sub(header.len())..).unwrap_or_default();
-                header.extend(piece.iter().take(KEPT - header.len()));
+                header.extend_from_slice(&piece[..piece.len().min(KEPT - header.len())]);
                 checksum = crc32c::crc32c_append(checksum, of_body);
                 missing -= piece.len();
                 at += piece.len() as u64;
@@ -130,6 +133,7 @@ impl<'a> Reader<'a> {
                 committed_at,
                 is_shutdown: kind == SHUTDOWN,
                 creates_tablespace: kind == NEW_TABLESPACE,
+                head: header,
             }));
         }
     }

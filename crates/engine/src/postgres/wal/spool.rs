@@ -31,10 +31,9 @@ pub struct Spool {
 
 impl Spool {
     /// Starts with the segment that holds `from`, or at the backup's end `base` if that is later.
-    pub fn open(backup: PathBuf, folder: PathBuf, base: Position, from: u64) -> Result<Self> {
-        let backup = measure(backup)?;
+    pub fn open(backup: Wal, folder: PathBuf, base: Position, from: u64) -> Result<Self> {
         files::remove(&folder)?;
-        std::fs::create_dir(&folder)?;
+        std::fs::create_dir_all(&folder)?;
         let start = backup.segment_around(from).start.max(base.offset);
         let spool = Spool {
             own: Wal { folder, ..backup.clone() },

@@ -49,9 +49,11 @@ impl Repo {
     pub async fn run(self, global: &Global) -> Result<()> {
         let (format, namespace) = (global.output, global.namespace.as_deref());
         match self {
-            Repo::List(scope) => list(&scope.read(namespace).await?.1, format),
+            Repo::List(scope) => {
+                list(&scope.read(namespace, Repository::outlines).await?.1, format)
+            }
             Repo::Verify(scope) => {
-                let (repository, lineages) = scope.read(namespace).await?;
+                let (repository, lineages) = scope.read(namespace, Repository::lineages).await?;
                 verify(&repository, &lineages, format).await
             }
             Repo::Extract { place, folder, selection } => {
@@ -62,10 +64,14 @@ impl Repo {
 }
 
 impl Scope {
-    async fn read(&self, namespace: Option<&str>) -> Result<(Repository, Vec<Contents>)> {
+    async fn read(
+        &self,
+        namespace: Option<&str>,
+        lineages_of: impl AsyncFn(&Repository, &Address) -> Result<Vec<Contents>>,
+    ) -> Result<(Repository, Vec<Contents>)> {
         let (repository, mut lineages) = (self.place.open()?, Vec::new());
         for database in databases(&repository, namespace, self.source.as_deref()).await? {
-            lineages.extend(repository.lineages(&database).await?);
+            lineages.extend(lineages_of(&repository, &database).await?);
         }
         Ok((repository, lineages))
     }
@@ -116,7 +122,7 @@ fn list(lineages: &[Contents], format: Format) -> Result<()> {
 
         writeln!(text, "{} {}", database.kind, one_line(&database.to_string()))?;
         writeln!(text, "{}", timeline::draw(&windows, &times, last.unwrap_or_default()))?;
-        writeln!(text, "  LINEAGE\tID\tFINISHED\tVERSION\tPOSITION\tSIZE\tBUILDS ON\tKEY")?;
+        writeln!(text, "  LINEAGE\tID\tFINISHED\tVERSION\tPOSITION\tSIZE\tBUILDS ON\tDRILL\tKEY")?;
         let mut backups = Vec::new();
         for (contents, (id, manifest)) in manifests() {
             let (lineage, version) = (&contents.lineage.id, &manifest.description.version);
@@ -128,10 +134,16 @@ fn list(lineages: &[Contents], format: Format) -> Result<()> {
             let key = manifest.recipient.as_deref().unwrap_or("-");
             let alone = if manifest.is_logical() { "(logical)" } else { "-" };
             let parent = manifest.parents.last().map_or(alone, String::as_str);
-            let cells =
-                [lineage, id, &finished, version, &position, &size, parent, key].map(one_line);
+            let mut bases = contents.lineage.backups.iter().chain(&contents.lineage.dumps);
+            let drill = bases.find(|base| base.id == *id).and_then(|base| match base.is_sound() {
+                true => base.proven_at().map(|_| "Passed"),
+                false => Some("Damaged"),
+            });
+            let shown = drill.unwrap_or("-");
+            let cells = [lineage, id, &finished, version, &position, &size, parent, shown, key]
+                .map(one_line);
             writeln!(text, "  {}", cells.join("\t"))?;
-            backups.push(json!({"lineage": lineage, "backupID": id, "position": position, "manifest": manifest}));
+            backups.push(json!({"lineage": lineage, "backupID": id, "position": position, "drill": drill, "manifest": manifest}));
         }
         let damage: Vec<_> = family.iter().flat_map(|contents| &contents.damage).collect();
         damage.iter().try_for_each(|why| writeln!(text, "  Warning: {}", one_line(why)))?;

@@ -4,10 +4,8 @@ mod long_tail {
     use holdfast_api::hazard::HazardKind;
     use holdfast_tests::faults::Signal;
     use holdfast_tests::legacy::Legacy;
-    use holdfast_tests::{Database, Sandbox, blocking, eventually};
+    use holdfast_tests::{Database, Sandbox, eventually};
     use serde_json::json;
-    use xtask::cmd;
-    use xtask::shell::Run;
 
     use super::super::{life_of, reports, run_in};
 
@@ -100,27 +98,9 @@ mod long_tail {
         let folder = tempfile::tempdir().unwrap();
         let data = folder.path().join("data").display().to_string();
         db.repo("extract", &[&data]).await.unwrap();
-        let start = "mkdir -m 700 /tmp/d && tar xC /tmp/d --no-overwrite-dir && echo 'local all all trust' >/tmp/d/pg_hba.conf \
-                     && pg_ctl -D /tmp/d -o '-p 5433 -k /tmp' -l /tmp/log start";
-        let script = r#"tar cC "$1" . | kubectl -n "$2" exec -i db-1 -- sh -c "$3""#;
-        let mut unpack = cmd!("sh", "-c", script, "sh", data, sandbox.namespace, start);
-        blocking(move || unpack.run()).await.unwrap();
         let links =
             "SELECT count(*) FROM pg_tablespace WHERE pg_tablespace_location(oid) LIKE '/%'";
-        let query = [
-            "exec",
-            "db-1",
-            "--",
-            "psql",
-            "-h/tmp",
-            "-p5433",
-            "-XAtc",
-            &rows(&names),
-            "-c",
-            links,
-            "app",
-        ];
-        let found = eventually("the server", async || sandbox.kubectl(&query).await).await;
+        let found = db.ask_extracted(&data, &[&rows(&names), links]).await;
         assert_eq!(found, names.join(" ") + "\n0\n");
     }
 
