@@ -8,7 +8,7 @@ use anyhow::Result;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::{Router, routing};
-use holdfast_api::instance::{Activity, PROTOCOL, Report};
+use holdfast_api::instance::{Activity, BackupOutcome, PROTOCOL, Report};
 use holdfast_api::names::port;
 use holdfast_engine::Server;
 use holdfast_plan::founding::Volume;
@@ -36,9 +36,16 @@ pub async fn publish<P: Protocol>(agent: &Agent<P>) {
             let current = report(agent, world);
             current != sent || world.board.reports.get(&agent.options.ordinal) != Some(&current)
         };
+        // A completed backup is no passing state, and somebody waits for it.
+        let has_completed = |world: &World<P>| {
+            let is_stored =
+                |outcome: &BackupOutcome| matches!(outcome, BackupOutcome::Completed(_));
+            let mut stored = world.progress.backups.iter().filter(|(_, one)| is_stored(one));
+            stored.any(|(id, _)| !sent.backups.get(id).is_some_and(is_stored))
+        };
         loop {
             agent.until(|world| is_stale(world).then_some(())).await;
-            tokio::time::sleep(SETTLE).await;
+            agent.until_or(SETTLE, has_completed).await;
             if agent.read(is_stale) {
                 break;
             }

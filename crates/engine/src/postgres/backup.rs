@@ -5,6 +5,7 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use futures::FutureExt;
 use holdfast_api::database::Kind;
 use holdfast_api::record::Position;
 use holdfast_repo::{BackupWriter, Description};
@@ -41,11 +42,17 @@ const SKIPPED_PREFIXES: [&str; 8] = [
 ];
 
 pub async fn take(instance: &Instance, writer: &mut BackupWriter) -> Result<Description> {
+    // A standby of this backup would check them, and nothing else does.
+    let connection = instance.local_connection();
+    let needs = needs::of(&connection).map(|needs| Ok(needs.ok()));
+    let (description, needs) = tokio::try_join!(copy(instance, writer), needs)?;
+    Ok(Description { needs, ..description })
+}
+
+async fn copy(instance: &Instance, writer: &mut BackupWriter) -> Result<Description> {
     let Duty::Primary { epoch, .. } = instance.duty() else {
         bail!("this instance is no longer the primary")
     };
-    // A standby of this backup would check them, and nothing else does.
-    let needs = needs::of(&instance.local_connection()).await.ok();
     // The backup and its slot end with this session, so nothing is left behind if the agent dies.
     let session = instance.connect_for_long().await?;
     session.batch_execute("SELECT pg_create_physical_replication_slot('holdfast_backup_' || pg_backend_pid(), true, true)").await?;
@@ -134,7 +141,6 @@ pub async fn take(instance: &Instance, writer: &mut BackupWriter) -> Result<Desc
         epoch,
         log_start,
         log_end,
-        needs,
         damage,
         checksums: Some(has_checksums),
         ..Description::default()
