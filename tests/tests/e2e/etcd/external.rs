@@ -73,6 +73,8 @@ mod long_tail {
         outside.logins[0].put("a", "1").await;
         let mut spec = spec_of(&sandbox, &outside).await;
         (spec["schedule"], spec["retention"]) = (json!("@every 10s"), json!({"count": 1}));
+        // The last backup that was proven never expires.
+        spec["verifyEvery"] = json!("10s");
         sandbox.apply(Sandbox::manifest("BackupSchedule", "often", spec)).await;
         sandbox.wait_for("BackupSchedule", "often", "Verified", "DrillPassed", "").await;
         let first = sandbox.list("backups").await.unwrap().remove(0)["status"]["backupID"].take();
