@@ -105,7 +105,7 @@ impl Database<'_> {
             name: self.name.clone(),
         };
         let lineage =
-            self.board().await?.record.context("there is no record")?.archive_lineage().into();
+            self.record_map().await?.record.context("there is no record")?.archive_lineage().into();
         Repository::new(store()?, None).contents(Folder { database, lineage }).await
     }
 

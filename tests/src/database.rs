@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use holdfast_api::database::Kind;
-use holdfast_api::instance::Board;
+use holdfast_api::instance::RecordMap;
 use holdfast_api::names::Names;
 use serde_json::{Value, json};
 use xtask::lab::Node;
@@ -36,8 +36,8 @@ impl<'a> Database<'a> {
         self.sandbox.wait_for(&self.kind.to_string(), &self.name, condition, reason, text).await;
     }
 
-    pub async fn board(&self) -> Result<Board> {
-        Ok(Board::read(&serde_json::from_value(
+    pub async fn record_map(&self) -> Result<RecordMap> {
+        Ok(RecordMap::read(&serde_json::from_value(
             self.sandbox.get("ConfigMap", &self.names().record()).await?,
         )?))
     }
@@ -45,8 +45,8 @@ impl<'a> Database<'a> {
     /// Waits until it is Healthy and up to date, with every replica a voter.
     pub async fn settled(&self) {
         eventually(&format!("{} to settle", self.name), async || {
-            let board = self.board().await?;
-            let record = board.record.context("there is no record")?;
+            let record_map = self.record_map().await?;
+            let record = record_map.record.context("there is no record")?;
             let object = self.sandbox.get(&self.kind.to_string(), &self.name).await?;
             let status = &object["status"];
             let reasons: Vec<_> = status["conditions"]
@@ -64,10 +64,10 @@ impl<'a> Database<'a> {
                 "{status}"
             );
 
-            let mut members = board.reports.values().filter_map(|report| report.member);
+            let mut members = record_map.reports.values().filter_map(|report| report.member);
             let seated = |member| member == record.primary || record.is_voter(member);
             let size = object["spec"]["instances"].as_u64().context("no size")? as usize;
-            let steady = record.claim.is_none()
+            let steady = record.election.is_none()
                 && record.quorums.len() == 1
                 && record.established == record.epoch;
             ensure!(
@@ -104,12 +104,12 @@ impl<'a> Database<'a> {
     }
 
     pub async fn epoch(&self) -> u64 {
-        self.board().await.unwrap().record.unwrap().epoch
+        self.record_map().await.unwrap().record.unwrap().epoch
     }
 
     /// The primary's pod and the others, by the record.
     pub async fn roles(&self) -> (String, Vec<String>) {
-        let record = self.board().await.unwrap().record.unwrap();
+        let record = self.record_map().await.unwrap().record.unwrap();
         let pod = |ordinal| self.names().instance(ordinal);
         (
             pod(record.primary.ordinal),
@@ -124,7 +124,7 @@ impl<'a> Database<'a> {
     /// Waits for another primary than `old` to be recorded.
     pub async fn successor_of(&self, old: &str) -> String {
         eventually(&format!("a successor of {old}"), async || {
-            let record = self.board().await?.record.context("there is no record")?;
+            let record = self.record_map().await?.record.context("there is no record")?;
             Some(self.names().instance(record.primary.ordinal))
                 .filter(|primary| primary != old)
                 .context("it is still the primary")

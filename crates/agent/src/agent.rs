@@ -23,7 +23,7 @@ use crate::peers::Heartbeat;
 use crate::protocol::Protocol;
 use crate::volume::VolumeState;
 use crate::world::World;
-use crate::{Options, board, chores, disk, driver, peers, probe, report};
+use crate::{Options, disk, driver, peers, probe, record_map, report, upkeep};
 
 pub struct Agent<P: Protocol> {
     pub options: Options,
@@ -65,8 +65,8 @@ impl<P: Protocol> Agent<P> {
             Ok(volume) => volume,
             Err(error) => return Err(report::unusable(&options, &*store, &*storage, error).await),
         };
-        let board = store.last_known_board().without_expired_request(wall_clock());
-        let world = World::new(&options, config, volume, board);
+        let record_map = store.last_known_record_map().without_expired_request(wall_clock());
+        let world = World::new(&options, config, volume, record_map);
         Ok(Arc::new(Agent {
             options,
             id: crate::id_from(random.next_u64()),
@@ -90,10 +90,10 @@ impl<P: Protocol> Agent<P> {
         tokio::select! {
             result = driver::run(self) => result,
             () = peers::listen(self) => Ok(()),
-            () = board::observe(self) => Ok(()),
+            () = record_map::observe(self) => Ok(()),
             () = probe::run(self) => Ok(()),
             () = P::attend(self) => Ok(()),
-            () = chores::configure(self) => Ok(()),
+            () = upkeep::configure(self) => Ok(()),
             () = disk::run(self) => Ok(()),
             () = report::publish(self) => Ok(()),
             () = self.leave_once_departed() => Ok(()),

@@ -6,22 +6,22 @@ use holdfast_engine::Server;
 use holdfast_net::Keyring;
 
 use crate::Agent;
-use crate::chores::repeat;
-use crate::cluster::Cluster;
+use crate::kube_api::KubeApi;
 use crate::link::TlsLink;
 use crate::protocol::Protocol;
+use crate::upkeep::repeat;
 
 /// The server was created with `first_keys`.
 pub async fn run<P: Protocol>(
     agent: &Agent<P>,
-    cluster: &Cluster,
+    api: &KubeApi,
     link: &TlsLink,
     first_keys: &Keyring,
 ) {
     let mut installed =
         Installed { revision: fingerprint(first_keys.text()), asked_for: String::new() };
     agent.measures.lock().note_keys(first_keys);
-    repeat(agent, async || installed.follow(agent, cluster, link).await).await;
+    repeat(agent, async || installed.follow(agent, api, link).await).await;
 }
 
 struct Installed {
@@ -34,12 +34,12 @@ impl Installed {
     async fn follow<P: Protocol>(
         &mut self,
         agent: &Agent<P>,
-        cluster: &Cluster,
+        api: &KubeApi,
         link: &TlsLink,
     ) -> Result<()> {
         let wanted = agent.read(|world| world.config.certificates.clone());
         if wanted != self.revision && wanted != self.asked_for {
-            let keys = cluster.keyring().await?;
+            let keys = api.keyring().await?;
             link.identity.send_replace(keys.own.clone());
             agent.server.use_keys(keys.clone()).await?;
             agent.measures.lock().note_keys(&keys);

@@ -8,8 +8,8 @@ use holdfast_engine::Server;
 use holdfast_plan::storage;
 
 use crate::Agent;
-use crate::chores::repeat;
 use crate::protocol::Protocol;
+use crate::upkeep::repeat;
 
 const PATIENCE: Duration = Duration::from_secs(2);
 

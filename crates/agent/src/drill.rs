@@ -16,7 +16,7 @@ use holdfast_repo::store::Patience;
 use holdfast_repo::{Recovery, Repository, is_damage};
 use parking_lot::Mutex;
 
-use crate::{errands, init, repository, seed};
+use crate::{bootstrap, init, repository, task_pod};
 
 /// The check runs the user's own functions, which may never end. It gets this long, and so many
 /// times as long as the restore took.
@@ -26,14 +26,14 @@ const CHECKS_PER_RESTORE: u32 = 30;
 /// Call it on the process's main thread.
 pub fn run(location: Option<Location>, namespace: String, task: DrillTask) -> Result<()> {
     init::run_and_reap(async move || {
-        errands::answer(drill(location.as_ref(), &namespace, task).await)
+        task_pod::answer(drill(location.as_ref(), &namespace, task).await)
     })
 }
 
 /// For the snapshot of a plain claim, whose content Holdfast does not know.
 pub fn read_volume() -> Result<()> {
     let started = Instant::now();
-    errands::answer(files::read_all(Path::new(path::VOLUME)).map(|closed| Proof {
+    task_pod::answer(files::read_all(Path::new(path::VOLUME)).map(|closed| Proof {
         position: String::new(),
         restore_millis: 0,
         check_millis: started.elapsed().as_millis() as u64,
@@ -45,7 +45,7 @@ async fn drill(location: Option<&Location>, namespace: &str, task: DrillTask) ->
     let (DrillTask { query, parameters }, started) = (task, Instant::now());
     let open = |location| repository::open_with_mounts(location, namespace, Patience::Long);
     let repository = location.map_or(Ok(Repository::empty()), open)?;
-    let recovery = seed::plan(repository.clone(), &query).await?;
+    let recovery = bootstrap::plan(repository.clone(), &query).await?;
     let takes_note = !recovery.from_snapshot && location.is_some_and(|one| !one.spec.read_only);
     let (folder, base) = (recovery.folder().clone(), recovery.plan.base.clone());
     let mut outcome = restore_and_check(recovery, parameters, started).await;
@@ -94,7 +94,7 @@ async fn restore_and_check(
         )
         .await?;
     let end = match is_logical {
-        true => seed::load(&*server, &recovery).await.context("cannot load it")?,
+        true => bootstrap::load(&*server, &recovery).await.context("cannot load it")?,
         false => server.recover(&recovery).await.context("cannot replay the log")?.end,
     };
     let restored = started.elapsed();

@@ -10,12 +10,12 @@ use holdfast_plan::founding::Stored;
 use tokio::time::Instant;
 
 use crate::Agent;
-use crate::protocol::{Nature, Protocol};
+use crate::protocol::{Protocol, StepKind};
 use crate::world::World;
 
 pub const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// A restore that keeps failing should not keep the store busy.
-const LONGEST_PAUSE_OF_SEED: Duration = Duration::from_secs(30);
+const LONGEST_PAUSE_OF_BOOTSTRAP: Duration = Duration::from_secs(30);
 
 pub async fn run<P: Protocol>(agent: &Arc<Agent<P>>) -> Result<()> {
     // The server must have its settings, and the API server its chance to name a newer record.
@@ -28,17 +28,17 @@ pub async fn run<P: Protocol>(agent: &Arc<Agent<P>>) -> Result<()> {
         if agent.read(P::is_deposed) {
             agent.server.kill().await;
         }
-        let (nature, result) = match agent.read(|world| world.unmirrored().cloned()) {
-            Some(record) => (Nature::Work, mirror(agent, record).await),
+        let (step_kind, result) = match agent.read(|world| world.unmirrored().cloned()) {
+            Some(record) => (StepKind::Work, mirror(agent, record).await),
             None => match agent.read(P::next_step) {
                 step if step == P::EXIT => return P::attempt(agent, &step).await,
-                step if matches!(P::nature(&step), Nature::Rest | Nature::Wait) => {
+                step if matches!(P::step_kind(&step), StepKind::Rest | StepKind::Wait) => {
                     failures = 0;
                     agent.update(|world| world.progress.error = None);
                     agent.until(|world| has_moved_on(world, &step).then_some(())).await;
                     continue;
                 }
-                step => (P::nature(&step), P::attempt(agent, &step).await),
+                step => (P::step_kind(&step), P::attempt(agent, &step).await),
             },
         };
         let Err(error) = result else { continue };
@@ -49,13 +49,17 @@ pub async fn run<P: Protocol>(agent: &Arc<Agent<P>>) -> Result<()> {
         }
         failures += 1;
         agent.update(|world| {
-            world.progress.seed_failed |= nature == Nature::Seed;
+            world.progress.bootstrap_failed |= step_kind == StepKind::Bootstrap;
             world.progress.error = Some(format!("{error:#}"));
         });
         back_off(
             agent,
             failures,
-            if nature == Nature::Seed { LONGEST_PAUSE_OF_SEED } else { LONGEST_PAUSE },
+            if step_kind == StepKind::Bootstrap {
+                LONGEST_PAUSE_OF_BOOTSTRAP
+            } else {
+                LONGEST_PAUSE
+            },
         )
         .await;
     }
@@ -100,12 +104,13 @@ pub async fn race<P: Protocol>(
 
 pub async fn back_off<P: Protocol>(agent: &Agent<P>, failures: u32, longest: Duration) {
     if failures > 0 {
-        let before = agent.read(|world| (world.fence(), world.leaving, world.config.seed.clone()));
+        let before =
+            agent.read(|world| (world.fence(), world.leaving, world.config.bootstrap.clone()));
         let pause = (Duration::from_millis(50) * 2u32.pow(failures.min(10))).min(longest);
         agent
             .until_or(pause, |world| {
                 (world.fence(), world.leaving) != (before.0, before.1)
-                    || world.config.seed != before.2
+                    || world.config.bootstrap != before.2
             })
             .await;
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use async_trait::async_trait;
-use holdfast_api::instance::{Board, Config, Report};
+use holdfast_api::instance::{Config, RecordMap, Report};
 use holdfast_api::record::{Epoch, Ordinal, Record};
 use holdfast_engine::files::Room;
 use jiff::Timestamp;
@@ -34,13 +34,13 @@ pub type Seen<'a, T> = &'a (dyn Fn(T) + Sync);
 #[async_trait]
 pub trait RecordStore: Send + Sync {
     /// What was last seen before the agent restarted.
-    fn last_known_board(&self) -> Board;
+    fn last_known_record_map(&self) -> RecordMap;
     /// Never returns. What it passes on may be old, and it may fall silent unnoticed.
-    async fn watch(&self, config: Seen<'_, Config>, board: Seen<'_, Board>);
-    async fn read(&self) -> Result<Board>;
+    async fn watch(&self, config: Seen<'_, Config>, record_map: Seen<'_, RecordMap>);
+    async fn read(&self) -> Result<RecordMap>;
     async fn read_config(&self) -> Result<Config>;
     /// Returns the outcome. A write that fails may still have taken effect.
-    async fn write(&self, change: Change<'_>) -> Result<Board>;
+    async fn write(&self, change: Change<'_>) -> Result<RecordMap>;
     /// How long ago the API server was last found to be away.
     fn last_missed(&self) -> Option<Duration>;
     async fn secret(&self, name: &str) -> Result<BTreeMap<String, Vec<u8>>>;

@@ -19,10 +19,10 @@ use holdfast_repo::store::{Patience, Store};
 use holdfast_repo::{BackupWriter, Description, Folder, Meter, Repository};
 use jiff::Timestamp;
 
-use crate::{backups, errands, repository};
+use crate::{backups, repository, task_pod};
 
 pub async fn back_up(location: &Location, namespace: &str, task: ExternalTask) -> Result<()> {
-    errands::answer(take(location, namespace, task).await)
+    task_pod::answer(take(location, namespace, task).await)
 }
 
 fn identity(external: &External) -> Result<Option<Identity>> {
@@ -51,7 +51,7 @@ pub async fn export(location: &Location, namespace: &str, task: Export) -> Resul
         }
         Ok(exported)
     };
-    errands::answer(work.await)
+    task_pod::answer(work.await)
 }
 
 async fn upload(repository: &Repository, task: &Export) -> Result<Exported> {

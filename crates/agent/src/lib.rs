@@ -1,6 +1,6 @@
 //! The first process of a database pod: it supervises the server, fails over, and backs up.
 //!
-//! Tasks that observe (`board`, `peers`, `probe`) write what they learn into one `World`. The
+//! Tasks that observe (`record_map`, `peers`, `probe`) write what they learn into one `World`. The
 //! `driver` asks `holdfast_plan` what follows from it, and does that. What is not the same for every
 //! engine is a [`Protocol`]: [`Failover`], or [`Raft`]. All of them reach the outside through an
 //! [`environment`], which `pod` supplies in production.
@@ -8,18 +8,16 @@
 mod agent;
 mod archive;
 mod backups;
-mod board;
+pub mod bootstrap;
 mod certificates;
-mod chores;
-mod cluster;
 mod disk;
 pub mod drill;
 mod driver;
 pub mod environment;
-pub mod errands;
 pub mod external;
 mod failover;
 mod init;
+mod kube_api;
 mod link;
 mod metrics;
 mod mount;
@@ -29,14 +27,15 @@ pub mod pooler;
 mod probe;
 mod protocol;
 mod raft;
-pub mod rehearsal;
+mod record_map;
 mod report;
 mod repository;
-mod seed;
 mod services;
 mod snapshots;
-pub mod survey;
+pub mod task_pod;
 mod tokens;
+pub mod upgrade_check;
+mod upkeep;
 mod volume;
 mod world;
 

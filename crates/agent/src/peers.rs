@@ -84,7 +84,7 @@ pub async fn listen<P: Protocol>(agent: &Arc<Agent<P>>) {
         let changed = agent.until(|world| {
             let mut wanted = Vec::new();
             for &ordinal in world.config.peers.iter().filter(|one| **one != agent.options.ordinal) {
-                match world.board.reports.get(&ordinal) {
+                match world.record_map.reports.get(&ordinal) {
                     // No Service leads to it any more, so however well it is, it counts as silent.
                     Some(report) if world.config.departed.contains(&report.pod_uid) => {}
                     Some(Report { address: Some(address), .. }) => wanted.push((ordinal, *address)),

@@ -6,15 +6,15 @@ use std::sync::Arc;
 use anyhow::Result;
 use holdfast_api::instance::Config;
 use holdfast_api::names::{Names, path};
-use holdfast_engine::etcd::{Member, RaftMember};
+use holdfast_engine::etcd::{LocalMember, RaftMember};
 use holdfast_engine::{Home, Server, Site};
 use holdfast_net::Keyring;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use crate::cluster::Cluster;
 use crate::environment::Environment;
+use crate::kube_api::KubeApi;
 use crate::link::TlsLink;
 use crate::mount::{self, Mount};
 use crate::protocol::Protocol;
@@ -28,14 +28,14 @@ use crate::{
 pub fn run(options: Options) -> Result<()> {
     init::run_and_reap(async move || {
         let mut told_to_stop = init::stop_signals()?;
-        let cluster = Arc::new(Cluster::connect(&options.namespace, &options.database)?);
+        let api = Arc::new(KubeApi::connect(&options.namespace, &options.database)?);
         let prepare = async {
-            let waiting = report::locked_out(&options, &*cluster);
+            let waiting = report::locked_out(&options, &*api);
             if let Err(error) = mount::lock(Path::new(path::VOLUME), waiting).await {
                 let mount = Mount { root: path::VOLUME.into(), data: Default::default() };
-                return Err(report::unusable(&options, &*cluster, &mount, error).await);
+                return Err(report::unusable(&options, &*api, &mount, error).await);
             }
-            anyhow::Ok(cluster.first_config().await)
+            anyhow::Ok(api.first_config().await)
         };
         let config = tokio::select! {
             config = prepare => config?,
@@ -43,11 +43,11 @@ pub fn run(options: Options) -> Result<()> {
         };
         let keys = Keyring::from_mount(Path::new(path::TLS))?;
         let home = home(&options, keys.clone());
-        let pod = Pod { options, cluster, config, keys };
+        let pod = Pod { options, api, config, keys };
         match holdfast_engine::relational(pod.config.kind) {
             Some(engine) => pod.work::<Failover>(engine.replicated(home)?, told_to_stop).await,
             None => {
-                let server: Arc<dyn RaftMember> = Arc::new(Member::new(home)?);
+                let server: Arc<dyn RaftMember> = Arc::new(LocalMember::new(home)?);
                 pod.work::<Raft>(server, told_to_stop).await
             }
         }
@@ -75,7 +75,7 @@ fn home(options: &Options, keys: Keyring) -> Home {
 
 struct Pod {
     options: Options,
-    cluster: Arc<Cluster>,
+    api: Arc<KubeApi>,
     config: Config,
     /// The certificates that the server was created with.
     keys: Keyring,
@@ -87,11 +87,11 @@ impl Pod {
         server: Arc<P::Server>,
         told_to_stop: impl Future<Output = ()>,
     ) -> Result<()> {
-        let Pod { options, cluster, config, keys } = self;
+        let Pod { options, api, config, keys } = self;
         let link = Arc::new(TlsLink { identity: watch::Sender::new(keys.own.clone()) });
         let environment = Environment {
-            store: cluster.clone(),
-            router: Arc::new(Services { cluster: cluster.clone(), kind: config.kind }),
+            store: api.clone(),
+            router: Arc::new(Services { api: api.clone(), kind: config.kind }),
             link: link.clone(),
             storage: Arc::new(Mount {
                 root: path::VOLUME.into(),
@@ -112,7 +112,7 @@ impl Pod {
             result = link.serve(agent) => result,
             result = report::serve_probes(agent) => result,
             never = leave => never,
-            () = certificates::run(agent, &cluster, &link, &keys) => Ok(()),
+            () = certificates::run(agent, &api, &link, &keys) => Ok(()),
             () = tokens::run(agent) => Ok(()),
             () = metrics::follow(agent) => Ok(()),
             () = backups::run(agent) => Ok(()),

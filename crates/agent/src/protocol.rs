@@ -34,7 +34,7 @@ pub trait Protocol: Default + Send + 'static {
     fn beat(world: &World<Self>) -> Self::Beat;
 
     fn next_step(world: &World<Self>) -> Self::Step;
-    fn nature(step: &Self::Step) -> Nature;
+    fn step_kind(step: &Self::Step) -> StepKind;
     /// Does a step, unless events overtake it.
     async fn attempt(agent: &Arc<Agent<Self>>, step: &Self::Step) -> Result<()>;
     /// Watches the server, and does the upkeep that needs no plan.
@@ -82,9 +82,9 @@ pub trait Protocol: Default + Send + 'static {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Nature {
+pub enum StepKind {
     Rest,
     Wait,
-    Seed,
+    Bootstrap,
     Work,
 }

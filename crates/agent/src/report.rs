@@ -16,7 +16,7 @@ use holdfast_plan::founding::Volume;
 use crate::environment::{Change, RecordStore, Storage};
 use crate::protocol::Protocol;
 use crate::world::World;
-use crate::{Agent, Options, board, metrics};
+use crate::{Agent, Options, metrics, record_map};
 
 /// States that pass more quickly are not worth a write.
 const SETTLE: Duration = Duration::from_millis(150);
@@ -26,15 +26,17 @@ const LONGEST_MESSAGE: usize = 1000;
 pub async fn publish<P: Protocol>(agent: &Agent<P>) {
     loop {
         let sent = agent.read(|world| report(agent, world));
-        if let Err(error) = board::change(agent, Change::Report(agent.options.ordinal, &sent)).await
+        if let Err(error) =
+            record_map::change(agent, Change::Report(agent.options.ordinal, &sent)).await
         {
             tracing::debug!("cannot report: {error:#}");
             tokio::time::sleep(4 * SETTLE).await;
         }
-        // The board that is known may be from a read that began before this write.
+        // The map that is known may be from a read that began before this write.
         let is_stale = |world: &World<P>| {
             let current = report(agent, world);
-            current != sent || world.board.reports.get(&agent.options.ordinal) != Some(&current)
+            current != sent
+                || world.record_map.reports.get(&agent.options.ordinal) != Some(&current)
         };
         // A completed backup is no passing state, and somebody waits for it.
         let has_completed = |world: &World<P>| {
@@ -62,8 +64,8 @@ fn report<P: Protocol>(agent: &Agent<P>, world: &World<P>) -> Report {
         address: Some(agent.options.address),
         member: Some(world.me()),
         epoch: world.record().map_or(0, |record| record.epoch),
-        activity: if progress.seed_failed && own.activity == Activity::Other {
-            Activity::SeedFailed
+        activity: if progress.bootstrap_failed && own.activity == Activity::Other {
+            Activity::BootstrapFailed
         } else {
             own.activity
         },

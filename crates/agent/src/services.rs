@@ -12,11 +12,11 @@ use kube::ResourceExt;
 use kube::api::{Patch, PatchParams};
 use serde_json::json;
 
-use crate::cluster::{Cluster, call};
 use crate::environment::{Route, Router, Seen};
+use crate::kube_api::{KubeApi, call};
 
 pub struct Services {
-    pub cluster: Arc<Cluster>,
+    pub api: Arc<KubeApi>,
     pub kind: Kind,
 }
 
@@ -24,7 +24,7 @@ pub struct Services {
 impl Router for Services {
     async fn watch(&self, service: &str, route: Seen<'_, Option<Route>>) {
         let seen = |service: Option<Service>| route(service.as_ref().and_then(route_of));
-        self.cluster.watch_object(self.cluster.services.clone(), service.into(), seen).await;
+        self.api.watch_object(self.api.services.clone(), service.into(), seen).await;
     }
 
     async fn point(
@@ -33,7 +33,7 @@ impl Router for Services {
         route: &Route,
         allows: &(dyn for<'a> Fn(Option<&'a Route>) -> Result<()> + Sync),
     ) -> Result<()> {
-        let (services, database) = (&self.cluster.services, &self.cluster.database);
+        let (services, database) = (&self.api.services, &self.api.database);
         let service = call(services.get(name)).await?;
         ensure!(
             service.labels().get(label::DATABASE) == Some(database),
@@ -59,10 +59,7 @@ impl Router for Services {
             },
             "spec": {"selector": BTreeMap::from_iter(keys.map(|key| (key, wanted.get(key))))},
         }));
-        self.cluster
-            .patiently(services.patch(name, &PatchParams::default(), &patch))
-            .await
-            .map(drop)
+        self.api.patiently(services.patch(name, &PatchParams::default(), &patch)).await.map(drop)
     }
 }
 

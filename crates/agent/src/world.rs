@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use holdfast_api::database::Kind;
 use holdfast_api::instance::{
-    ArchiveReport, BackupOutcome, Board, Config, Disk, PROTOCOL, Restart,
+    ArchiveReport, BackupOutcome, Config, Disk, PROTOCOL, RecordMap, Restart,
 };
 use holdfast_api::record::{Epoch, Member, Ordinal, Position, Record};
 use holdfast_api::{database, snapshot};
 use holdfast_plan::founding::{Stored, Volume};
-use holdfast_plan::timers::{AwakeClock, Spell};
+use holdfast_plan::timers::{AwakeClock, Stopwatch};
 use tokio::time::Instant;
 
 use crate::Options;
@@ -25,7 +25,7 @@ pub struct World<P: Protocol> {
     pub major: Option<u32>,
     pub config: Config,
     /// The ConfigMap `NAME-record`, as last seen.
-    pub board: Board,
+    pub record_map: RecordMap,
     pub stored: Stored,
     /// A watch has shown an older record than the newest, and no direct read has been made since.
     pub saw_older: bool,
@@ -39,10 +39,10 @@ pub struct World<P: Protocol> {
     pub leaving: bool,
     /// How often in a row the server has exited before it answered.
     pub failed_starts: u32,
-    pub disk_unanswered: Spell,
+    pub disk_unanswered: Stopwatch,
     pub disk_failed: bool,
     pub own: P,
-    pub progress: Progress,
+    pub progress: Achievements,
 
     started: Instant,
     clock: AwakeClock,
@@ -62,11 +62,11 @@ pub struct Peer<B> {
 
 /// What the agent's tasks have done, for its report.
 #[derive(Default)]
-pub struct Progress {
+pub struct Achievements {
     /// The step that is being done, or the last one that failed.
     pub doing: String,
     pub error: Option<String>,
-    pub seed_failed: bool,
+    pub bootstrap_failed: bool,
     /// The config's revision once the server has its settings, and then once that is all known.
     pub configured: String,
     pub revision: String,
@@ -82,16 +82,21 @@ pub struct Progress {
     pub archive: Option<ArchiveReport>,
     /// The log is being archived, and an agent that is leaving has yet to ship the last of it.
     pub shipping: bool,
-    pub measured: Option<database::Progress>,
+    pub measured: Option<database::Achievements>,
 }
 
 impl<P: Protocol> World<P> {
-    pub fn new(options: &Options, config: Config, volume: VolumeState, board: Board) -> Self {
+    pub fn new(
+        options: &Options,
+        config: Config,
+        volume: VolumeState,
+        record_map: RecordMap,
+    ) -> Self {
         World {
             ordinal: options.ordinal,
             major: options.series.parse().ok().filter(|_| config.kind == Kind::Postgres),
             config,
-            board,
+            record_map,
             stored: Stored::Unreachable,
             saw_older: false,
             newest: volume.record.clone(),
@@ -102,10 +107,10 @@ impl<P: Protocol> World<P> {
             archived: Position::default(),
             leaving: false,
             failed_starts: 0,
-            disk_unanswered: Spell::default(),
+            disk_unanswered: Stopwatch::default(),
             disk_failed: false,
             own: P::default(),
-            progress: Progress::default(),
+            progress: Achievements::default(),
             started: Instant::now(),
             clock: AwakeClock::default(),
             now: Duration::ZERO,
@@ -144,11 +149,12 @@ impl<P: Protocol> World<P> {
                 known.generation < record.generation
             } else {
                 // Only the API server's word makes an empty volume change its lineage.
-                self.volume.content == Volume::Empty && self.board.record.as_ref() == Some(record)
+                self.volume.content == Volume::Empty
+                    && self.record_map.record.as_ref() == Some(record)
             }
         });
         if is_newer {
-            if let Some(claim) = record.claim.filter(|claim| claim.epoch != self.claim_seen.0) {
+            if let Some(claim) = record.election.filter(|claim| claim.epoch != self.claim_seen.0) {
                 self.claim_seen = (claim.epoch, self.now);
             }
             self.newest = Some(record.clone());
@@ -166,7 +172,7 @@ impl<P: Protocol> World<P> {
     pub fn fence(&self) -> (Epoch, Option<Epoch>) {
         self.newest
             .as_ref()
-            .map_or((0, None), |record| (record.epoch, record.claim.map(|claim| claim.epoch)))
+            .map_or((0, None), |record| (record.epoch, record.election.map(|claim| claim.epoch)))
     }
 
     pub fn content(&self) -> Volume {
@@ -178,7 +184,7 @@ impl<P: Protocol> World<P> {
     }
 
     fn is_stranger(&self) -> bool {
-        let lineages = self.record().zip(self.board.record.as_ref());
+        let lineages = self.record().zip(self.record_map.record.as_ref());
         self.volume.content != Volume::Empty
             && lineages.is_some_and(|(own, stored)| own.lineage != stored.lineage)
     }
@@ -191,7 +197,7 @@ impl<P: Protocol> World<P> {
     }
 
     pub fn address_of(&self, ordinal: Ordinal) -> Option<IpAddr> {
-        self.board.reports.get(&ordinal)?.address
+        self.record_map.reports.get(&ordinal)?.address
     }
 
     /// The heartbeats of the peers that are not silent.

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::access::Roster;
-use crate::access::admission::Admission;
+use crate::access::client_auth::ClientAuth;
 use crate::archive::Recovery;
 use crate::backup::Stored;
 use crate::database::{Kind, Progress};
@@ -51,8 +51,8 @@ pub struct Config {
     pub initdb: Initdb,
     #[serde(default)]
     pub allow_collation_change: bool,
-    #[serde(default)]
-    pub admission: Admission,
+    #[serde(default, rename = "admission")]
+    pub client_auth: ClientAuth,
     #[serde(default)]
     pub roster: Roster,
     /// The major version that the primary is to convert its data to. It keeps its place meanwhile.
@@ -81,11 +81,12 @@ pub struct Config {
     #[serde(default)]
     pub departed: Vec<String>,
     /// Where the first data comes from. With none, no database may be created.
-    pub seed: Option<Seed>,
+    #[serde(rename = "seed")]
+    pub bootstrap: Option<Bootstrap>,
     /// Where it came from, if the replicas' volumes are made from the same snapshot.
-    #[serde(default)]
-    pub shared_seed: Option<Seed>,
-    /// In place of a seed.
+    #[serde(default, rename = "sharedSeed")]
+    pub shared_bootstrap: Option<Bootstrap>,
+    /// In place of a bootstrap.
     #[serde(default)]
     pub standby: Option<standby::Task>,
     pub backups: Vec<BackupTask>,
@@ -103,7 +104,7 @@ impl Config {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Seed {
+pub enum Bootstrap {
     Empty,
     Restore {
         /// A snapshot needs none to be restored to its own end.
@@ -114,11 +115,11 @@ pub enum Seed {
     },
 }
 
-impl Seed {
+impl Bootstrap {
     pub fn snapshot(&self) -> Option<&snapshot::Source> {
         match self {
-            Seed::Empty => None,
-            Seed::Restore { query, .. } => query.snapshot.as_deref(),
+            Bootstrap::Empty => None,
+            Bootstrap::Restore { query, .. } => query.snapshot.as_deref(),
         }
     }
 }
@@ -129,7 +130,8 @@ pub struct Decision {
     /// Fingerprints of the spec's request, and of what that stood for.
     pub request: String,
     pub inputs: String,
-    pub seed: Seed,
+    #[serde(rename = "seed")]
+    pub bootstrap: Bootstrap,
     /// The build that wrote the backup.
     pub image: Option<Build>,
 }
@@ -324,7 +326,8 @@ pub enum Activity {
     /// A replica receives the primary's log.
     Streaming,
     /// The first data could not be created or restored.
-    SeedFailed,
+    #[serde(rename = "SeedFailed")]
+    BootstrapFailed,
     /// An etcd member has data, and too few others run for there to be a leader.
     NoQuorum,
     /// Its image and the data are of different major versions, so it runs no server.
@@ -369,7 +372,7 @@ pub struct Moves {
 
 /// The content of `NAME-record`.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Board {
+pub struct RecordMap {
     /// `None` also when it cannot be read, which `unreadable` then explains.
     pub record: Option<Record>,
     pub unreadable: Option<String>,
@@ -382,7 +385,7 @@ pub struct Board {
     pub build: Option<Build>,
     pub refused_image: Option<RefusedImage>,
     pub decision: Option<Decision>,
-    pub is_seeded: bool,
+    pub is_bootstrapped: bool,
     pub standby: Option<standby::Task>,
     pub upgrade: Option<Upgrade>,
     pub volumes: Option<VolumeSet>,
@@ -395,7 +398,7 @@ pub struct Board {
     pub reports: BTreeMap<Ordinal, Report>,
 }
 
-impl Board {
+impl RecordMap {
     /// Those of the `wanted` instances that should have a vote.
     pub fn seats(&self, wanted: impl Iterator<Item = Ordinal>) -> Vec<Ordinal> {
         wanted.filter(|ordinal| Some(*ordinal) != self.vacating).collect()
@@ -407,18 +410,18 @@ impl Board {
         reporters.filter(|uid| !existing.contains(uid)).cloned().collect()
     }
 
-    pub fn without_expired_request(mut self, now: jiff::Timestamp) -> Board {
+    pub fn without_expired_request(mut self, now: jiff::Timestamp) -> RecordMap {
         self.request.take_if(|_| self.request_expiry.is_some_and(|expiry| expiry.until < now));
         self
     }
 
-    pub fn read(map: &ConfigMap) -> Board {
+    pub fn read(map: &ConfigMap) -> RecordMap {
         let text = |name: &str| map.data.as_ref()?.get(name).cloned();
         let record = text(key::RECORD).map(|text| read_record(&text)).transpose();
         let names = map.data.iter().flat_map(BTreeMap::keys);
         let kept = names.clone().filter(|name| name.starts_with(key::KEPT_PREFIX));
         let ordinals = names.filter_map(|name| name.strip_prefix(key::REPORT_PREFIX)?.parse().ok());
-        Board {
+        RecordMap {
             unreadable: record.as_ref().err().cloned(),
             record: record.unwrap_or(None),
             generation: text(key::GENERATION),
@@ -429,7 +432,7 @@ impl Board {
             build: decode(map, key::IMAGE),
             refused_image: decode(map, key::REFUSED_IMAGE),
             decision: decode(map, key::DECISION),
-            is_seeded: text(key::SEEDED).is_some(),
+            is_bootstrapped: text(key::BOOTSTRAPPED).is_some(),
             standby: decode(map, key::STANDBY),
             upgrade: decode(map, key::UPGRADE),
             volumes: decode(map, key::VOLUMES),
@@ -473,13 +476,13 @@ mod tests {
                 "quorums":[{"voters":[{"ordinal":1,"nonce":10}],"acks":1}],
                 "claim":{"epoch":3,"cause":"Silent"},"succession":{"from":1,"cause":"Requested"}}"#;
 
-    fn board(record: &str) -> Board {
+    fn record_map(record: &str) -> RecordMap {
         let data = [
             ("record", record),
             ("report-2", r#"{"activity":"FromTheFuture"}"#),
             ("report-3", "{"),
         ];
-        Board::read(&ConfigMap {
+        RecordMap::read(&ConfigMap {
             data: Some(data.map(|(k, v)| (k.into(), v.into())).into()),
             ..Default::default()
         })
@@ -487,11 +490,11 @@ mod tests {
 
     #[test]
     fn a_record_of_format_1_stays_readable() {
-        let board = board(FORMAT_1);
-        let record = board.record.unwrap();
+        let record_map = record_map(FORMAT_1);
+        let record = record_map.record.unwrap();
         assert!(record.is_voter(Member { ordinal: 1, nonce: 10 }));
-        assert_eq!(record.claim.unwrap().epoch, 3);
-        assert_eq!(board.reports.keys().collect::<Vec<_>>(), [&2]);
+        assert_eq!(record.election.unwrap().epoch, 3);
+        assert_eq!(record_map.reports.keys().collect::<Vec<_>>(), [&2]);
     }
 
     #[test]
@@ -507,14 +510,14 @@ mod tests {
 
     #[test]
     fn a_newer_or_damaged_record_is_not_taken_for_none() {
-        assert!(board(r#"{"format":2}"#).unreadable.unwrap().contains("format 2"));
-        assert!(board("nonsense").unreadable.unwrap().contains("not JSON"));
+        assert!(record_map(r#"{"format":2}"#).unreadable.unwrap().contains("format 2"));
+        assert!(record_map("nonsense").unreadable.unwrap().contains("not JSON"));
     }
 
     #[test]
     fn fuzzed_records_are_usable_or_else_said_to_be_unreadable() {
         holdfast_fuzz::text(&[FORMAT_1], |text| {
-            let Board { record, unreadable, .. } = board(text);
+            let RecordMap { record, unreadable, .. } = record_map(text);
             assert_ne!(record.is_some(), unreadable.is_some());
             let record = record?;
             assert!(record.quorum().voters.iter().all(|voter| record.is_voter(*voter)));

@@ -71,7 +71,7 @@ pub mod key {
     /// Where the first data comes from, once a repository has been consulted.
     pub const DECISION: &str = "decision";
     /// No volume waits for that any more. Agents cannot remove this, and so never get its Secrets again.
-    pub const SEEDED: &str = "seeded";
+    pub const BOOTSTRAPPED: &str = "seeded";
     pub const STANDBY: &str = "standby";
     pub const UPGRADE: &str = "upgrade";
     pub const VOLUMES: &str = "volumes";
@@ -205,12 +205,12 @@ impl Names<'_> {
     }
 
     /// The pods that look at its source, and at its own archive, before it is created.
-    pub fn surveys(self) -> [String; 2] {
+    pub fn bootstrap_pods(self) -> [String; 2] {
         ["source", "archive"].map(|what| format!("{}-{what}-survey", self.0))
     }
 
     /// The pod that checks an upgrade.
-    pub fn rehearsal(self) -> String {
+    pub fn upgrade_check(self) -> String {
         format!("{}-upgrade-check", self.0)
     }
 

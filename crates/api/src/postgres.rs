@@ -4,7 +4,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::access::admission::HostRule;
+use crate::access::client_auth::HostRule;
 use crate::access::postgres::AccessSpec;
 use crate::database::{DatabaseSpec, DatabaseStatus, Reserved};
 use crate::pooler::Pooler;

@@ -73,18 +73,18 @@ pub struct Record {
     /// The last is in force. The others are being left, and may still hold the only copies.
     pub quorums: Vec<Quorum>,
     /// The next epoch, while its primary is being chosen.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub claim: Option<Claim>,
+    #[serde(default, rename = "claim", skip_serializing_if = "Option::is_none")]
+    pub election: Option<Election>,
     /// How this epoch began, unless it is the first.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub succession: Option<Succession>,
     /// For etcd, whose record only follows what Raft has decided.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub cluster: Option<Cluster>,
+    pub cluster: Option<RaftCluster>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Cluster {
+pub struct RaftCluster {
     /// The epoch in which it was last made from one member. Members from before must not run.
     pub founded: Epoch,
     /// The oldest that a voter runs.
@@ -131,7 +131,7 @@ impl Record {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Claim {
+pub struct Election {
     pub epoch: Epoch,
     pub cause: Cause,
     #[serde(default, skip_serializing_if = "Option::is_none")]

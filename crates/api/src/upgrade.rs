@@ -43,7 +43,7 @@ impl Upgrade {
 /// What the pod is asked to do that tries an upgrade on the schema alone.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Rehearsal {
+pub struct UpgradeCheck {
     /// The write Service's name in DNS.
     pub host: String,
     pub from: u32,

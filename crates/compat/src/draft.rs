@@ -12,7 +12,7 @@ use crate::documents;
 use crate::fields::Fields;
 use crate::finding::{Findings, Weight};
 use crate::kinds::OlderKind;
-use crate::{Chore, NAME_ANNOTATION, SPEC_ANNOTATION, Surroundings, Translation};
+use crate::{NAME_ANNOTATION, SPEC_ANNOTATION, Surroundings, Task, Translation};
 
 const LONGEST_DATABASE_NAME: usize = 50;
 const LONGEST_REPOSITORY_NAME: usize = 40;
@@ -23,7 +23,7 @@ pub struct Draft<'a> {
     pub kind: OlderKind,
     pub manifest: &'a Value,
     pub around: Surroundings<'a>,
-    pub chore: Option<Chore>,
+    pub task: Option<Task>,
     findings: &'a Findings,
     objects: Vec<Value>,
     footprint: Option<String>,
@@ -124,15 +124,7 @@ impl<'a> Draft<'a> {
         if name_of(manifest).is_empty() {
             findings.add(Weight::Refused, "metadata.name", "is missing: set it");
         }
-        Draft {
-            kind,
-            manifest,
-            around,
-            chore: None,
-            findings,
-            objects: Vec::new(),
-            footprint: None,
-        }
+        Draft { kind, manifest, around, task: None, findings, objects: Vec::new(), footprint: None }
     }
 
     pub fn name(&self) -> &'a str {
@@ -295,7 +287,7 @@ impl<'a> Draft<'a> {
             false => Translation {
                 objects: self.objects,
                 findings,
-                chore: self.chore,
+                task: self.task,
                 footprint: self.footprint,
             },
         }

@@ -9,7 +9,7 @@ use crate::draft::{Draft, name_of, repository_name, short_name, size_of_at_least
 use crate::fields::Fields;
 use crate::finding::Weight;
 use crate::kinds::OlderKind;
-use crate::{Chore, SPEC_ANNOTATION, status};
+use crate::{SPEC_ANNOTATION, Task, status};
 
 const DEFAULT_VERSION: &str = "8.4";
 const DEFAULT_SIZE: &str = "1Gi";
@@ -95,7 +95,7 @@ pub(crate) fn schedule(draft: &mut Draft, mut spec: Fields) {
         (repository_name(draft.name()), size_of_at_least("256Mi", &spec, "storage", size));
     draft.add("Repository", &repository, draft.amended(json!({"volume": {"size": size}})));
     if draft.around.is_served {
-        draft.chore = Some(Chore::Instances { cluster, schedule });
+        draft.task = Some(Task::Instances { cluster, schedule });
         return;
     }
     spec.note(

@@ -147,7 +147,7 @@ impl OlderKind {
     }
 
     /// The native kinds that it can become. Its status follows the first.
-    pub fn natives(self) -> &'static [&'static str] {
+    pub fn translated(self) -> &'static [&'static str] {
         match self {
             EtcdCluster => &["Etcd", "BackupSchedule"],
             Postgresql => &["Postgres", "BackupSchedule"],

@@ -46,7 +46,7 @@ pub struct Translation {
     /// With a refusal among the findings, there are none.
     pub objects: Vec<Value>,
     pub findings: Vec<Finding>,
-    pub chore: Option<Chore>,
+    pub task: Option<Task>,
     /// Selects the pods and the claims that the older operator makes for it. With a name of
     /// its own, the database is meant to run beside those, and there is none.
     pub footprint: Option<String>,
@@ -54,7 +54,7 @@ pub struct Translation {
 
 /// What the operator does for a manifest that it serves, beside keeping its objects.
 #[derive(Debug)]
-pub enum Chore {
+pub enum Task {
     Export {
         repository: Value,
         export: Export,

@@ -5,7 +5,7 @@ use holdfast_api::condition::{
 };
 use holdfast_api::database::DatabaseStatus;
 use holdfast_api::names::Names;
-use holdfast_plan::fleet::{HIBERNATED, WAITING_FOR_WINDOW};
+use holdfast_plan::database::{HIBERNATED, WAITING_FOR_WINDOW};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 

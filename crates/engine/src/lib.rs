@@ -1,6 +1,6 @@
 //! What differs between the databases that Holdfast runs: [`Engine`] and [`Relational`] for the
 //! operator and the command line, [`Server`] and [`Replicated`] for the agent. etcd replicates by
-//! itself, and its agent uses [`etcd::Member`].
+//! itself, and its agent uses [`etcd::LocalMember`].
 
 mod dump;
 pub mod etcd;
@@ -29,8 +29,8 @@ pub use dump::extract_dump;
 pub use log::{Log, lay_out, plan, unpack};
 pub use postgres::hba::BIND_PREFIX;
 pub use postgres::pgbouncer::PgBouncer;
-pub use postgres::standby::{Link, Standby, Standing};
-pub use postgres::upgrade::{Upgrade, copy_server, rehearse};
+pub use postgres::standby::{Link, Standby, StandbyState};
+pub use postgres::upgrade::{Upgrade, check_upgrade, copy_server};
 pub use process::Pause;
 use replicated::FORKS_TOLD;
 pub use replicated::{LogLost, Passwords, ReplicaVitals, Replicated, Upstream, Vitals};

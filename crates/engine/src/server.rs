@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use async_trait::async_trait;
-use holdfast_api::access::admission::Admission;
+use holdfast_api::access::client_auth::ClientAuth;
 use holdfast_api::etcd::TlsMode;
 use holdfast_api::instance::{Pressure, Restart};
 use holdfast_api::postgres::Initdb;
@@ -85,7 +85,7 @@ pub struct Settings {
     /// These three are PostgreSQL's.
     pub initdb: Initdb,
     pub allow_collation_change: bool,
-    pub admission: Admission,
+    pub client_auth: ClientAuth,
 }
 
 pub struct Recovered {

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
-use holdfast_agent::{drill, errands, external, pooler, rehearsal};
+use holdfast_agent::{drill, external, pooler, task_pod, upgrade_check};
 use serde_json::from_str;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
@@ -48,7 +48,7 @@ enum Agent {
     /// Try the repository that this JSON describes
     CheckRepository { location: String },
     /// Plan the restore that a query asks of a repository, both as JSON
-    Survey { location: String, query: Vec<String> },
+    Search { location: String, query: Vec<String> },
     /// Back up an etcd that Holdfast does not run
     BackUpExternal { location: String, task: Vec<String> },
     /// Store a plain snapshot of an etcd
@@ -62,7 +62,7 @@ enum Agent {
     /// Copy this image's PostgreSQL into a pod's shared volume
     CopyServer,
     /// Try a major upgrade on a database's schema
-    Rehearse { no_location: String, task: Vec<String> },
+    CheckUpgrade { no_location: String, task: Vec<String> },
 }
 
 fn main() -> ExitCode {
@@ -74,7 +74,7 @@ fn main() -> ExitCode {
     if is_in_pod {
         let report = std::panic::take_hook();
         std::panic::set_hook(Box::new(move |panic| {
-            errands::leave_last_words(&panic.to_string());
+            task_pod::leave_last_words(&panic.to_string());
             report(panic);
         }));
     }
@@ -91,7 +91,7 @@ fn main() -> ExitCode {
         Err(error) => {
             let why = cli::explain(&error);
             if is_in_pod {
-                errands::leave_last_words(&why);
+                task_pod::leave_last_words(&why);
             }
             eprintln!("error: {why}");
             ExitCode::FAILURE
@@ -126,15 +126,17 @@ fn run(Arguments { global, command }: Arguments) -> Result<()> {
             std::fs::copy(std::env::current_exe()?, &partial)?;
             Ok(std::fs::rename(partial, target)?)
         }
-        Command::Agent(Agent::ServeRepository) => block_on(errands::serve()),
+        Command::Agent(Agent::ServeRepository) => block_on(task_pod::serve()),
         Command::Agent(Agent::CheckRepository { location }) => {
-            block_on(errands::check(&from_str(&location)?, &namespace?))
+            block_on(task_pod::check(&from_str(&location)?, &namespace?))
         }
-        Command::Agent(Agent::Survey { location, query }) => block_on(holdfast_agent::survey::run(
-            &from_str(&location)?,
-            &namespace?,
-            from_str(&query.concat())?,
-        )),
+        Command::Agent(Agent::Search { location, query }) => {
+            block_on(holdfast_agent::bootstrap::search::run(
+                &from_str(&location)?,
+                &namespace?,
+                from_str(&query.concat())?,
+            ))
+        }
         Command::Agent(Agent::BackUpExternal { location, task }) => block_on(external::back_up(
             &from_str(&location)?,
             &namespace?,
@@ -145,14 +147,16 @@ fn run(Arguments { global, command }: Arguments) -> Result<()> {
             &namespace?,
             from_str(&task.concat())?,
         )),
-        Command::Agent(Agent::Prune { location, pruning }) => block_on(errands::prune(
+        Command::Agent(Agent::Prune { location, pruning }) => block_on(task_pod::prune(
             &from_str(&location)?,
             &namespace?,
             &from_str(&pruning.concat())?,
         )),
         Command::Agent(Agent::ReadVolume { .. }) => drill::read_volume(),
         Command::Agent(Agent::CopyServer) => block_on(holdfast_engine::copy_server()),
-        Command::Agent(Agent::Rehearse { task, .. }) => rehearsal::run(from_str(&task.concat())?),
+        Command::Agent(Agent::CheckUpgrade { task, .. }) => {
+            upgrade_check::run(from_str(&task.concat())?)
+        }
         Command::Agent(Agent::Drill { location, task }) => {
             drill::run(from_str(&location)?, namespace?, from_str(&task.concat())?)
         }

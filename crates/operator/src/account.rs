@@ -11,7 +11,7 @@ use kube::ResourceExt;
 use kube::api::DynamicObject;
 use serde_json::json;
 
-use crate::cluster::{Namespace, resource};
+use crate::kube_api::{Namespace, resource};
 
 /// The annotations that make a cloud's webhook change new pods, and the label that it also needs on them.
 const WEBHOOKS: [(&str, Option<(&str, &str)>); 3] = [

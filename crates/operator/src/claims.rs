@@ -8,7 +8,7 @@ use kube::ResourceExt;
 use kube::api::DynamicObject;
 use serde_json::{Value, json};
 
-use crate::cluster::Namespace;
+use crate::kube_api::Namespace;
 use crate::objects;
 
 fn bytes(amounts: &Value) -> Option<u64> {

@@ -1,14 +1,14 @@
 //! Events, for what a condition would show only for a moment.
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Event;
+use k8s_openapi::api::core::v1::Event as CoreEvent;
 use kube::ResourceExt;
 use kube::api::DynamicObject;
 use serde_json::json;
 
-use crate::cluster::{MANAGER, Namespace, has_code, resource};
+use crate::kube_api::{MANAGER, Namespace, has_code, resource};
 
-pub struct News<'a> {
+pub struct Event<'a> {
     pub is_warning: bool,
     pub reason: &'a str,
     /// Tells it from the object's other Events, and so makes it one however often it is recorded.
@@ -17,7 +17,7 @@ pub struct News<'a> {
 }
 
 /// A failure is only logged: nothing should wait for an Event.
-pub async fn record(namespace: Namespace<'_>, about: &DynamicObject, news: News<'_>) {
+pub async fn record(namespace: Namespace<'_>, about: &DynamicObject, news: Event<'_>) {
     let now = Timestamp::now().strftime("%Y-%m-%dT%H:%M:%SZ").to_string();
     let mut involved = json!(about.types.clone().unwrap_or_default());
     (involved["namespace"], involved["name"], involved["uid"]) =
@@ -36,7 +36,7 @@ pub async fn record(namespace: Namespace<'_>, about: &DynamicObject, news: News<
     let name = format!("{:.200}{unique}", about.name_any() + ".");
     match namespace
         .or_default()
-        .create(&DynamicObject::new(&name, &resource::<Event>()).data(body))
+        .create(&DynamicObject::new(&name, &resource::<CoreEvent>()).data(body))
         .await
     {
         Err(error) if !has_code(&error, 409) => tracing::warn!("cannot record an Event: {error:#}"),

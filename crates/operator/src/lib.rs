@@ -6,16 +6,15 @@
 mod account;
 mod backup;
 mod claims;
-mod cluster;
+mod compat;
 mod controllers;
 mod database;
-mod errand;
 mod events;
 pub mod install;
+mod kube_api;
 mod leader;
 mod metrics;
 mod objects;
-mod older;
 mod pod_state;
 mod pruning;
 mod repository;
@@ -26,6 +25,7 @@ mod server_pod;
 mod settings;
 mod snapshot_controller;
 mod snapshots;
+mod task_pod;
 mod teams;
 
 use std::sync::Arc;
@@ -33,8 +33,8 @@ use std::sync::Arc;
 use anyhow::Result;
 use tokio::signal::unix::{SignalKind, signal};
 
-use cluster::{Cluster, Namespace};
 use controllers::Controllers;
+use kube_api::{KubeApi, Namespace};
 use leader::Leadership;
 use metrics::Metrics;
 pub use settings::{Settings, parse_name};
@@ -55,7 +55,7 @@ pub struct Options {
 }
 
 struct Context {
-    cluster: Cluster,
+    cluster: KubeApi,
     image: String,
     /// The operator's own.
     namespace: String,
@@ -92,7 +92,7 @@ impl Operator {
         let leadership =
             Arc::new(Leadership::new(client.clone(), &options.lease_namespace, options.identity));
         let context = Arc::new(Context {
-            cluster: Cluster::new(client, leadership.clone()),
+            cluster: KubeApi::new(client, leadership.clone()),
             image: options.image,
             metrics: Metrics::new(),
             settings: options.settings,

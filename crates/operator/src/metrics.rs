@@ -10,7 +10,7 @@ use holdfast_api::backup::TargetKind;
 use holdfast_api::condition::Condition;
 use holdfast_api::names::port;
 use holdfast_net::metrics::{Labels, Page};
-use holdfast_plan::fleet::HIBERNATED;
+use holdfast_plan::database::HIBERNATED;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;

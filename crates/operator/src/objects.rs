@@ -13,7 +13,7 @@ use kube::ResourceExt;
 use kube::api::{ApiResource, DynamicObject, ListParams};
 use serde_json::{Value, json};
 
-use crate::cluster::{Namespace, parse, resource};
+use crate::kube_api::{Namespace, parse, resource};
 
 /// The user of Holdfast's own image.
 pub const OWN_USER: i64 = 65532;

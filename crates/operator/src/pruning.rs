@@ -12,10 +12,10 @@ use kube::api::{DynamicObject, ListParams};
 use serde_json::json;
 
 use crate::Context;
-use crate::cluster::{Namespace, resource};
-use crate::errand::{Errand, Outcome};
+use crate::kube_api::{Namespace, resource};
 use crate::objects::Owner;
 use crate::repository::Known;
+use crate::task_pod::{Outcome, TaskPod};
 
 /// They have to fit in the spec of a pod.
 const MOST_KNOWN: usize = 1000;
@@ -90,7 +90,7 @@ impl Job<'_> {
             known: self.backups.iter().rev().filter_map(stored).take(MOST_KNOWN).collect(),
             scope,
         };
-        let errand = Errand {
+        let task_pod = TaskPod {
             name: self.pod,
             owner: self.owner,
             location: Some(&self.repository.location),
@@ -99,7 +99,7 @@ impl Job<'_> {
             argument: Some(serde_json::to_string(&pruning)?),
             inputs,
         };
-        let outcome = errand.advance(context, namespace, live).await?;
+        let outcome = task_pod.advance(context, namespace, live).await?;
         if !matches!(outcome, Outcome::Pending(_)) {
             tell_primary(namespace, self.target, live).await?;
         }

@@ -6,8 +6,8 @@ use holdfast_api::{pooler, snapshot_controller};
 use holdfast_compat::Family;
 use serde_json::{Value, json};
 
+use crate::compat::OlderSettings;
 use crate::objects;
-use crate::older::OlderSettings;
 use crate::teams::TeamSettings;
 
 #[derive(Clone, clap::Args)]

@@ -8,7 +8,7 @@ use holdfast_api::snapshot::Note;
 use kube::ResourceExt;
 use kube::api::{DynamicObject, ListParams};
 
-use crate::cluster::{Namespace, has_code, parse};
+use crate::kube_api::{Namespace, has_code, parse};
 
 pub struct Snapshot {
     pub object: DynamicObject,

@@ -16,7 +16,7 @@ const LAST_MOMENT: SignedDuration = days(7);
 
 /// The instances' certificate and the authorities that they trust, beside the present authority.
 #[derive(Clone, Copy, Debug)]
-pub struct Standing {
+pub struct TrustState {
     pub trusts_it: bool,
     pub trusts_others: bool,
     pub signed_by_it: bool,
@@ -38,17 +38,17 @@ pub enum Step {
     WaitForClients(Timestamp),
 }
 
-pub fn next(standing: Standing, overlap: SignedDuration, now: Timestamp) -> Step {
+pub fn next(standing: TrustState, overlap: SignedDuration, now: Timestamp) -> Step {
     let left = standing.expires_at.duration_since(now);
     let read_by = standing.changed_at.checked_add(overlap).unwrap_or(Timestamp::MAX);
     match standing {
-        Standing { trusts_it: false, .. } => Step::Trust,
+        TrustState { trusts_it: false, .. } => Step::Trust,
         _ if left < if standing.signed_by_it { RENEWAL } else { LAST_MOMENT } => Step::Issue,
-        Standing { signed_by_it: true, has_every_name: false, .. } => Step::Issue,
-        Standing { signed_by_it: true, trusts_others: false, .. } => Step::Rest,
-        Standing { has_spread: false, .. } => Step::WaitForInstances,
+        TrustState { signed_by_it: true, has_every_name: false, .. } => Step::Issue,
+        TrustState { signed_by_it: true, trusts_others: false, .. } => Step::Rest,
+        TrustState { has_spread: false, .. } => Step::WaitForInstances,
         _ if now < read_by => Step::WaitForClients(read_by),
-        Standing { signed_by_it: false, .. } => Step::Issue,
+        TrustState { signed_by_it: false, .. } => Step::Issue,
         _ => Step::DropOthers,
     }
 }
@@ -62,13 +62,13 @@ mod tests {
     #[test]
     fn a_new_name_needs_a_new_certificate() {
         assert_eq!(
-            next(Standing { has_every_name: false, ..settled() }, days(30), NOW),
+            next(TrustState { has_every_name: false, ..settled() }, days(30), NOW),
             Step::Issue
         );
     }
 
-    fn settled() -> Standing {
-        Standing {
+    fn settled() -> TrustState {
+        TrustState {
             has_every_name: true,
             trusts_it: true,
             trusts_others: false,
@@ -79,30 +79,33 @@ mod tests {
         }
     }
 
-    fn step(standing: Standing) -> Step {
+    fn step(standing: TrustState) -> Step {
         next(standing, days(30), NOW)
     }
 
     #[test]
     fn a_renewal_waits_for_nobody() {
         assert_eq!(step(settled()), Step::Rest);
-        let due = Standing { expires_at: NOW + days(119), has_spread: false, ..settled() };
+        let due = TrustState { expires_at: NOW + days(119), has_spread: false, ..settled() };
         assert_eq!(step(due), Step::Issue);
     }
 
     #[test]
     fn a_new_authority_signs_and_the_old_one_goes_only_once_everyone_has_had_the_last_change() {
-        let both = Standing { trusts_others: true, ..settled() };
-        assert_eq!(step(Standing { trusts_it: false, signed_by_it: false, ..both }), Step::Trust);
+        let both = TrustState { trusts_others: true, ..settled() };
+        assert_eq!(step(TrustState { trusts_it: false, signed_by_it: false, ..both }), Step::Trust);
         for (signed_by_it, then) in [(false, Step::Issue), (true, Step::DropOthers)] {
-            let ripe = Standing { signed_by_it, ..both };
-            assert_eq!(step(Standing { has_spread: false, ..ripe }), Step::WaitForInstances);
-            let fresh = Standing { changed_at: NOW, ..ripe };
+            let ripe = TrustState { signed_by_it, ..both };
+            assert_eq!(step(TrustState { has_spread: false, ..ripe }), Step::WaitForInstances);
+            let fresh = TrustState { changed_at: NOW, ..ripe };
             assert_eq!(step(fresh), Step::WaitForClients(NOW + days(30)));
             assert_eq!(step(ripe), then);
         }
-        let stuck = Standing { signed_by_it: false, has_spread: false, ..both };
-        assert_eq!(step(Standing { expires_at: NOW + days(60), ..stuck }), Step::WaitForInstances);
-        assert_eq!(step(Standing { expires_at: NOW + days(6), ..stuck }), Step::Issue);
+        let stuck = TrustState { signed_by_it: false, has_spread: false, ..both };
+        assert_eq!(
+            step(TrustState { expires_at: NOW + days(60), ..stuck }),
+            Step::WaitForInstances
+        );
+        assert_eq!(step(TrustState { expires_at: NOW + days(6), ..stuck }), Step::Issue);
     }
 }

@@ -54,7 +54,7 @@ pub fn first_record(
         primary: founder,
         established: 0,
         quorums: vec![Quorum { voters: Vec::new(), acks: usize::from(mode == Mode::Strict) }],
-        claim: None,
+        election: None,
         succession: None,
         cluster: None,
     }
@@ -74,7 +74,7 @@ pub(crate) fn may_found(
     stored: Stored,
     existing: &[Ordinal],
     heard: &[(Ordinal, u64, Volume)],
-    can_seed: bool,
+    can_bootstrap: bool,
 ) -> Result<(), Wait> {
     let Stored::Lost { founder } = stored else { return Err(Wait::ApiServer) };
     // With no founder named, volumes may have data: each must first say that it has none.
@@ -84,7 +84,7 @@ pub(crate) fn may_found(
         });
     match founder.or(existing.first().copied().filter(|_| all_empty)) {
         founder if founder != Some(me) => Err(Wait::Founder),
-        _ if !can_seed => Err(Wait::Seed),
+        _ if !can_bootstrap => Err(Wait::Bootstrap),
         _ => Ok(()),
     }
 }

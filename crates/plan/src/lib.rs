@@ -1,9 +1,9 @@
 //! Holdfast's decisions, as pure functions of what was observed: no I/O, no async and no clock.
 
 pub mod certificates;
+pub mod database;
 pub mod export;
 pub mod failover;
-pub mod fleet;
 pub mod founding;
 pub mod maintenance;
 pub mod pooler;

@@ -47,7 +47,7 @@ pub struct Wanted<'a> {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Claim<'a> {
+pub struct PvcSize<'a> {
     /// What Holdfast last asked for.
     pub asked: u64,
     /// `None` until it has a volume.
@@ -56,7 +56,7 @@ pub struct Claim<'a> {
     pub disk: Option<&'a Disk>,
 }
 
-impl Claim<'_> {
+impl PvcSize<'_> {
     /// Not what a driver has rounded it up to, and not a growth that has yet to come, or never will.
     fn size(&self) -> u64 {
         self.capacity.map_or(self.asked, |capacity| capacity.min(self.asked))
@@ -79,7 +79,7 @@ pub struct Sizing {
     pub refusal: Option<String>,
 }
 
-pub fn size(wanted: Wanted, claims: &[Claim]) -> Sizing {
+pub fn size(wanted: Wanted, claims: &[PvcSize]) -> Sizing {
     let bound = || claims.iter().filter(|claim| claim.capacity.is_some());
     let disks = || bound().filter_map(|claim| claim.disk);
     let needed = disks().map(|disk| disk.needed).max();
@@ -88,7 +88,7 @@ pub fn size(wanted: Wanted, claims: &[Claim]) -> Sizing {
     let most = if has_begun { FULL_PERCENT } else { FITTING_PERCENT };
     let fits = needed.is_some_and(|needed| percent(needed, wanted.bytes) <= most);
     // A successor in another class does not get the room that someone has added by hand.
-    let room = |claim: &Claim| match claim.has_other_class(wanted) && !fits {
+    let room = |claim: &PvcSize| match claim.has_other_class(wanted) && !fits {
         true => claim.capacity.unwrap_or(0),
         false => claim.size(),
     };
@@ -115,14 +115,14 @@ pub fn size(wanted: Wanted, claims: &[Claim]) -> Sizing {
 }
 
 /// What every volume has, or is about to. A driver or a person may have given more than was asked for.
-pub fn usable(wanted: Wanted, claims: &[Claim]) -> u64 {
+pub fn usable(wanted: Wanted, claims: &[PvcSize]) -> u64 {
     let bytes = size(wanted, claims).bytes;
     let staying = claims.iter().filter(|claim| !claim.is_outdated(wanted, bytes));
     staying.filter_map(|claim| claim.capacity).min().unwrap_or(0).max(bytes)
 }
 
 /// The size of a further volume, where the data has come to need the extra room of the others.
-pub fn room_to_copy(wanted: Wanted, claims: &[Claim]) -> Option<u64> {
+pub fn room_to_copy(wanted: Wanted, claims: &[PvcSize]) -> Option<u64> {
     let bytes = size(wanted, claims).bytes;
     let needed = claims.iter().filter_map(|claim| claim.disk).map(|disk| disk.needed).max()?;
     let largest = claims.iter().filter_map(|claim| claim.capacity).max()?;
@@ -140,8 +140,8 @@ mod tests {
         Disk { capacity, needed, pressure }
     }
 
-    fn claim(asked: u64, capacity: u64, disk: &Disk) -> Claim<'_> {
-        Claim { asked, capacity: Some(capacity), class: Some("a"), disk: Some(disk) }
+    fn claim(asked: u64, capacity: u64, disk: &Disk) -> PvcSize<'_> {
+        PvcSize { asked, capacity: Some(capacity), class: Some("a"), disk: Some(disk) }
     }
 
     fn wanted(bytes: u64, grow_to: Option<u64>) -> Wanted<'static> {
@@ -166,7 +166,7 @@ mod tests {
         assert!(claims[0].is_outdated(wanted(5 * GI, None), 5 * GI));
         let refused = size(wanted(4 * GI, None), &claims);
         assert!(refused.bytes == 10 * GI && refused.refusal.unwrap().contains("least 5.0 GiB"));
-        let silent = Claim { disk: None, ..claims[0] };
+        let silent = PvcSize { disk: None, ..claims[0] };
         assert_eq!(size(wanted(5 * GI, None), &[silent]).bytes, 10 * GI);
     }
 

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 /// Measures how long a condition has held without a break.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Spell(Option<Duration>);
+pub struct Stopwatch(Option<Duration>);
 
-impl Spell {
+impl Stopwatch {
     /// Notes whether the condition holds at `now`, and returns for how long it has.
     pub fn observe(&mut self, holds: bool, now: Duration) -> Duration {
         self.0 = holds.then(|| self.0.unwrap_or(now));
@@ -23,15 +23,15 @@ impl Spell {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Stall {
     position: u64,
-    spell: Spell,
+    stopwatch: Stopwatch,
 }
 
 impl Stall {
     pub fn observe(&mut self, position: u64, has_work: bool, now: Duration) -> Duration {
         if std::mem::replace(&mut self.position, position) != position {
-            self.spell = Spell::default();
+            self.stopwatch = Stopwatch::default();
         }
-        self.spell.observe(has_work, now)
+        self.stopwatch.observe(has_work, now)
     }
 }
 

@@ -60,7 +60,7 @@ pub enum Step {
 
 pub fn next(view: &View) -> Step {
     let (record, major) = (view.record, view.record.major.unwrap_or(view.image));
-    let is_primary = record.primary == view.me && record.claim.is_none();
+    let is_primary = record.primary == view.me && record.election.is_none();
     if major != view.image {
         let may_convert = major < view.image
             && view.ordered == Some(view.image)
@@ -102,7 +102,7 @@ pub fn committed(record: &Record, major: u32, mode: Mode, lineage: String) -> Re
 
 #[cfg(test)]
 mod tests {
-    use holdfast_api::record::{Cause, Claim};
+    use holdfast_api::record::{Cause, Election};
 
     use super::*;
     use crate::founding::first_record;
@@ -137,7 +137,7 @@ mod tests {
         assert_eq!(next(&view(&record)), Step::Convert);
         assert_eq!(next(&View { phase: converted, ..view(&record) }), Step::Commit);
 
-        let claim = Some(Claim { epoch: 5, cause: Cause::Silent, prefer: None });
+        let claim = Some(Election { epoch: 5, cause: Cause::Silent, prefer: None });
         let (claimed, later) = (Record { claim, ..old() }, Record { epoch: 5, ..old() });
         for view in [
             View { me: REPLICA, ..view(&record) },

@@ -7,7 +7,7 @@ use holdfast_api::record::Ordinal;
 pub enum Wait {
     ApiServer,
     Founder,
-    Seed,
+    Bootstrap,
     Source,
     ForeignVolume,
     DamagedVolume,
@@ -49,7 +49,7 @@ impl Wait {
         match self {
             Wait::ApiServer => "waiting for the API server".into(),
             Wait::Founder => "waiting for the first instance to create the database".into(),
-            Wait::Seed => "waiting to be told where the first data comes from".into(),
+            Wait::Bootstrap => "waiting to be told where the first data comes from".into(),
             Wait::Source => {
                 "the volume holds a standby's copy: set spec.standby to its source".into()
             }

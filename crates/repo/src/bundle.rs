@@ -12,7 +12,7 @@ use crate::log::{self, LARGEST_CHUNK};
 pub(crate) const FULL: usize = 2 << 20;
 
 /// A single chunk, stored by itself or in a merged one, and its content.
-pub(crate) type Member = (Chunk, Vec<u8>);
+pub(crate) type Bundled = (Chunk, Vec<u8>);
 
 pub(crate) struct Bundle {
     stream: tar::Builder<Vec<u8>>,
@@ -29,7 +29,7 @@ impl Bundle {
         }
     }
 
-    pub fn add(&mut self, source: &Chunk, members: Vec<Member>) -> Result<()> {
+    pub fn add(&mut self, source: &Chunk, members: Vec<Bundled>) -> Result<()> {
         for (member, content) in members {
             if member.end > self.extent.end {
                 ensure!(member.start <= self.extent.end, "a merged chunk would have a gap");
@@ -55,7 +55,7 @@ impl Bundle {
 }
 
 /// The members of `merged`, in order.
-pub(crate) fn unpack(merged: &Chunk, content: &mut dyn Read) -> Result<Vec<Member>> {
+pub(crate) fn unpack(merged: &Chunk, content: &mut dyn Read) -> Result<Vec<Bundled>> {
     let mut members = Vec::new();
     for entry in tar::Archive::new(content.take(LARGEST_CHUNK)).entries()?.raw(true) {
         let (mut entry, mut content) = (entry?, Vec::new());

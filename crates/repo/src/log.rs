@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use tokio::task::spawn_blocking;
 
-use crate::bundle::{self, Member};
+use crate::bundle::{self, Bundled};
 use crate::{Folder, Key, Repository, codec};
 
 pub const LARGEST_CHUNK: u64 = 64 << 20;
@@ -180,7 +180,7 @@ impl Repository {
     }
 
     /// The single chunks that a stored one consists of.
-    pub(crate) async fn members(&self, folder: &Folder, chunk: Chunk) -> Result<Vec<Member>> {
+    pub(crate) async fn members(&self, folder: &Folder, chunk: Chunk) -> Result<Vec<Bundled>> {
         let intact = move |stored: &[u8]| digest(stored) == chunk.digest;
         let unpack = move |content: &mut dyn Read| match chunk.tier {
             Tier::Single => Ok(vec![(chunk, codec::read_all(content, LARGEST_CHUNK)?)]),

@@ -8,7 +8,7 @@ use holdfast_api::record::Epoch;
 use holdfast_plan::recovery::merging::{self, Listed, Merge};
 use holdfast_plan::recovery::{Chunk, History, Tier};
 
-use crate::bundle::{Bundle, FULL, Member};
+use crate::bundle::{Bundle, Bundled, FULL};
 use crate::restore::Unreadable;
 use crate::{Folder, Repository};
 
@@ -114,7 +114,7 @@ impl Merger {
         }
     }
 
-    async fn read(&mut self, chunk: Chunk) -> Result<Option<Vec<Member>>> {
+    async fn read(&mut self, chunk: Chunk) -> Result<Option<Vec<Bundled>>> {
         readable(self.repository.members(&self.folder, chunk).await, &mut self.unreadable)
     }
 
@@ -135,7 +135,7 @@ impl Merger {
         let mut reads =
             futures::stream::iter(sources).map(read).buffered(READS_AT_ONCE).enumerate();
         while let Some((number, (source, members))) = reads.next().await {
-            let is_small = |members: &Vec<Member>| {
+            let is_small = |members: &Vec<Bundled>| {
                 members.iter().map(|(_, content)| content.len()).sum::<usize>() < FULL
             };
             match readable(members, &mut self.unreadable)?.filter(is_small) {

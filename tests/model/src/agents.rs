@@ -22,8 +22,8 @@ pub fn possible_steps(model: &Database, state: &State, at: usize) -> Vec<Step> {
     let (left, leads) = (&state.budget, record.primary == node.member);
     let beliefs = [
         (Belief::AllIsWell, true),
-        (Belief::PrimaryHasFailed, !leads && left.claims > 0 && record.claim.is_none()),
-        (Belief::SwitchoverIsWanted, leads && left.claims > 0 && record.claim.is_none()),
+        (Belief::PrimaryHasFailed, !leads && left.claims > 0 && record.election.is_none()),
+        (Belief::SwitchoverIsWanted, leads && left.claims > 0 && record.election.is_none()),
         (Belief::LastInstanceIsLeaving, leads && model.budget.voter_changes > 0),
         (Belief::LogIsGone, !leads && left.lost_volumes > 0),
     ];
@@ -79,7 +79,7 @@ fn plan(
 
     // One more acknowledgement than commits really wait for is one seal fewer in an election.
     let electing =
-        model.seal_one_too_few && (record.claim.is_some() || belief == Belief::PrimaryHasFailed);
+        model.seal_one_too_few && (record.election.is_some() || belief == Belief::PrimaryHasFailed);
     let shifted = |record: &Record, by: isize| {
         let mut record = record.clone();
         record
@@ -104,7 +104,7 @@ fn plan(
             [..existing.len() - usize::from(belief == Belief::LastInstanceIsLeaving)],
         existing: &existing,
         mode: model.mode,
-        can_seed: false,
+        can_bootstrap: false,
         stands_by: false,
         upgrading: false,
         election_age: u32::MAX,

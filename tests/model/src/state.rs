@@ -171,7 +171,7 @@ impl State {
         match step {
             Step::Write(next) => {
                 node.generation() == self.record.generation
-                    && (self.budget.claims > 0 || next.claim.is_none())
+                    && (self.budget.claims > 0 || next.election.is_none())
                     && (self.budget.voter_changes > 0 || !self.is_voter_change(next))
             }
             Step::Confirm => node.acknowledged_length() >= node.marker,
@@ -237,7 +237,7 @@ impl State {
         let epoch = self.nodes[at].epoch();
         let source = self.leader_of(epoch).map(|leader| leader.log.clone()).unwrap_or_default();
         if let Step::Write(next) = &step {
-            self.budget.claims -= u8::from(next.claim.is_some());
+            self.budget.claims -= u8::from(next.election.is_some());
             self.budget.voter_changes -= u8::from(self.is_voter_change(next));
         }
         let node = &mut self.nodes[at];

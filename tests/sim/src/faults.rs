@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use holdfast_api::instance::Board;
+use holdfast_api::instance::RecordMap;
 use holdfast_api::record::{Cause, Record, Request};
 use holdfast_api::replication::{Durability, Mode};
 use rand::RngExt;
@@ -128,7 +128,7 @@ impl Mix {
     pub fn inflict(&self, state: &mut State) {
         let drawn = self.0.choose_weighted(&mut state.random, |(_, weight)| *weight);
         let fault = drawn.expect("every mix has a fault").0;
-        let primary = state.api.board.record.as_ref().map(|record| record.primary.ordinal);
+        let primary = state.api.record_map.record.as_ref().map(|record| record.primary.ordinal);
         let primary = primary.and_then(|ordinal| state.listed_pod(ordinal));
         let any = (0..state.pods.len()).choose(&mut state.random);
         if let Some(pod) = primary.filter(|_| state.random.random_bool(0.4)).or(any) {
@@ -172,7 +172,7 @@ impl State {
     }
 
     pub fn spring_ambush(&mut self, pod: usize) {
-        let primary = self.api.board.record.as_ref().map(|record| record.primary.ordinal);
+        let primary = self.api.record_map.record.as_ref().map(|record| record.primary.ordinal);
         let is_primary = primary == Some(self.pods[pod].ordinal);
         let is_due = |ambush: &mut Ambush| {
             ambush.steps_left -= u32::from(is_primary || !ambush.awaits_primary);
@@ -185,14 +185,14 @@ impl State {
 
     /// What `holdfast switchover --force` or, for etcd, `holdfast recover` asks for.
     pub fn force(&mut self, to: Option<u8>) {
-        let epoch = self.api.board.record.as_ref().map_or(0, |record| record.epoch);
+        let epoch = self.api.record_map.record.as_ref().map_or(0, |record| record.epoch);
         self.request(Request { epoch, cause: Cause::Forced, to });
     }
 
     fn request(&mut self, request: Request) {
-        if !self.troubles.has(Trouble::ApiAway) && self.api.board.generation.is_some() {
+        if !self.troubles.has(Trouble::ApiAway) && self.api.record_map.generation.is_some() {
             tracing::info!("a person asks for {request:?}");
-            self.edit_board().request = Some(request);
+            self.edit_record_map().request = Some(request);
         }
     }
 
@@ -272,7 +272,7 @@ impl State {
             Fault::StopApiServer => self.begin(Trouble::ApiAway, length),
             Fault::StaleWatches => self.begin(Trouble::StaleWatches(node), length),
             Fault::LoseAnswers => self.begin(Trouble::LostAnswers, length),
-            Fault::DeleteRecord => *self.edit_board() = Board::default(),
+            Fault::DeleteRecord => *self.edit_record_map() = RecordMap::default(),
             Fault::RollBackRecord => {
                 // An agent that is no further than the backup cannot tell that anything was lost.
                 let generation =
@@ -284,10 +284,10 @@ impl State {
                     .map(|pod| pod.volume)
                     .chain(self.claims.values().map(|one| one.volume));
                 let mut mirrors = in_use.filter_map(|volume| self.volumes[volume].state.as_ref());
-                if backup == generation(&self.api.board.record)
+                if backup == generation(&self.api.record_map.record)
                     || mirrors.all(|one| generation(&one.record) > backup)
                 {
-                    *self.edit_board() = self.api.backup.clone();
+                    *self.edit_record_map() = self.api.backup.clone();
                 }
             }
             Fault::StopOperator => self.begin(Trouble::OperatorAway, length),
@@ -299,7 +299,7 @@ impl State {
             }
             Fault::Evict | Fault::DeletePodByForce => {}
             Fault::Switchover => {
-                let Some(record) = &self.api.board.record else { return };
+                let Some(record) = &self.api.record_map.record else { return };
                 let to = Some(ordinal).filter(|ordinal| *ordinal != record.primary.ordinal);
                 self.request(Request { epoch: record.epoch, cause: Cause::Requested, to });
             }
@@ -312,7 +312,8 @@ impl State {
                 self.set_spec(Spec { durability, ..self.spec }.valid());
             }
             Fault::Force => {
-                let has_data = self.api.board.reports.get(&ordinal).is_some_and(|one| one.has_data);
+                let has_data =
+                    self.api.record_map.reports.get(&ordinal).is_some_and(|one| one.has_data);
                 let is_named =
                     has_data && self.engine != Engine::Etcd && self.random.random_bool(0.5);
                 self.force(is_named.then_some(ordinal));

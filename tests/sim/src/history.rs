@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_api::replication::Mode;
-use holdfast_plan::fleet;
+use holdfast_plan::database;
 use rand::RngExt;
 
 use crate::engines::Simulated;
@@ -67,7 +67,7 @@ async fn torment<P: Simulated>(sim: &Sim, tally: &mut Tally) {
             let pause = {
                 let state = &mut *sim.lock();
                 if state.random.random_bool(0.2) {
-                    state.api.backup = (*state.api.board).clone();
+                    state.api.backup = (*state.api.record_map).clone();
                 }
                 mix.inflict(state);
                 [0..400, 400..3000, 3000..15_000][[0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 2]
@@ -137,10 +137,10 @@ fn verdict(sim: &Sim, outcome: Result<(), String>) -> bool {
         state.hold_to_spec();
         return true;
     };
-    let status = operator::with_fleet(&state, |fleet| {
+    let status = operator::with_view(&state, |view| {
         let states =
-            fleet.instances.iter().map(|one| format!("\n  {}: {}", one.ordinal, fleet.state(one)));
-        fleet::plan(fleet).progressing.message + &states.collect::<String>()
+            view.instances.iter().map(|one| format!("\n  {}: {}", one.ordinal, view.state(one)));
+        database::plan(view).progressing.message + &states.collect::<String>()
     });
     state.judge.fail(format!("it does not heal: {ailment}. Status says: {status}"));
     false
@@ -191,9 +191,9 @@ fn ailment<P: Simulated>(state: &State, since: Duration) -> Option<String> {
     if size >= 3 && state.freest_node().is_some_and(is_crowded) {
         return Some("instances share a node beside a free one".into());
     }
-    let health = operator::with_fleet(state, fleet::health).healthy;
-    let is_settled = state.api.board.record.as_ref().is_some_and(|record| {
-        record.claim.is_none() && record.quorums.len() == 1 && record.established == record.epoch
+    let health = operator::with_view(state, database::health).healthy;
+    let is_settled = state.api.record_map.record.as_ref().is_some_and(|record| {
+        record.election.is_none() && record.quorums.len() == 1 && record.established == record.epoch
     });
     (!health.holds || !is_settled).then(|| format!("it works, and yet {}", health.message))
 }

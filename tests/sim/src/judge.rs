@@ -96,7 +96,12 @@ impl State {
     }
 
     fn is_recorded_async(&self) -> bool {
-        self.api.board.record.iter().flat_map(|record| &record.quorums).any(|one| one.is_async())
+        self.api
+            .record_map
+            .record
+            .iter()
+            .flat_map(|record| &record.quorums)
+            .any(|one| one.is_async())
     }
 
     /// The server in `pod` begins to take writes in `epoch`.
@@ -112,7 +117,8 @@ impl State {
 
     /// Lets go of the promises that a person's choice ends, as this record is stored.
     pub fn note_record(&mut self, record: &Record) {
-        let is_new = self.api.board.record.as_ref().is_none_or(|last| last.epoch < record.epoch);
+        let is_new =
+            self.api.record_map.record.as_ref().is_none_or(|last| last.epoch < record.epoch);
         let is_forced = record.succession.is_some_and(|one| one.cause == Cause::Forced);
         if is_forced && is_new && record.epoch > self.judge.forced {
             // Amid faults, the agents may not hear the best volume. Otherwise they must choose it.

@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use holdfast_api::instance::{Build, Config, PROTOCOL, Seed};
+use holdfast_api::instance::{Bootstrap, Build, Config, PROTOCOL};
 use holdfast_api::names::Names;
 use holdfast_api::record::Ordinal;
-use holdfast_plan::fleet::spread::Relocation;
-use holdfast_plan::fleet::{self, Action, Fleet, Instance};
+use holdfast_plan::database::spread::Relocation;
+use holdfast_plan::database::{self, Action, DatabaseView, Instance};
 use serde_json::json;
 
-use crate::state::{Claim, FAILOVER_AFTER, NAME, Pod, REBUILD_AFTER, Sim, State, Volume};
+use crate::state::{FAILOVER_AFTER, NAME, Pod, Pvc, REBUILD_AFTER, Sim, State, Volume};
 use crate::troubles::Trouble;
 
 const IMAGE: &str = "image";
@@ -30,7 +30,7 @@ pub async fn run(sim: &Sim) {
             release_claims(&mut state);
             ensure_record(&mut state);
             ensure_config(&mut state);
-            (with_fleet(&state, fleet::plan).actions, identities(&state))
+            (with_view(&state, database::plan).actions, identities(&state))
         };
         // The world moves on between a look and its consequences.
         for action in actions {
@@ -59,7 +59,7 @@ fn identities(state: &State) -> Identities {
 /// Kubernetes keeps a claim for as long as a pod uses it.
 fn release_claims(state: &mut State) {
     let pods = &state.pods;
-    let is_used = |claim: &Claim| pods.iter().any(|pod| pod.listed && pod.volume == claim.volume);
+    let is_used = |claim: &Pvc| pods.iter().any(|pod| pod.listed && pod.volume == claim.volume);
     state.claims.retain(|_, claim| !claim.deleting || is_used(claim));
 }
 
@@ -69,30 +69,31 @@ fn ordinals(state: &State) -> BTreeSet<Ordinal> {
 }
 
 fn ensure_record(state: &mut State) {
-    if state.api.board.generation.is_none() {
+    if state.api.record_map.generation.is_none() {
         let founder = state.claims.is_empty().then_some(1);
-        let board = state.edit_board();
-        (board.generation, board.founder) = (Some("0".into()), founder);
+        let record_map = state.edit_record_map();
+        (record_map.generation, record_map.founder) = (Some("0".into()), founder);
     }
-    if state.api.board.build.is_none() {
-        state.edit_board().build = Some(Build { requested: IMAGE.into(), resolved: IMAGE.into() });
+    if state.api.record_map.build.is_none() {
+        state.edit_record_map().build =
+            Some(Build { requested: IMAGE.into(), resolved: IMAGE.into() });
     }
     let claimed = Vec::from_iter(state.claims.keys().copied());
-    if state.api.board.reports.keys().any(|ordinal| !claimed.contains(ordinal)) {
-        state.edit_board().reports.retain(|ordinal, _| claimed.contains(ordinal));
+    if state.api.record_map.reports.keys().any(|ordinal| !claimed.contains(ordinal)) {
+        state.edit_record_map().reports.retain(|ordinal, _| claimed.contains(ordinal));
     }
 }
 
 fn ensure_config(state: &mut State) {
     let mut config = state.api.config.as_ref().cloned().unwrap_or_else(|| first_config(state));
-    config.instances = state.api.board.seats(1..=state.spec.instances);
+    config.instances = state.api.record_map.seats(1..=state.spec.instances);
     config.peers = ordinals(state).into_iter().collect();
     config.mode = state.spec.mode();
     config.revision = format!("{:?}{:?}{}", config.instances, config.peers, config.mode);
-    config.seed = state.api.board.record.is_none().then_some(Seed::Empty);
+    config.seed = state.api.record_map.record.is_none().then_some(Bootstrap::Empty);
     let listed = state.pods.iter().filter(|pod| pod.listed);
     let uids = Vec::from_iter(listed.clone().map(|pod| pod.uid.to_string()));
-    config.departed = state.api.board.departed(&uids);
+    config.departed = state.api.record_map.departed(&uids);
     config.nodes = listed.filter_map(|pod| Some((pod.ordinal, pod.node?.to_string()))).collect();
     if state.api.config.as_ref() != Some(&config) {
         *state.edit(|api| &mut api.config) = Some(config);
@@ -108,10 +109,12 @@ fn first_config(state: &State) -> Config {
     serde_json::from_value(config).expect("these are the fields that a config needs")
 }
 
-pub fn with_fleet<T>(state: &State, look: impl FnOnce(&Fleet) -> T) -> T {
-    let (route, lineage) =
-        (state.api.route.as_ref(), state.api.board.record.as_ref().map(|record| &record.lineage));
-    look(&Fleet {
+pub fn with_view<T>(state: &State, look: impl FnOnce(&DatabaseView) -> T) -> T {
+    let (route, lineage) = (
+        state.api.route.as_ref(),
+        state.api.record_map.record.as_ref().map(|record| &record.lineage),
+    );
+    look(&DatabaseView {
         names: Names(NAME),
         last: state.spec.instances,
         mode: state.spec.mode(),
@@ -123,7 +126,7 @@ pub fn with_fleet<T>(state: &State, look: impl FnOnce(&Fleet) -> T) -> T {
         image: IMAGE,
         revision: state.api.config.as_ref().map_or("", |config| &config.revision),
         accounts: ACCOUNTS,
-        board: &state.api.board,
+        record_map: &state.api.record_map,
         routed_epoch: route
             .filter(|route| Some(&route.lineage) == lineage)
             .map_or(0, |route| route.epoch),
@@ -134,8 +137,12 @@ pub fn with_fleet<T>(state: &State, look: impl FnOnce(&Fleet) -> T) -> T {
 fn describe(state: &State, ordinal: Ordinal) -> Instance {
     let pod = state.listed_pod(ordinal).map(|pod| &state.pods[pod]);
     let lost_for = |pod: &Pod| {
-        let report =
-            state.api.board.reports.get(&ordinal).filter(|its| its.pod_uid == pod.uid.to_string());
+        let report = state
+            .api
+            .record_map
+            .reports
+            .get(&ordinal)
+            .filter(|its| its.pod_uid == pod.uid.to_string());
         let has_failed = report.is_some_and(|report| report.disk_failed);
         let node = pod.node.or(state.volumes[pod.volume].node)?;
         let since =
@@ -144,12 +151,12 @@ fn describe(state: &State, ordinal: Ordinal) -> Instance {
     };
     Instance {
         ordinal,
-        claim: state.claims.get(&ordinal).map(|claim| fleet::Claim {
+        claim: state.claims.get(&ordinal).map(|claim| database::Pvc {
             deleting: claim.deleting,
             unbound: state.volumes[claim.volume].node.is_none(),
             ..Default::default()
         }),
-        pod: pod.map(|pod| fleet::Pod {
+        pod: pod.map(|pod| database::Pod {
             uid: pod.uid.to_string(),
             node: pod.node.map(|node| node.to_string()),
             image: IMAGE.into(),
@@ -208,19 +215,19 @@ fn perform(state: &mut State, seen: &Identities, action: Action) {
         }
         Action::DeleteClaim(ordinal) => {
             if let Some(volume) = claim(state, ordinal) {
-                state.claims.insert(ordinal, Claim { volume, deleting: true });
+                state.claims.insert(ordinal, Pvc { volume, deleting: true });
                 state.judge_deletion(volume);
             }
         }
-        Action::Vacate(ordinal) => state.edit_board().vacating = ordinal,
-        Action::Request(request) => state.edit_board().request = Some(request),
+        Action::Vacate(ordinal) => state.edit_record_map().vacating = ordinal,
+        Action::Request(request) => state.edit_record_map().request = Some(request),
         Action::CreateClaim(_) | Action::CreatePod { .. } => {}
     }
 }
 
 impl State {
     pub fn new_claim(&mut self, ordinal: Ordinal, volume: Volume) {
-        self.claims.insert(ordinal, Claim { volume: self.volumes.len(), deleting: false });
+        self.claims.insert(ordinal, Pvc { volume: self.volumes.len(), deleting: false });
         self.volumes.push(volume);
     }
 

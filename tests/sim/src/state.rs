@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_agent::VolumeState;
-use holdfast_api::instance::{Board, Config};
+use holdfast_api::instance::{Config, RecordMap};
 use holdfast_api::record::{Member, Ordinal, Record};
 use holdfast_api::replication::{Durability, Mode};
 use holdfast_plan::founding;
@@ -66,7 +66,7 @@ pub struct State {
     pub nodes: usize,
     /// Every volume that there ever was.
     pub volumes: Vec<Volume>,
-    pub claims: BTreeMap<Ordinal, Claim>,
+    pub claims: BTreeMap<Ordinal, Pvc>,
     pub pods: Vec<Pod>,
     pub api: Api,
     /// Wakes the watches, whenever the API server's content or the way to it changes.
@@ -102,7 +102,7 @@ pub struct Volume {
 }
 
 #[derive(Clone, Copy)]
-pub struct Claim {
+pub struct Pvc {
     pub volume: VolumeId,
     pub deleting: bool,
 }
@@ -124,7 +124,7 @@ pub struct Pod {
     pub due: Duration,
     pub container: Option<Container>,
     /// What its agent keeps outside the volume, for its next start.
-    pub remembered: (Option<Config>, Board),
+    pub remembered: (Option<Config>, RecordMap),
 }
 
 pub struct Container {
@@ -233,16 +233,16 @@ impl State {
         let states =
             self.claims.values().filter_map(|claim| self.volumes[claim.volume].state.as_ref());
         let mirrors = states.filter_map(|state| state.record.as_ref());
-        mirrors.chain(&self.api.board.record).max_by_key(|record| record.generation)
+        mirrors.chain(&self.api.record_map.record).max_by_key(|record| record.generation)
     }
 
     /// With no founder named, every volume must answer that it holds no database, and otherwise one.
     pub fn can_be_founded(&self) -> bool {
-        let is_lost = |claim: &Claim| {
+        let is_lost = |claim: &Pvc| {
             let volume = &self.volumes[claim.volume];
             volume.failed || volume.node.is_some_and(|node| self.troubles.has(Trouble::Lost(node)))
         };
-        self.api.board.founder.is_some() && !self.claims.values().all(is_lost)
+        self.api.record_map.founder.is_some() && !self.claims.values().all(is_lost)
             || !self.claims.values().any(is_lost)
     }
 

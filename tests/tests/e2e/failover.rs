@@ -201,7 +201,7 @@ mod long_tail {
         primary.pause(&sandbox);
         db.server("db-1").await.signal(Signal::SIGKILL);
         eventually("the replica to refuse", async || {
-            ensure!(db.board().await?.reports[&2].message.contains("no failover is safe"));
+            ensure!(db.record_map().await?.reports[&2].message.contains("no failover is safe"));
             Ok(())
         })
         .await;
@@ -328,7 +328,7 @@ mod long_tail {
             .unwrap();
         db.edit(json!({"durability": "Strict"})).await;
         eventually("both quorums to be recorded", async || {
-            ensure!(db.board().await?.record.is_some_and(|record| record.quorums.len() == 2));
+            ensure!(db.record_map().await?.record.is_some_and(|record| record.quorums.len() == 2));
             Ok(())
         })
         .await;
@@ -353,7 +353,7 @@ mod long_tail {
         let server = db.server(&db.primary().await).await;
         db.edit(json!({"instances": 3})).await;
         eventually("the new instance to have data", async || {
-            ensure!(db.board().await?.reports.get(&3).is_some_and(|report| report.has_data));
+            ensure!(db.record_map().await?.reports.get(&3).is_some_and(|report| report.has_data));
             Ok(())
         })
         .await;
@@ -379,7 +379,10 @@ mod long_tail {
         }
         eventually("the successor's marker to be recorded", async || {
             ensure!(
-                db.board().await?.record.is_some_and(|record| record.established == record.epoch)
+                db.record_map()
+                    .await?
+                    .record
+                    .is_some_and(|record| record.established == record.epoch)
             );
             Ok(())
         })
@@ -467,10 +470,10 @@ mod long_tail {
         let sandbox = Sandbox::shared().await;
         let db = sandbox.settled_database("db", json!({})).await;
         let judge = db.judge().await;
-        let before = db.board().await.unwrap().record.unwrap();
+        let before = db.record_map().await.unwrap().record.unwrap();
         sandbox.delete("configmap", "db-record").await;
         db.settled().await;
-        let after = db.board().await.unwrap().record.unwrap();
+        let after = db.record_map().await.unwrap().record.unwrap();
         assert!(after.lineage == before.lineage && after.generation > before.generation);
         db.server("db-1").await.signal(Signal::SIGKILL);
         db.successor_of("db-1").await;

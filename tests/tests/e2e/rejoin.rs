@@ -36,7 +36,7 @@ async fn wait_for_readers(db: &Database<'_>, expected: &[&str]) {
 }
 
 async fn nonce(db: &Database<'_>, ordinal: u8) -> u64 {
-    db.board().await.unwrap().reports[&ordinal].member.unwrap().nonce
+    db.record_map().await.unwrap().reports[&ordinal].member.unwrap().nonce
 }
 
 /// Has the primary write and drop log. MySQL keeps a file for as long as a replica is connected to it.

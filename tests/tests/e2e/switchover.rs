@@ -21,7 +21,13 @@ async fn a_switchover_loses_nothing_even_under_async(kind: Kind) {
     db.wait_for("Durable", "Async", "").await;
     let judge = db.judge().await;
     let members = async || {
-        db.board().await.unwrap().reports.values().map(|report| report.member).collect::<Vec<_>>()
+        db.record_map()
+            .await
+            .unwrap()
+            .reports
+            .values()
+            .map(|report| report.member)
+            .collect::<Vec<_>>()
     };
     let before = members().await;
 

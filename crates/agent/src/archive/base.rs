@@ -28,7 +28,7 @@ const UNLOGGED_POLL: Duration = Duration::from_secs(2);
 const MAX_INCREMENTALS: u8 = 6;
 
 /// What a listing says of the need for a backup.
-struct Survey {
+struct Stock {
     /// The newest backup needs nothing but the key that now encrypts.
     has_present_key: bool,
     /// The stored log since that one, and its fingerprint of what the log leaves out.
@@ -42,9 +42,9 @@ impl<P: Protocol> Archiver<'_, P> {
         // The shipping begins before the backup does, so that nothing lies between them.
         let mark = self.agent.until(|_| self.state.lock().shipped.last().copied()).await;
         let (finished, pruned) =
-            self.agent.read(|world| (last_finished_backup(world), world.board.pruned.clone()));
+            self.agent.read(|world| (last_finished_backup(world), world.record_map.pruned.clone()));
         let shipped_bytes = self.state.lock().bytes;
-        let (listing, survey) = list(&session).await?;
+        let (listing, stock) = list(&session).await?;
         let all = listing.backups.clone();
         let (gaps, leads_up) = {
             let mut state = self.state.lock();
@@ -54,7 +54,7 @@ impl<P: Protocol> Archiver<'_, P> {
             let last = all.last().zip(state.spans().pop());
             (state.shipped.len(), last.is_some_and(|(base, span)| base.end.offset >= span.start))
         };
-        if !leads_up || !survey.has_present_key {
+        if !leads_up || !stock.has_present_key {
             return self.take_base(&session, 0, LONGEST_PAUSE).await;
         }
         self.state.lock().base_error = None;
@@ -62,20 +62,19 @@ impl<P: Protocol> Archiver<'_, P> {
         let backups = Backups(&all);
         let is_outdated = async || {
             !backups.are_frequent(Timestamp::now())
-                && self.agent.server.unlogged().await.is_ok_and(|now| now != survey.unlogged)
+                && self.agent.server.unlogged().await.is_ok_and(|now| now != stock.unlogged)
         };
-        let is_due =
-            backups.need_another(survey.log_bytes, Timestamp::now()) || is_outdated().await;
+        let is_due = backups.need_another(stock.log_bytes, Timestamp::now()) || is_outdated().await;
         if !is_due {
             let mut state = self.state.lock();
             (state.renewal_error, state.base_failures) = (None, 0);
         }
-        let room = backups.log_allowance().saturating_sub(survey.log_bytes);
+        let room = backups.log_allowance().saturating_sub(stock.log_bytes);
         let next_listing = shipped_bytes + room.max(LEAST_BYTES_PER_LISTING);
         let changed = |world: &World<P>| {
             self.state.lock().shipped.len() != gaps
                 || last_finished_backup(world) > finished
-                || world.board.pruned != pruned
+                || world.record_map.pruned != pruned
                 || revision(world) != session.revision
         };
         if is_due {
@@ -149,7 +148,7 @@ impl<P: Protocol> Archiver<'_, P> {
 
 /// The latest, since IDs sort by age.
 fn last_finished_backup<P: Protocol>(world: &World<P>) -> Option<String> {
-    let reported = world.board.reports.values().flat_map(|report| &report.backups);
+    let reported = world.record_map.reports.values().flat_map(|report| &report.backups);
     let outcomes = world.progress.backups.iter().chain(reported);
     // One that has failed for a damaged page is stored all the same.
     outcomes
@@ -158,12 +157,12 @@ fn last_finished_backup<P: Protocol>(world: &World<P>) -> Option<String> {
         .max()
 }
 
-async fn list(Session { repository, folder, history, .. }: &Session) -> Result<(Listing, Survey)> {
+async fn list(Session { repository, folder, history, .. }: &Session) -> Result<(Listing, Stock)> {
     let contents = repository.outline(folder.clone()).await?;
     let newest = contents.lineage.backups.iter().max_by_key(|base| base.recency());
     let newest = newest.and_then(|base| contents.manifests.get(&base.id));
     let recipient = newest.and_then(|manifest| manifest.recipient.as_ref());
-    let survey = Survey {
+    let stock = Stock {
         has_present_key: recipient == repository.key().and_then(Key::name),
         log_bytes: contents.lineage.recent_log_bytes,
         unlogged: newest.and_then(|manifest| manifest.description.unlogged.clone()),
@@ -193,7 +192,7 @@ async fn list(Session { repository, folder, history, .. }: &Session) -> Result<(
         Some(Unproven { id: base.id.clone(), finished_at: base.finished_at, stored })
     });
     let (spans, history, backups) = (lineage.spans(history), history.clone(), lineage.backups);
-    Ok((Listing { lineage: lineage.id, history, spans, backups, unproven, earlier }, survey))
+    Ok((Listing { lineage: lineage.id, history, spans, backups, unproven, earlier }, stock))
 }
 
 /// Keeps only the backups after which the repository's key opens everything.

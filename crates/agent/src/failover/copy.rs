@@ -3,20 +3,20 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use holdfast_api::instance::Seed;
+use holdfast_api::instance::Bootstrap;
 use holdfast_api::restore::{Goal, Query};
 use holdfast_engine::Upstream;
 use holdfast_plan::founding::Volume;
 
 use super::Agent;
-use crate::seed;
+use crate::bootstrap;
 
 pub async fn run(agent: &Arc<Agent>, upstream: Upstream) -> Result<()> {
-    let shared = agent.read(|world| world.config.shared_seed.clone());
-    let shared = shared.filter(|shared| seed::holds_snapshot(agent, shared));
-    seed::begin(agent, shared.is_some()).await?;
+    let shared = agent.read(|world| world.config.shared_bootstrap.clone());
+    let shared = shared.filter(|shared| bootstrap::holds_snapshot(agent, shared));
+    bootstrap::begin(agent, shared.is_some()).await?;
     match shared {
-        Some(seed) => replay(agent, seed, upstream)
+        Some(bootstrap) => replay(agent, bootstrap, upstream)
             .await
             .context("cannot start from the snapshot, so the volume is cloned afresh")?,
         None => agent.server.clone_primary(upstream).await?,
@@ -25,8 +25,8 @@ pub async fn run(agent: &Arc<Agent>, upstream: Upstream) -> Result<()> {
 }
 
 /// Repeats the primary's restore, up to exactly where that ended.
-async fn replay(agent: &Agent, seed: Seed, upstream: Upstream) -> Result<()> {
-    let Seed::Restore { repository, query, .. } = seed else {
+async fn replay(agent: &Agent, bootstrap: Bootstrap, upstream: Upstream) -> Result<()> {
+    let Bootstrap::Restore { repository, query, .. } = bootstrap else {
         anyhow::bail!("nothing was restored")
     };
     let origin =
@@ -37,9 +37,11 @@ async fn replay(agent: &Agent, seed: Seed, upstream: Upstream) -> Result<()> {
         _ => anyhow::bail!("the record does not say where the restore ended"),
     };
     let goal = if query.goal == Goal::EndOfBackup { query.goal } else { Goal::EndOfLog };
-    let mut recovery =
-        seed::plan(seed::open(agent, repository.as_deref()).await?, &Query { goal, ..query })
-            .await?;
+    let mut recovery = bootstrap::plan(
+        bootstrap::open(agent, repository.as_deref()).await?,
+        &Query { goal, ..query },
+    )
+    .await?;
     holdfast_engine::lay_out(&*agent.server, &mut recovery).await?;
     recovery.plan.stop_at(end);
     let own = recovery.origin(engine.format_offset(recovery.plan.end));

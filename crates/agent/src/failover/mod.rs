@@ -1,6 +1,5 @@
 //! The agent of a database with one primary and replicas. `holdfast_plan::failover` decides.
 
-mod chores;
 mod copy;
 mod poolers;
 mod probe;
@@ -10,6 +9,7 @@ mod standby;
 mod state;
 mod steps;
 mod upgrade;
+mod upkeep;
 
 use std::sync::Arc;
 
@@ -22,7 +22,7 @@ use holdfast_plan::founding::{Stored, Volume};
 use holdfast_plan::wait::Wait;
 use jiff::Timestamp;
 
-use crate::protocol::{Nature, Protocol};
+use crate::protocol::{Protocol, StepKind};
 use crate::volume::VolumeState;
 use crate::{archive, report};
 pub use state::Failover;
@@ -65,12 +65,12 @@ impl Protocol for Failover {
         world.next_step()
     }
 
-    fn nature(step: &Step) -> Nature {
+    fn step_kind(step: &Step) -> StepKind {
         match step {
-            Step::Rest => Nature::Rest,
-            Step::Wait(_) => Nature::Wait,
-            Step::Seed => Nature::Seed,
-            _ => Nature::Work,
+            Step::Rest => StepKind::Rest,
+            Step::Wait(_) => StepKind::Wait,
+            Step::Bootstrap => StepKind::Bootstrap,
+            _ => StepKind::Work,
         }
     }
 
@@ -83,7 +83,7 @@ impl Protocol for Failover {
             probe::watch_server(agent),
             route::observe(agent),
             route::keep_aliases(agent),
-            chores::run(agent),
+            upkeep::run(agent),
             upgrade::run(agent)
         );
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use holdfast_api::record::Position;
-use holdfast_plan::failover::{Lead, Progress, Role};
+use holdfast_plan::failover::{Lead, LogProgress, Role};
 
 use super::{Agent, World};
 
@@ -12,7 +12,7 @@ use super::{Agent, World};
 const PATIENCE: Duration = Duration::from_secs(600);
 
 impl World {
-    pub(super) fn own_progress(&self) -> Option<Progress> {
+    pub(super) fn own_progress(&self) -> Option<LogProgress> {
         let watch = &self.own.watch;
         let answers = watch.server_unanswered.length(self.now) < self.config.failover_after();
         let is_wanted = self.own.anonymous || self.config.snapshot.is_some();
@@ -21,11 +21,11 @@ impl World {
             Some(_) => watch.acknowledged,
             None => vitals.receiving.then_some(vitals.flushed)?,
         };
-        Some(Progress { probe: watch.probes, offset, pulse: vitals.pulse })
+        Some(LogProgress { probe: watch.probes, offset, pulse: vitals.pulse })
     }
 
     /// The primary, which may be this instance, once its marker is acknowledged.
-    fn primary_progress(&self) -> Option<(&Lead, Progress)> {
+    fn primary_progress(&self) -> Option<(&Lead, LogProgress)> {
         let (role, progress) = match self.primary_heartbeat() {
             Some(primary) => (&primary.beat.own.role, primary.beat.progress),
             None => (&self.own.role, self.own_progress()),

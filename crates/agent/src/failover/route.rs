@@ -6,8 +6,8 @@ use holdfast_api::record::Record;
 use tokio::sync::Notify;
 
 use super::{Agent, World};
-use crate::chores::PERIOD;
 use crate::environment::Route;
+use crate::upkeep::PERIOD;
 
 pub async fn observe(agent: &Agent) {
     let seen = |route| agent.update(|world| world.own.route = route);

@@ -13,7 +13,7 @@ use holdfast_plan::founding::Volume;
 
 use super::{Agent, World, poolers, standby};
 use crate::environment::Change;
-use crate::{archive, board, seed};
+use crate::{archive, bootstrap, record_map};
 
 /// Less than the pod's grace period.
 const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(50);
@@ -27,11 +27,11 @@ const PROXY_PACE: Duration = Duration::from_secs(1);
 const PROXY_RECONNECTION: Duration = Duration::from_secs(120);
 
 pub async fn attempt(agent: &Arc<Agent>, step: &Step) -> Result<()> {
-    let (fence, seed) = agent.read(|world| (world.fence(), world.config.seed.clone()));
+    let (fence, bootstrap) = agent.read(|world| (world.fence(), world.config.bootstrap.clone()));
     let course = agent.read(standby::course);
     let is_overtaken = |world: &World| match step {
         Step::Confirm => has_moved_on(world, step),
-        Step::Seed => world.leaving || world.config.seed != seed,
+        Step::Bootstrap => world.leaving || world.config.bootstrap != bootstrap,
         Step::StandBy => {
             world.leaving || world.newest.is_some() || standby::course(world) != course
         }
@@ -59,7 +59,7 @@ fn describe(step: &Step) -> &'static str {
     match step {
         Step::Rest | Step::Wait(_) => "waiting",
         Step::Write(_) | Step::Republish(_) | Step::DropRequest => "writing the record",
-        Step::Seed => "creating the database",
+        Step::Bootstrap => "creating the database",
         Step::StandBy => "starting as a standby",
         Step::Join => "joining the promoted database",
         Step::Wipe => "emptying the volume",
@@ -86,12 +86,12 @@ async fn perform(agent: &Arc<Agent>, step: &Step) -> Result<()> {
         Step::Rest | Step::Wait(_) => {}
         Step::Write(next) => {
             if next.quorum().acks >= record()?.quorum().acks || is_mode_current(agent).await? {
-                board::write_record(agent, next).await?;
+                record_map::write_record(agent, next).await?;
             }
         }
-        Step::Republish(next) => board::republish(agent, next).await?,
-        Step::DropRequest => board::change(agent, Change::DropRequest).await?,
-        Step::Seed => seed::run(agent).await?,
+        Step::Republish(next) => record_map::republish(agent, next).await?,
+        Step::DropRequest => record_map::change(agent, Change::DropRequest).await?,
+        Step::Bootstrap => bootstrap::run(agent).await?,
         Step::StandBy => standby::run(agent).await?,
         Step::Join => standby::join(agent).await?,
         Step::Wipe => {
@@ -290,7 +290,10 @@ async fn retire(agent: &Agent, epoch: Epoch) -> Result<()> {
     let in_place = agent.update(|world| {
         world.take_role(Role::Retired(epoch));
         !world.leaving
-            && world.board.request.is_some_and(|request| request.to == Some(agent.options.ordinal))
+            && world
+                .record_map
+                .request
+                .is_some_and(|request| request.to == Some(agent.options.ordinal))
     });
     match in_place {
         true => agent.server.stop(SHUTDOWN_PATIENCE).await,

@@ -12,9 +12,9 @@ use holdfast_plan::founding::{Stored, Volume};
 use holdfast_plan::upgrade::{self, Phase, Step, View};
 
 use super::{Agent, World, steps};
-use crate::board;
-use crate::chores::PERIOD;
 use crate::environment::Swap;
+use crate::record_map;
+use crate::upkeep::PERIOD;
 
 #[derive(Default)]
 pub struct State {
@@ -129,12 +129,14 @@ async fn perform(agent: &Arc<Agent>, step: Step, record: Record) -> Result<()> {
             let (major, mode) =
                 agent.read(|world| (world.major.unwrap_or_default(), world.config.mode));
             // The operator may be calling it off just now.
-            let order =
-                agent.read(|world| world.board.upgrade.clone()).filter(|one| one.is_converting());
+            let order = agent
+                .read(|world| world.record_map.upgrade.clone())
+                .filter(|one| one.is_converting());
             let order = serde_json::to_string(&order.context("the upgrade has been called off")?)?;
             let record = &upgrade::committed(&record, major, mode, crate::id_from(agent.random()));
             let provided = Some((key::UPGRADE, &*order));
-            board::swap(agent, Swap { replacing, record, drops_request: true, provided }).await?;
+            record_map::swap(agent, Swap { replacing, record, drops_request: true, provided })
+                .await?;
         }
         Step::Finish => {
             server(agent)?.finish().await?;
@@ -144,7 +146,7 @@ async fn perform(agent: &Arc<Agent>, step: Step, record: Record) -> Result<()> {
             finished.await?;
         }
         Step::Fence => {
-            board::swap_record(agent, replacing, &record.successor(), false).await?;
+            record_map::swap_record(agent, replacing, &record.successor(), false).await?;
             agent.update(|world| world.own.upgrade.is_fenced = true);
         }
         Step::Revert => {
@@ -177,9 +179,12 @@ pub async fn analyze(agent: &Agent) -> Result<()> {
         return Ok(());
     }
     server(agent)?.analyze().await?;
-    while let Some(record) = agent.read(due).filter(|record| record.claim.is_none()) {
+    while let Some(record) = agent.read(due).filter(|record| record.election.is_none()) {
         let next = Record { unanalyzed: false, ..record.successor() };
-        if board::swap_record(agent, &record.generation.to_string(), &next, false).await.is_err() {
+        if record_map::swap_record(agent, &record.generation.to_string(), &next, false)
+            .await
+            .is_err()
+        {
             tokio::time::sleep(PERIOD).await;
         }
         agent.until(|world| world.unmirrored().is_none().then_some(())).await;

@@ -41,7 +41,7 @@ async fn install(
     login: &Login,
     installed: &mut Option<(Keyring, String)>,
 ) -> Result<()> {
-    let (keys, secret) = (keyring(pooler).await?, pooler.cluster.secret(&login.secret).await?);
+    let (keys, secret) = (keyring(pooler).await?, pooler.api.secret(&login.secret).await?);
     let password =
         secret.get("password").with_context(|| format!("{} has no password", login.secret))?;
     let next = (keys, String::from_utf8(password.clone())?);
@@ -59,7 +59,7 @@ async fn install(
 async fn keyring(pooler: &Pooler) -> Result<Keyring> {
     let own = &Names(&pooler.options.database).poolers()[usize::from(pooler.options.reads)];
     let name = Names(own).tls_secret();
-    let secret = pooler.cluster.secret(&name).await?;
+    let secret = pooler.api.secret(&name).await?;
     let keys = Keyring::read(|key| {
         let pem = secret.get(key).with_context(|| format!("the Secret {name} lacks {key}"))?;
         Ok(String::from_utf8(pem.clone())?)

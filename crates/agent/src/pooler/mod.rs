@@ -13,7 +13,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use axum::http::StatusCode;
 use axum::{Router, routing};
-use holdfast_api::instance::{Board, Config};
+use holdfast_api::instance::{Config, RecordMap};
 use holdfast_api::names::{path, port};
 use holdfast_api::pooler::{PoolMode, Pooling, Serves};
 use holdfast_api::record::Ordinal;
@@ -22,8 +22,8 @@ use holdfast_net::{Identity, Keyring};
 use holdfast_plan::pooler::{Heard, targets};
 use tokio::sync::watch;
 
-use crate::cluster::Cluster;
 use crate::environment::RecordStore;
+use crate::kube_api::KubeApi;
 
 pub(crate) const PATH: &str = "/v1/offer";
 /// Clients keep coming until every node has taken the pod out of the Service.
@@ -50,7 +50,7 @@ pub struct Options {
 struct Pooler {
     options: Options,
     id: String,
-    cluster: Cluster,
+    api: KubeApi,
     bouncer: PgBouncer,
     state: watch::Sender<State>,
 }
@@ -69,9 +69,11 @@ struct State {
 }
 
 impl State {
-    fn note_board(&mut self, board: &Board) {
-        let reported =
-            board.reports.iter().filter_map(|(ordinal, report)| Some((*ordinal, report.address?)));
+    fn note_record_map(&mut self, record_map: &RecordMap) {
+        let reported = record_map
+            .reports
+            .iter()
+            .filter_map(|(ordinal, report)| Some((*ordinal, report.address?)));
         self.addresses.extend(reported);
     }
 
@@ -93,9 +95,9 @@ impl State {
 pub fn run(options: Options) -> Result<()> {
     crate::init::run_and_reap(async move || {
         let mut told_to_stop = crate::init::stop_signals()?;
-        let cluster = Cluster::connect(&options.namespace, &options.database)?;
+        let api = KubeApi::connect(&options.namespace, &options.database)?;
         let config = tokio::select! {
-            config = cluster.first_config() => config,
+            config = api.first_config() => config,
             () = &mut told_to_stop => return Ok(()),
         };
         let keys = Keyring::from_mount(Path::new(path::TLS))?;
@@ -110,11 +112,12 @@ pub fn run(options: Options) -> Result<()> {
             in_use: BTreeSet::new(),
             is_ready: false,
         };
-        state.note_board(&cluster.last_known_board());
+        state.note_record_map(&api.last_known_record_map());
         let state = watch::Sender::new(state);
-        let pooler = Arc::new(Pooler { options, id: crate::random_id(), cluster, bouncer, state });
+        let pooler = Arc::new(Pooler { options, id: crate::random_id(), api, bouncer, state });
         let new_config = |config| pooler.state.send_modify(|state| state.config = config);
-        let new_board = |board| pooler.state.send_modify(|state| state.note_board(&board));
+        let new_record_map =
+            |record_map| pooler.state.send_modify(|state| state.note_record_map(&record_map));
         let leave = async {
             told_to_stop.await;
             tokio::time::sleep(GOODBYE).await;
@@ -122,7 +125,7 @@ pub fn run(options: Options) -> Result<()> {
         tokio::select! {
             result = pooler.steer() => result?,
             result = serve_probes(pooler.clone()) => result?,
-            () = pooler.cluster.watch(&new_config, &new_board) => {}
+            () = pooler.api.watch(&new_config, &new_record_map) => {}
             () = offers::listen(&pooler) => {}
             () = credentials::follow(&pooler) => {}
             () = leave => {}

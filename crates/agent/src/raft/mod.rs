@@ -10,14 +10,14 @@ use std::sync::Arc;
 use anyhow::Result;
 use holdfast_api::instance::{Activity, Report};
 use holdfast_api::quantity;
-use holdfast_api::record::{Cluster, Epoch, Record};
+use holdfast_api::record::{Epoch, RaftCluster, Record};
 use holdfast_engine::etcd::{LOG_EPOCH, Quota, RaftMember};
 use holdfast_plan::founding::Volume;
 use holdfast_plan::raft::{self, Beat, Seat, Step};
 use holdfast_plan::wait::Wait;
 use jiff::Timestamp;
 
-use crate::protocol::{Nature, Protocol};
+use crate::protocol::{Protocol, StepKind};
 use crate::volume::VolumeState;
 use crate::{archive, report};
 pub use state::Raft;
@@ -32,7 +32,7 @@ impl Protocol for Raft {
     const EXIT: Step = Step::Exit;
 
     fn found(record: &mut Record, volume: &mut VolumeState) {
-        record.cluster = Some(Cluster { founded: record.epoch, version: None });
+        record.cluster = Some(RaftCluster { founded: record.epoch, version: None });
         volume.seat = Some(Seat::of_founder(record.epoch));
     }
 
@@ -48,12 +48,12 @@ impl Protocol for Raft {
         world.with_view(raft::next)
     }
 
-    fn nature(step: &Step) -> Nature {
+    fn step_kind(step: &Step) -> StepKind {
         match step {
-            Step::Rest => Nature::Rest,
-            Step::Wait(_) => Nature::Wait,
-            Step::Seed | Step::Refound => Nature::Seed,
-            _ => Nature::Work,
+            Step::Rest => StepKind::Rest,
+            Step::Wait(_) => StepKind::Wait,
+            Step::Bootstrap | Step::Refound => StepKind::Bootstrap,
+            _ => StepKind::Work,
         }
     }
 
@@ -76,7 +76,7 @@ impl Protocol for Raft {
     fn is_serving(world: &World) -> bool {
         let is_recorded = world
             .record()
-            .is_some_and(|record| record.primary == world.me() && record.claim.is_none());
+            .is_some_and(|record| record.primary == world.me() && record.election.is_none());
         is_recorded
             && world.with_view(|view| view.leader().is_some_and(|(leader, _)| leader == view.me))
     }

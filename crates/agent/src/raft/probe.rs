@@ -10,8 +10,8 @@ use holdfast_plan::raft::{Finding, Seat};
 
 use super::state::Answer;
 use super::{Agent, World};
-use crate::chores::PERIOD;
 use crate::peers;
+use crate::upkeep::PERIOD;
 
 const PATIENCE: Duration = Duration::from_secs(5);
 const WHILE_STARTING: Duration = Duration::from_millis(50);

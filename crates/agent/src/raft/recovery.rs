@@ -12,7 +12,7 @@ use holdfast_plan::raft::detection::Damage;
 use holdfast_repo::Recovery;
 
 use super::Agent;
-use crate::{board, repository, seed};
+use crate::{bootstrap, record_map, repository};
 
 /// It can be repeated from any point: the survivor's file stays until the new member is whole.
 pub async fn refound(agent: &Arc<Agent>) -> Result<()> {
@@ -33,7 +33,7 @@ pub async fn refound(agent: &Arc<Agent>) -> Result<()> {
             origin,
             ..record.successor()
         };
-        board::write_record(agent, &next).await?;
+        record_map::write_record(agent, &next).await?;
         ensure!(
             agent.read(|world| world.newest.as_ref() == Some(&next)),
             "the record has changed meanwhile"
@@ -44,7 +44,7 @@ pub async fn refound(agent: &Arc<Agent>) -> Result<()> {
     agent.save(|volume| volume.seat = Some(Seat::of_founder(record.founded()))).await?;
     agent.update(|world| {
         (world.failed_starts, world.own.damage) = (0, Damage::default());
-        (world.progress.seed_failed, world.progress.error) = (false, None);
+        (world.progress.bootstrap_failed, world.progress.error) = (false, None);
     });
     Ok(())
 }
@@ -61,7 +61,7 @@ async fn from_the_newest(
         |recovery: &Recovery| !stored.as_ref().is_ok_and(|revision| *revision >= recovery.plan.end);
     let from_archive = async {
         match archived(agent, &query).await?.filter(is_further) {
-            Some(recovery) => seed::restore(agent, recovery, false).await.map(Some),
+            Some(recovery) => bootstrap::restore(agent, recovery, false).await.map(Some),
             None => Ok(None),
         }
     };
@@ -94,7 +94,9 @@ async fn from_the_newest(
 async fn archived(agent: &Agent, query: &Query) -> Result<Option<Recovery>> {
     match agent.read(|world| world.config.archive.as_ref()?.repository.clone()) {
         Some(location) => {
-            seed::plan(repository::open_with_api(agent, &location).await?, query).await.map(Some)
+            bootstrap::plan(repository::open_with_api(agent, &location).await?, query)
+                .await
+                .map(Some)
         }
         None => Ok(None),
     }

@@ -11,7 +11,7 @@ use holdfast_plan::raft::upkeep::{self, History, Revisions, Space};
 use holdfast_plan::raft::{
     Audit, Beat, Defragmentation, Finding, Lead, Listed, Pulse, Sealed, View,
 };
-use holdfast_plan::timers::{Spell, Stall};
+use holdfast_plan::timers::{Stall, Stopwatch};
 
 use super::World;
 
@@ -49,8 +49,8 @@ pub struct Run {
     pub answer: Option<Answer>,
     /// It has never answered, and has other flags than it should.
     pub misconfigured: bool,
-    pub leaderless: Spell,
-    pub leading: Spell,
+    pub leaderless: Stopwatch,
+    pub leading: Stopwatch,
     pub finding: Option<Finding>,
     pub duties: Duties,
 }
@@ -241,11 +241,11 @@ impl World {
             me: &self.beat(),
             record: self.record(),
             stored: self.stored,
-            request: self.board.request,
+            request: self.record_map.request,
             peers: &peers,
             instances: &self.config.instances,
             existing: &self.config.peers,
-            can_seed: self.config.seed.is_some(),
+            can_bootstrap: self.config.bootstrap.is_some(),
             running: self.own.run.since.is_some(),
             hung: detection::is_hung(silence, self.own.run.misconfigured),
             restart_pending: self.progress.restart != Restart::NotNeeded,

@@ -13,7 +13,7 @@ use holdfast_plan::raft::{Sealed, Step};
 use super::{Agent, World, probe, recovery};
 use crate::driver::{LONGEST_PAUSE, back_off, race};
 use crate::environment::Change;
-use crate::{archive, board, seed};
+use crate::{archive, bootstrap, record_map};
 
 /// For the Service to stop leading to a pod that is being deleted: kube-proxy applies one change a second.
 const DRAIN: Duration = Duration::from_millis(1500);
@@ -24,9 +24,9 @@ const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(2);
 const PROMOTION_PAUSE: Duration = Duration::from_millis(300);
 
 pub async fn attempt(agent: &Arc<Agent>, step: &Step) -> Result<()> {
-    let (fence, seed) = agent.read(|world| (world.fence(), world.config.seed.clone()));
+    let (fence, bootstrap) = agent.read(|world| (world.fence(), world.config.bootstrap.clone()));
     let is_overtaken = |world: &World| match step {
-        Step::Seed => world.leaving || world.config.seed != seed,
+        Step::Bootstrap => world.leaving || world.config.bootstrap != bootstrap,
         Step::Refound | Step::Defragment => world.leaving || world.fence().1 != fence.1,
         _ => false,
     };
@@ -43,7 +43,7 @@ fn describe(step: &Step) -> &'static str {
     match step {
         Step::Rest | Step::Wait(_) => "waiting",
         Step::Write(_) | Step::Republish(_) | Step::DropRequest => "writing the record",
-        Step::Seed => "creating the cluster",
+        Step::Bootstrap => "creating the cluster",
         Step::Wipe | Step::SetAside => "emptying the volume",
         Step::Sit(_) => "joining as a learner",
         Step::Start(_) => "starting",
@@ -66,10 +66,10 @@ async fn perform(agent: &Arc<Agent>, step: &Step) -> Result<()> {
     let server = &agent.server;
     match step {
         Step::Rest | Step::Wait(_) => {}
-        Step::Write(next) => board::write_record(agent, next).await?,
-        Step::Republish(next) => board::republish(agent, next).await?,
-        Step::DropRequest => board::change(agent, Change::DropRequest).await?,
-        Step::Seed => seed::run(agent).await?,
+        Step::Write(next) => record_map::write_record(agent, next).await?,
+        Step::Republish(next) => record_map::republish(agent, next).await?,
+        Step::DropRequest => record_map::change(agent, Change::DropRequest).await?,
+        Step::Bootstrap => bootstrap::run(agent).await?,
         Step::Wipe => {
             hear_leader(agent).await?;
             wipe(agent).await?;
@@ -82,7 +82,7 @@ async fn perform(agent: &Arc<Agent>, step: &Step) -> Result<()> {
         }
         // A member can get its data only from the leader.
         Step::Sit(_) if agent.read(|world| world.volume.snapshot.is_some()) => {
-            seed::begin(agent, false).await?
+            bootstrap::begin(agent, false).await?
         }
         Step::Sit(seat) => {
             agent

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use holdfast_api::access::admission::{TokenCheck, TokenSource};
+use holdfast_api::access::client_auth::{TokenCheck, TokenSource};
 use holdfast_api::names::port;
 use holdfast_engine::BIND_PREFIX;
 use holdfast_net::web;
@@ -26,9 +26,10 @@ const PATIENCE: Duration = Duration::from_secs(25);
 /// Listens for as long as the config has a check.
 pub async fn run<P: Protocol>(agent: &Agent<P>) {
     loop {
-        let check = agent.until(|world| world.config.admission.tokens.clone()).await;
-        let changed =
-            |world: &crate::world::World<P>| world.config.admission.tokens.as_ref() != Some(&check);
+        let check = agent.until(|world| world.config.client_auth.tokens.clone()).await;
+        let changed = |world: &crate::world::World<P>| {
+            world.config.client_auth.tokens.as_ref() != Some(&check)
+        };
         tokio::select! {
             () = agent.until(|world| changed(world).then_some(())) => {}
             Err(error) = serve(check.clone()) => {

@@ -1,6 +1,6 @@
 //! Who may sign in to a database: what the engines' fields share, and the roster that an agent applies.
 
-pub mod admission;
+pub mod client_auth;
 pub mod mysql;
 pub mod postgres;
 

@@ -10,7 +10,7 @@ use crate::draft::{Draft, repository_name, short_name};
 use crate::fields::Fields;
 use crate::finding::Weight;
 use crate::kinds::OlderKind;
-use crate::{Chore, status};
+use crate::{Task, status};
 
 pub fn backup(draft: &mut Draft, mut spec: Fields) {
     let (external, place) = (external(&mut spec), store::place(draft, &mut spec, "storageType"));
@@ -24,7 +24,7 @@ pub fn backup(draft: &mut Draft, mut spec: Fields) {
         let timeout_seconds = timeout.unwrap_or(60);
         let export =
             Export { external, path: key, timeout_seconds, interval_seconds: interval, keep };
-        draft.chore = Some(Chore::Export { repository, export });
+        draft.task = Some(Task::Export { repository, export });
         return;
     }
 

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use holdfast_api::access::admission::{HostRule, Method};
+use holdfast_api::access::client_auth::{HostRule, Method};
 use holdfast_api::access::postgres::MEMBERS;
 
 use super::REPLICATOR;

@@ -1,5 +1,5 @@
 use holdfast_compat::OlderKind::{EtcdBackup, EtcdCluster, EtcdRestore};
-use holdfast_compat::{Chore, Surroundings, Weight};
+use holdfast_compat::{Surroundings, Task, Weight};
 use serde_json::{Value, json};
 
 use crate::{alone, assert_told, beside, manifest, spec_of, yaml};
@@ -82,7 +82,7 @@ fn a_cluster_that_cannot_be_as_it_says_is_refused() {
 #[test]
 fn a_backup_is_an_export_when_served_and_a_schedule_when_converted() {
     let served = beside(&backup(), Surroundings { is_served: true, ..Surroundings::default() });
-    let Some(Chore::Export { repository, export }) = served.chore else { panic!() };
+    let Some(Task::Export { repository, export }) = served.task else { panic!() };
     assert_eq!(
         repository,
         yaml("s3: {bucket: b, endpoint: s3.test, pathStyle: true, credentials: {secret: aws}}")

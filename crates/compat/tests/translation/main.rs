@@ -40,7 +40,7 @@ fn assert_told(translation: &Translation, weight: Weight, text: &str) {
         translation.findings
     );
     assert!(
-        weight != Weight::Refused || translation.objects.is_empty() && translation.chore.is_none()
+        weight != Weight::Refused || translation.objects.is_empty() && translation.task.is_none()
     );
 }
 

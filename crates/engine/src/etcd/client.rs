@@ -151,9 +151,9 @@ impl<A> Answers<A> {
 
 /// The server's own words, or the cause of a failed connection.
 #[derive(Debug)]
-struct Refusal(Code, String);
+struct RpcError(Code, String);
 
-impl std::fmt::Display for Refusal {
+impl std::fmt::Display for RpcError {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         out.write_str(&self.1)
     }
@@ -162,11 +162,11 @@ impl std::fmt::Display for Refusal {
 fn refusal(status: tonic::Status) -> anyhow::Error {
     let causes = std::iter::successors(std::error::Error::source(&status), |cause| cause.source());
     let words = causes.last().map_or(status.message().to_owned(), ToString::to_string);
-    anyhow!(Refusal(status.code(), words.trim_start_matches("etcdserver: ").into()))
+    anyhow!(RpcError(status.code(), words.trim_start_matches("etcdserver: ").into()))
 }
 
 fn is_out_of_range(error: &anyhow::Error, words: &str) -> bool {
-    matches!(error.downcast_ref(), Some(Refusal(Code::OutOfRange, message)) if message.contains(words))
+    matches!(error.downcast_ref(), Some(RpcError(Code::OutOfRange, message)) if message.contains(words))
 }
 
 pub(super) fn is_compacted(error: &anyhow::Error) -> bool {

@@ -26,7 +26,7 @@ use crate::{Home, Server, Settings, files};
 /// For a call that Raft has to agree to.
 const DEADLINE: Duration = Duration::from_secs(5);
 
-pub struct Member {
+pub struct LocalMember {
     pub(super) home: Home,
     pub(super) place: Place,
     pub(super) data: PathBuf,
@@ -50,10 +50,10 @@ pub(super) struct Launch {
     quota: u64,
 }
 
-impl Member {
+impl LocalMember {
     pub fn new(mut home: Home) -> Result<Self> {
         home.copy_keys()?;
-        Ok(Member {
+        Ok(LocalMember {
             place: Place { site: home.site.take(), run: home.run.clone() },
             data: home.volume.join("etcd"),
             process: Process::new("etcd", &home.run, server::is_complaint),
@@ -158,7 +158,7 @@ impl Member {
 }
 
 #[async_trait]
-impl RaftMember for Member {
+impl RaftMember for LocalMember {
     async fn start(&self, members: &[Ordinal]) -> Result<()> {
         self.spawn(members, &["--initial-cluster-state=existing".into()]).await
     }
@@ -194,7 +194,7 @@ impl RaftMember for Member {
 
     async fn members(&self) -> Result<Vec<Listed>> {
         let reply: proto::MembersReply = self.client().call("Cluster/MemberList", ()).await?;
-        let listed = |member: proto::Member| Listed {
+        let listed = |member: proto::MemberInfo| Listed {
             id: member.id,
             ordinal: member.peer_urls.iter().find_map(|url| self.place.ordinal_of(url)),
             learner: member.learner,

@@ -27,7 +27,7 @@ use jiff::Timestamp;
 
 use crate::{Engine, Home, Server};
 pub use client::Client;
-pub use member::Member;
+pub use member::LocalMember;
 pub use raft_member::{Quota, RaftMember};
 
 /// The image's own client, which the pod's environment points at the server.
@@ -74,7 +74,7 @@ impl Engine for Etcd {
     }
 
     fn server(&self, home: Home) -> Result<Arc<dyn Server>> {
-        Ok(Arc::new(Member::new(home)?))
+        Ok(Arc::new(LocalMember::new(home)?))
     }
 
     /// The data must fit the default quota, and a restore holds up to three copies of it. Revisions

@@ -160,7 +160,7 @@ pub struct LeaseReply {
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub struct Member {
+pub struct MemberInfo {
     #[prost(uint64, tag = "1")]
     pub id: u64,
     #[prost(string, tag = "2")]
@@ -182,7 +182,7 @@ pub struct AddMember {
 #[derive(Clone, PartialEq, Message)]
 pub struct MembersReply {
     #[prost(message, repeated, tag = "2")]
-    pub members: Vec<Member>,
+    pub members: Vec<MemberInfo>,
 }
 
 #[derive(Clone, PartialEq, Message)]

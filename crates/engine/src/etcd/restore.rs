@@ -13,7 +13,7 @@ use tokio::process::Command;
 use super::digest::Digest;
 use super::log::Chunk;
 use super::replay::{Content, Replay};
-use super::{Member, RaftMember, SNAPSHOT};
+use super::{LocalMember, RaftMember, SNAPSHOT};
 use crate::{Server, files, process};
 
 /// All but the last are in the data folder.
@@ -75,7 +75,7 @@ pub(super) async fn write(replay: Replay, snapshot: PathBuf, revision: u64) -> R
     .await
 }
 
-impl Member {
+impl LocalMember {
     pub(super) async fn restore(&self, recovery: &Recovery) -> Result<()> {
         let revision = restored_revision(recovery.plan.end, Timestamp::now());
         let restored = merge(&self.data, recovery, revision).await?;

@@ -16,7 +16,7 @@ use holdfast_repo::{BackupWriter, Description, Recovery};
 use nix::sys::signal::Signal;
 
 use super::backup::Snapshot;
-use super::{Client, LOG_EPOCH, Member, RaftMember, flags, log, proto, restore};
+use super::{Client, LOG_EPOCH, LocalMember, RaftMember, flags, log, proto, restore};
 use crate::{Log, Recovered, Server, Settings, files};
 
 /// A server that has accepted its flags gets as far as this folder, which cannot exist.
@@ -24,7 +24,7 @@ const NOWHERE: &str = "/dev/null/holdfast";
 const PATIENCE: Duration = Duration::from_secs(30);
 
 #[async_trait]
-impl Server for Member {
+impl Server for LocalMember {
     fn data_folder(&self) -> &Path {
         &self.data
     }
@@ -195,7 +195,7 @@ impl Server for Member {
     }
 }
 
-impl Member {
+impl LocalMember {
     /// Returns once the server has every acknowledged write.
     async fn current_client(&self) -> Result<Client> {
         self.acknowledged().await.context("the member cannot tell that it has every write")?;

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 
 use super::instance::Instance;
-use super::replica::Standing;
+use super::replica::GtidState;
 use super::{SUPERUSER, sql};
 use crate::files;
 
@@ -25,7 +25,7 @@ fn is_starving(unapplied: u64, free: u64, volume: u64) -> bool {
 }
 
 /// Whether the receiver must rest, since the applier needs the room that is left.
-pub async fn starves(instance: &Instance, found: &Standing) -> Result<bool> {
+pub async fn starves(instance: &Instance, found: &GtidState) -> Result<bool> {
     let (data, volume) = (instance.data.clone(), instance.volume_bytes());
     let unapplied = found.unapplied_bytes();
     Ok(is_starving(unapplied, 0, volume)
@@ -115,7 +115,7 @@ async fn waits_for_prepared(instance: &Instance) -> Result<bool> {
 }
 
 /// Ends the readers that have held up the applier for too long. It is called about once a second.
-pub async fn end_readers(instance: &Instance, found: &Standing, is_urgent: bool) -> Result<()> {
+pub async fn end_readers(instance: &Instance, found: &GtidState, is_urgent: bool) -> Result<()> {
     let executed = found.executed.count();
     let earlier = {
         let blockage = &mut instance.state.lock().blockage;

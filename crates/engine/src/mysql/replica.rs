@@ -21,7 +21,7 @@ const STOPPED_FOR_GOOD: u32 = 5;
 
 /// What a server has received and applied.
 #[derive(Default)]
-pub struct Standing {
+pub struct GtidState {
     pub executed: GtidSet,
     /// With what is only in the relay log.
     pub all: GtidSet,
@@ -34,22 +34,22 @@ pub struct Standing {
     relay_bytes: u64,
 }
 
-impl Standing {
+impl GtidState {
     /// It is 0 while only a part of one transaction has come, since the applier then waits for more.
     pub fn unapplied_bytes(&self) -> u64 {
         if self.all == self.executed { 0 } else { self.relay_bytes }
     }
 }
 
-pub async fn standing(instance: &Instance, channel: &str) -> Result<Standing> {
+pub async fn standing(instance: &Instance, channel: &str) -> Result<GtidState> {
     let rows = instance.sql.rows("SHOW REPLICA STATUS").await?;
     let Some(row) = rows.iter().find(|row| row.text("Channel_Name") == channel) else {
         let executed = instance.executed().await?;
-        return Ok(Standing { all: executed.clone(), executed, ..Standing::default() });
+        return Ok(GtidState { all: executed.clone(), executed, ..GtidState::default() });
     };
     let number = |column: &str| row.text(column).parse::<u64>().unwrap_or(0);
     let executed: GtidSet = row.text("Executed_Gtid_Set").parse()?;
-    Ok(Standing {
+    Ok(GtidState {
         all: row.text("Retrieved_Gtid_Set").parse::<GtidSet>()?.union(&executed),
         executed,
         has_channel: true,
@@ -78,7 +78,7 @@ pub async fn seal(instance: &Instance) -> Result<Position> {
     conclude(instance, &standing.all).await
 }
 
-async fn stop_receiving(instance: &Instance) -> Result<Standing> {
+async fn stop_receiving(instance: &Instance) -> Result<GtidState> {
     let _steering = instance.steering.lock().await;
     instance.take_duty(Duty::Unknown);
     let mut found = standing(instance, "").await?;

@@ -20,19 +20,19 @@ const PASSING: [u16; 7] = [TOO_MANY_CONNECTIONS, 1053, 1114, 1205, 1213, 1290, 1
 
 /// The server's own answer to a statement that it does not take.
 #[derive(Debug)]
-pub struct Refusal {
+pub struct SqlError {
     pub code: u16,
     pub message: String,
 }
 
-impl std::fmt::Display for Refusal {
+impl std::fmt::Display for SqlError {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         out.write_str(&self.message)
     }
 }
 
 pub fn code(error: &anyhow::Error) -> Option<u16> {
-    error.downcast_ref::<Refusal>().map(|refusal| refusal.code)
+    error.downcast_ref::<SqlError>().map(|refusal| refusal.code)
 }
 
 /// `None` if the server has refused the statement itself.
@@ -55,7 +55,7 @@ pub fn locks_out(error: &anyhow::Error) -> bool {
 fn plain(error: mysql_async::Error) -> anyhow::Error {
     match error {
         mysql_async::Error::Server(error) => {
-            anyhow!(Refusal { code: error.code, message: error.message })
+            anyhow!(SqlError { code: error.code, message: error.message })
         }
         other => anyhow!("the server does not answer ({other})"),
     }

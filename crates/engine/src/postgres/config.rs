@@ -92,7 +92,7 @@ impl Config {
     pub fn access_file(&self) -> String {
         let is_open = !matches!(self.duty, Duty::Primary { open: false, .. });
         let peers = matches!(self.duty, Duty::Standby(_)).then(super::hba::standby_line);
-        peers.unwrap_or_default() + &super::hba::file(is_open.then_some(&self.settings.admission))
+        peers.unwrap_or_default() + &super::hba::file(is_open.then_some(&self.settings.client_auth))
     }
 
     pub fn is_logical(&self) -> bool {

@@ -1,6 +1,6 @@
 //! The file `pg_hba.conf`.
 
-use holdfast_api::access::admission::{Admission, HostRule, Method};
+use holdfast_api::access::client_auth::{ClientAuth, HostRule, Method};
 use holdfast_api::access::postgres::POOLER;
 use holdfast_api::names::port;
 use holdfast_net::INTERNAL_NAME;
@@ -22,14 +22,14 @@ pub fn identities() -> String {
     format!("{INTERNAL_NAME} {INTERNAL_NAME} {SUPERUSER}\n")
 }
 
-/// With no `admission`, only the agents get in.
-pub fn file(admission: Option<&Admission>) -> String {
+/// With no `client_auth`, only the agents get in.
+pub fn file(client_auth: Option<&ClientAuth>) -> String {
     let mut lines = vec![
         "local all all trust".to_owned(),
         format!("hostssl replication {INTERNAL_NAME} all cert"),
         format!("hostssl all {INTERNAL_NAME} all cert"),
     ];
-    if let Some(Admission { rules, tokens }) = admission {
+    if let Some(ClientAuth { rules, tokens }) = client_auth {
         lines.push(format!("hostssl {HOME} {POOLER} all scram-sha-256"));
         lines.push(format!("host all {POOLER} all reject"));
         // A member can give itself a password, which a rule without TLS would take.
@@ -92,14 +92,14 @@ mod tests {
 
     #[test]
     fn rules_come_after_holdfasts_own_and_a_token_never_travels_in_the_clear() {
-        let admission = json!({
+        let client_auth = json!({
             "rules": [
                 {"method": "Reject", "users": ["all", "a\" b#"], "memberOf": ["g"], "databases": ["@file"]},
                 {"plaintext": true, "address": "10.0.0.0/8"},
             ],
             "tokens": {"source": {"info": {"url": "u"}}, "userField": "uid", "required": {}},
         });
-        let text = file(Some(&serde_json::from_value(admission).unwrap()));
+        let text = file(Some(&serde_json::from_value(client_auth).unwrap()));
         let bind = r#"ldap ldapserver=127.0.0.1 ldapport=8472 ldapprefix="uid=""#;
         assert_eq!(
             Vec::from_iter(text.lines().skip(4)),

@@ -55,7 +55,7 @@ pub async fn promote(
     ensure!(began == end.offset, mismatch());
 
     instance.segment_is_shared.store(true, Ordering::SeqCst);
-    // Primaries that come and go this quickly never get to their chores.
+    // Primaries that come and go this quickly never get to their upkeep.
     if forks.iter().filter(|fork| wal.same_segment(fork.offset, began)).count() >= 3 {
         leave_shared_segment(instance).await?;
     }

@@ -4,7 +4,7 @@ use std::io::IsTerminal;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use holdfast_api::instance::Board;
+use holdfast_api::instance::RecordMap;
 use holdfast_api::names::{Names, key};
 use holdfast_api::record::{Cause, Ordinal, Record, Request};
 use jiff::{SignedDuration, Timestamp};
@@ -13,7 +13,7 @@ use kube::api::{Patch, PatchParams};
 use serde_json::json;
 
 use super::session::Session;
-use super::wait::{self, Progress};
+use super::wait::{self, Check};
 
 /// Agents that see a request later than this ignore it. It allows for clocks that differ.
 const REQUEST_LIFE: SignedDuration = SignedDuration::from_mins(10);
@@ -24,9 +24,9 @@ pub struct Agents<'a> {
 }
 
 impl Agents<'_> {
-    pub async fn board(&self) -> Result<Board> {
+    pub async fn record_map(&self) -> Result<RecordMap> {
         let map = self.session.api::<ConfigMap>().get_opt(&self.names.record()).await?;
-        Ok(map.as_ref().map(Board::read).unwrap_or_default())
+        Ok(map.as_ref().map(RecordMap::read).unwrap_or_default())
     }
 
     pub async fn request(&self, request: Request) -> Result<()> {
@@ -45,8 +45,8 @@ impl Agents<'_> {
     pub async fn recover_record(&self, to: Option<Ordinal>, timeout: Duration) -> Result<Record> {
         self.request(Request { epoch: 0, cause: Cause::Forced, to }).await?;
         let recovered = async || {
-            let waiting = Progress::Waiting("waiting for an agent to put the record back".into());
-            Ok(self.board().await?.record.map_or(waiting, Progress::Done))
+            let waiting = Check::Waiting("waiting for an agent to put the record back".into());
+            Ok(self.record_map().await?.record.map_or(waiting, Check::Done))
         };
         wait::until(timeout, recovered).await
     }

@@ -12,7 +12,7 @@ use kube::api::{ListParams, PostParams};
 
 use super::session::{self, Session};
 use super::status::one_line;
-use super::wait::{self, Progress};
+use super::wait::{self, Check};
 
 #[derive(clap::Args)]
 pub struct TakeBackup {
@@ -83,11 +83,11 @@ impl TakeBackup {
             let backup = backups.get(&name).await?;
             match backup.status.as_ref().map(|status| status.phase) {
                 Some(Phase::Completed) if backup.awaits_drill() => {
-                    Ok(Progress::Waiting(drill_message(&backup)))
+                    Ok(Check::Waiting(drill_message(&backup)))
                 }
-                Some(Phase::Completed) => Ok(Progress::Done(backup)),
+                Some(Phase::Completed) => Ok(Check::Done(backup)),
                 Some(Phase::Failed) => bail!("the Backup {name} failed: {}", message(&backup)),
-                _ => Ok(Progress::unfinished(
+                _ => Ok(Check::unfinished(
                     &message(&backup),
                     backup.status.and_then(|status| status.progress),
                 )),

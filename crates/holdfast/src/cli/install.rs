@@ -13,7 +13,7 @@ use serde_json::json;
 
 use super::Global;
 use super::session::{self, Session};
-use super::wait::{self, Progress};
+use super::wait::{self, Check};
 
 /// The first release in which a CRD's fields can select objects, without a feature gate.
 const OLDEST_MINOR: u32 = 32;
@@ -127,15 +127,15 @@ async fn revoke_cluster_wide(session: &Session, namespace: &str) -> Result<()> {
     Ok(())
 }
 
-async fn established(session: &Session, crd: &DynamicObject) -> Result<Progress<()>> {
+async fn established(session: &Session, crd: &DynamicObject) -> Result<Check<()>> {
     let name = crd.name_any();
     let live = api(session, crd)?.get_opt(&name).await?;
     let live = live.with_context(|| {
         format!("the CRD {name} is missing: install it first, or leave out --skip-crds")
     })?;
     Ok(match install::condition(&live, "Established")["status"] == "True" {
-        true => Progress::Done(()),
-        false => Progress::Waiting(format!("waiting for the CRD {name}")),
+        true => Check::Done(()),
+        false => Check::Waiting(format!("waiting for the CRD {name}")),
     })
 }
 
@@ -143,7 +143,7 @@ async fn rolled_out(
     session: &Session,
     deployment: &DynamicObject,
     namespace: &str,
-) -> Result<Progress<()>> {
+) -> Result<Check<()>> {
     let live = api(session, deployment)?.get(NAME).await?;
     let pods = Api::<DynamicObject>::namespaced_with(
         session.client.clone(),
@@ -163,8 +163,8 @@ async fn rolled_out(
     let problem =
         install::deployment_problem(&live, &pods).map_or(String::new(), |why| format!(": {why}"));
     Ok(if done {
-        Progress::Done(())
+        Check::Done(())
     } else {
-        Progress::Waiting(format!("waiting for the operator's pod{problem}"))
+        Check::Waiting(format!("waiting for the operator's pod{problem}"))
     })
 }

@@ -7,11 +7,11 @@ use holdfast_api::Restore;
 use holdfast_api::backup::Target;
 use holdfast_api::condition::{self, READY};
 use holdfast_api::database::Kind;
-use holdfast_api::instance::{Activity, Board};
+use holdfast_api::instance::{Activity, RecordMap};
 use holdfast_api::names::Names;
 use holdfast_api::record::{Cause, Epoch, Record, Request, Switch};
 use holdfast_api::restore::{Choice, RestoreSpec};
-use holdfast_plan::fleet::{QUOTA_FULL, TOO_FEW_REPLICAS, VOLUMES_LOST};
+use holdfast_plan::database::{QUOTA_FULL, TOO_FEW_REPLICAS, VOLUMES_LOST};
 use holdfast_plan::wait::Wait;
 use kube::ResourceExt;
 use kube::api::PostParams;
@@ -19,7 +19,7 @@ use kube::api::PostParams;
 use super::agents::Agents;
 use super::session::{self, Database, Session};
 use super::status::one_line;
-use super::wait::{self, Progress};
+use super::wait::{self, Check};
 use super::{backup, restore};
 
 #[derive(clap::Args)]
@@ -43,30 +43,30 @@ impl Recover {
             database.kind
         );
         let agents = Agents { session, names: Names(name) };
-        let board = agents.board().await?;
+        let record_map = agents.record_map().await?;
         let reason =
             condition::find(&database.status.conditions, READY).map_or("", |ready| &ready.reason);
         ensure!(
             !["Serving", QUOTA_FULL, TOO_FEW_REPLICAS].contains(&reason)
-                || is_leader_refuted(&board),
+                || is_leader_refuted(&record_map),
             "{name} has a quorum, and replaces lost members by itself: see `holdfast status {name}`"
         );
         ensure!(
-            !board.reports.is_empty(),
+            !record_map.reports.is_empty(),
             "no member has said what it holds yet: see `holdfast status {name}`"
         );
-        if reason == VOLUMES_LOST || !board.reports.values().any(|report| report.has_data) {
+        if reason == VOLUMES_LOST || !record_map.reports.values().any(|report| report.has_data) {
             return self.restore(&agents, &database).await;
         }
 
         agents.confirm(&warning(&database), self.yes)?;
-        let before = match board.record {
+        let before = match record_map.record {
             Some(record) => record,
             None => agents.recover_record(None, self.timeout).await?,
         };
         agents.request(Request { epoch: before.epoch, cause: Cause::Forced, to: None }).await?;
         let record = wait::until(self.timeout, async || {
-            outcome(agents.names, &agents.board().await?, before.epoch)
+            outcome(agents.names, &agents.record_map().await?, before.epoch)
         })
         .await?;
         let Some(record) = record else { return self.restore(&agents, &database).await };
@@ -124,11 +124,13 @@ fn warning(database: &Database) -> String {
 }
 
 /// Status is as old as the operator's last look. A live leader would not list a follower that has lost it.
-fn is_leader_refuted(board: &Board) -> bool {
-    let leader =
-        board.record.as_ref().and_then(|record| board.reports.get(&record.primary.ordinal));
+fn is_leader_refuted(record_map: &RecordMap) -> bool {
+    let leader = record_map
+        .record
+        .as_ref()
+        .and_then(|record| record_map.reports.get(&record.primary.ordinal));
     let is_stranded = |ordinal: &u8| {
-        board.reports.get(ordinal).is_some_and(|report| report.activity == Activity::NoQuorum)
+        record_map.reports.get(ordinal).is_some_and(|report| report.activity == Activity::NoQuorum)
     };
     leader.is_none_or(|leader| {
         leader.activity != Activity::Serving || leader.streaming.iter().any(is_stranded)
@@ -136,37 +138,37 @@ fn is_leader_refuted(board: &Board) -> bool {
 }
 
 /// It is done with no record if no volume that answers has data.
-fn outcome(names: Names, board: &Board, before: Epoch) -> Result<Progress<Option<Record>>> {
-    let record = board.record.as_ref().context("the record has gone")?;
-    if record.founded() <= before && record.claim.is_none() {
+fn outcome(names: Names, record_map: &RecordMap, before: Epoch) -> Result<Check<Option<Record>>> {
+    let record = record_map.record.as_ref().context("the record has gone")?;
+    if record.founded() <= before && record.election.is_none() {
         ensure!(
-            record.epoch == before && board.request.is_some(),
+            record.epoch == before && record_map.request.is_some(),
             "the members have found a leader, so nothing was changed"
         );
         ensure!(
-            board.clone().without_expired_request(jiff::Timestamp::now()).request.is_some(),
+            record_map.clone().without_expired_request(jiff::Timestamp::now()).request.is_some(),
             "no member has answered, so nothing was changed"
         );
     }
     let no_survivor = Wait::NoSurvivor.explain(names);
-    if record.claim.is_some() && board.reports.values().any(|report| report.message == no_survivor)
+    if record.election.is_some()
+        && record_map.reports.values().any(|report| report.message == no_survivor)
     {
-        return Ok(Progress::Done(None));
+        return Ok(Check::Done(None));
     }
-    let report = board.reports.get(&record.primary.ordinal).filter(|report| report.epoch > before);
+    let report =
+        record_map.reports.get(&record.primary.ordinal).filter(|report| report.epoch > before);
     Ok(match report {
-        Some(report) if report.activity == Activity::Serving => {
-            Progress::Done(Some(record.clone()))
-        }
-        Some(report) if report.activity == Activity::SeedFailed => {
+        Some(report) if report.activity == Activity::Serving => Check::Done(Some(record.clone())),
+        Some(report) if report.activity == Activity::BootstrapFailed => {
             bail!("{}", one_line(&report.message))
         }
-        Some(report) => Progress::unfinished(&report.message, report.progress.clone()),
+        Some(report) => Check::unfinished(&report.message, report.progress.clone()),
         None => {
-            let states = board.reports.iter().map(|(ordinal, report)| {
+            let states = record_map.reports.iter().map(|(ordinal, report)| {
                 format!("{}: {}", names.instance(*ordinal), report.message)
             });
-            Progress::Waiting(states.collect::<Vec<_>>().join("; "))
+            Check::Waiting(states.collect::<Vec<_>>().join("; "))
         }
     })
 }

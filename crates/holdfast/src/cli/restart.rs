@@ -12,7 +12,7 @@ use serde_json::json;
 
 use super::session::{Database, Session};
 use super::status::one_line;
-use super::wait::{self, Progress};
+use super::wait::{self, Check};
 
 #[derive(clap::Args)]
 pub struct Restart {
@@ -45,7 +45,7 @@ impl Restart {
         session.format.print(&restarted.object, &format!("Every pod of {name} has been replaced."))
     }
 
-    async fn look(&self, session: &Session) -> Result<Progress<Database>> {
+    async fn look(&self, session: &Session) -> Result<Check<Database>> {
         let database = session.database(&self.name).await?;
         let progressing = condition::find(&database.status.conditions, PROGRESSING);
         match progressing {
@@ -54,7 +54,7 @@ impl Restart {
             {
                 bail!("{}. The restart follows once that is mended", one_line(&one.message))
             }
-            Some(one) if one.status == "True" => return Ok(Progress::Waiting(one.message.clone())),
+            Some(one) if one.status == "True" => return Ok(Check::Waiting(one.message.clone())),
             _ => {}
         }
         let request = database.object.annotations().get(annotation::RESTART);
@@ -63,14 +63,14 @@ impl Restart {
             if !pod.is_some_and(|pod| {
                 request.is_none() || pod.annotations().get(annotation::RESTART) == request
             }) {
-                return Ok(Progress::Waiting(format!("waiting for a new pod {}", instance.name)));
+                return Ok(Check::Waiting(format!("waiting for a new pod {}", instance.name)));
             }
         }
         // That status may be from before the last pod was replaced.
         let latest = session.database(&self.name).await?;
         Ok(match latest.why_not(HEALTHY) {
-            Some(why) => Progress::Waiting(why.into()),
-            None => Progress::Done(latest),
+            Some(why) => Check::Waiting(why.into()),
+            None => Check::Done(latest),
         })
     }
 }

@@ -5,14 +5,14 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use holdfast_api::condition::READY;
 use holdfast_api::database::Kind;
-use holdfast_api::instance::{Activity, Board};
+use holdfast_api::instance::{Activity, RecordMap};
 use holdfast_api::names::Names;
 use holdfast_api::record::{Cause, Epoch, Ordinal, Record, Request};
 use serde_json::json;
 
 use super::agents::Agents;
 use super::session::Session;
-use super::wait::{self, Progress};
+use super::wait::{self, Check};
 
 #[derive(clap::Args)]
 pub struct Switchover {
@@ -42,11 +42,11 @@ impl Switchover {
             self.name
         );
         let agents = Agents { session, names };
-        let board = agents.board().await?;
+        let record_map = agents.record_map().await?;
         let to = self.to.as_ref().map(|pod| {
-            let ordinal = names
-                .ordinal(pod)
-                .filter(|ordinal| board.reports.get(ordinal).is_some_and(|report| report.has_data));
+            let ordinal = names.ordinal(pod).filter(|ordinal| {
+                record_map.reports.get(ordinal).is_some_and(|report| report.has_data)
+            });
             ordinal
                 .with_context(|| format!("{pod} is not an instance of {} that has data", self.name))
         });
@@ -54,22 +54,23 @@ impl Switchover {
 
         if self.force {
             agents.confirm(
-                &warning(names, board.record.as_ref(), database.why_not(READY)),
+                &warning(names, record_map.record.as_ref(), database.why_not(READY)),
                 self.yes,
             )?;
         }
         let ask =
             async |epoch, cause| agents.request(Request { epoch, cause, to }).await.map(|()| epoch);
-        let epoch = match &board.record {
+        let epoch = match &record_map.record {
             Some(record) if self.force => ask(record.epoch, Cause::Forced).await?,
             Some(record) => {
-                check(names, &board, record, to)?;
+                check(names, &record_map, record, to)?;
                 ask(record.epoch, Cause::Requested).await?
             }
             None if self.force => {
-                let known = board.reports.values().map(|report| report.epoch).max().unwrap_or(0);
+                let known =
+                    record_map.reports.values().map(|report| report.epoch).max().unwrap_or(0);
                 let record = agents.recover_record(to, self.timeout).await?;
-                match (record.claim, record.succession) {
+                match (record.election, record.succession) {
                     (Some(claim), _) if claim.cause == Cause::Forced => record.epoch,
                     (None, Some(last)) if last.cause == Cause::Forced && record.epoch > known => {
                         known
@@ -91,44 +92,44 @@ impl Switchover {
         session.format.print(&json!({"primary": primary}), &format!("{primary} is the primary."))
     }
 
-    async fn outcome(&self, agents: &Agents<'_>, before: Epoch) -> Result<Progress<Ordinal>> {
-        let board = agents.board().await?;
-        let record = board.record.as_ref().context("the record has gone")?;
+    async fn outcome(&self, agents: &Agents<'_>, before: Epoch) -> Result<Check<Ordinal>> {
+        let record_map = agents.record_map().await?;
+        let record = record_map.record.as_ref().context("the record has gone")?;
         let primary = record.primary.ordinal;
-        if record.epoch == before && record.claim.is_none() && board.request.is_none() {
+        if record.epoch == before && record.election.is_none() && record_map.request.is_none() {
             bail!(
                 "the primary found no replica to hand over to: see `holdfast status {}`",
                 self.name
             );
         }
-        let report = board.reports.get(&primary).filter(|report| report.epoch == record.epoch);
+        let report = record_map.reports.get(&primary).filter(|report| report.epoch == record.epoch);
         let serving = report.is_some_and(|report| report.activity == Activity::Serving);
         Ok(match report {
             _ if record.epoch == before => {
-                Progress::Waiting("waiting for the agents to choose a primary".into())
+                Check::Waiting("waiting for the agents to choose a primary".into())
             }
             // Under Strict, a lone survivor takes writes only once it has a replica again.
             _ if serving
                 || self.force && record.quorum().voters.is_empty() && record.quorum().acks > 0 =>
             {
-                Progress::Done(primary)
+                Check::Done(primary)
             }
-            Some(report) => Progress::Waiting(format!(
+            Some(report) => Check::Waiting(format!(
                 "{}: {}",
                 Names(&self.name).instance(primary),
                 report.message
             )),
-            None => Progress::Waiting("waiting for the new primary".into()),
+            None => Check::Waiting("waiting for the new primary".into()),
         })
     }
 }
 
-fn check(names: Names, board: &Board, record: &Record, to: Option<Ordinal>) -> Result<()> {
+fn check(names: Names, record_map: &RecordMap, record: &Record, to: Option<Ordinal>) -> Result<()> {
     let primary = names.instance(record.primary.ordinal);
     ensure!(to != Some(record.primary.ordinal), "{primary} is the primary already");
-    let report = board.reports.get(&record.primary.ordinal);
+    let report = record_map.reports.get(&record.primary.ordinal);
     let report =
-        report.filter(|report| report.activity == Activity::Serving && record.claim.is_none());
+        report.filter(|report| report.activity == Activity::Serving && record.election.is_none());
     let report = report.with_context(|| {
         format!(
             "{primary} is not serving, so it cannot hand over: see `holdfast status {}`",

@@ -14,15 +14,15 @@ pub fn parse_timeout(text: &str) -> Result<Duration, String> {
     Period(text.into()).duration()
 }
 
-pub enum Progress<T> {
+pub enum Check<T> {
     Done(T),
     Waiting(String),
     Working(database::Progress),
 }
 
-impl<T> Progress<T> {
+impl<T> Check<T> {
     pub fn unfinished(why: &str, measured: Option<database::Progress>) -> Self {
-        measured.map_or(Progress::Waiting(why.into()), Progress::Working)
+        measured.map_or(Check::Waiting(why.into()), Check::Working)
     }
 }
 
@@ -67,14 +67,14 @@ impl Display {
 /// Polls until `look` is done.
 pub async fn until<T>(
     timeout: Duration,
-    mut look: impl AsyncFnMut() -> Result<Progress<T>>,
+    mut look: impl AsyncFnMut() -> Result<Check<T>>,
 ) -> Result<T> {
     let mut display = Display::new();
     loop {
         let waited = display.started.elapsed();
         match look().await? {
-            Progress::Done(value) => return Ok(value),
-            Progress::Waiting(why) | Progress::Working(database::Progress { step: why, .. })
+            Check::Done(value) => return Ok(value),
+            Check::Waiting(why) | Check::Working(database::Progress { step: why, .. })
                 if waited > timeout =>
             {
                 bail!(
@@ -83,8 +83,8 @@ pub async fn until<T>(
                     one_line(&why)
                 )
             }
-            Progress::Waiting(why) => display.line(why),
-            Progress::Working(progress) => display.percent(&progress.step, progress.percent)?,
+            Check::Waiting(why) => display.line(why),
+            Check::Working(progress) => display.percent(&progress.step, progress.percent)?,
         }
         tokio::time::sleep((waited / 10).clamp(Duration::from_millis(200), Duration::from_secs(2)))
             .await;

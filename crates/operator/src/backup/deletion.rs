@@ -11,10 +11,10 @@ use kube::ResourceExt;
 use serde_json::json;
 
 use super::Run;
-use crate::cluster::resource;
-use crate::errand::{self, Outcome};
+use crate::kube_api::resource;
 use crate::pruning::{self, Job};
 use crate::repository;
+use crate::task_pod::{self, Outcome};
 
 pub(super) const CONFINED: &str = "Confined";
 
@@ -93,7 +93,7 @@ pub(super) async fn advance(run: &Run<'_>, status: &BackupStatus) -> Result<Opti
         match job.advance(run.context, namespace, live.as_ref(), Scope::Backup(id.clone())).await? {
             Outcome::Succeeded(_) => set_finalizer(run, false).await.map(|_| None)?,
             Outcome::Failed(why) => {
-                errand::repeat_later(namespace, live.as_ref(), before).await?;
+                task_pod::repeat_later(namespace, live.as_ref(), before).await?;
                 Some(Verdict::no(
                     "Failed",
                     format!("{why}. To delete only the object, set deletionPolicy to Retain"),

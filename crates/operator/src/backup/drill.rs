@@ -12,8 +12,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::{Value, json};
 
 use super::{Run, Work};
-use crate::cluster::{has_code, resource};
-use crate::errand::{self, Errand, Outcome};
+use crate::kube_api::{has_code, resource};
+use crate::task_pod::{self, Outcome, TaskPod};
 use crate::{objects, pod_state, pruning, repository, server_pod, snapshots};
 
 pub(super) const JOB: &str = "drill";
@@ -103,7 +103,7 @@ async fn follow(run: &Run<'_>, status: &BackupStatus, drill: &Drill) -> Result<O
     let live = run.namespace.get(&resource::<Pod>(), &pod).await?;
     let is_stuck = |live: &&kube::api::DynamicObject| {
         let (status, created_at) = (&live.data["status"], &live.metadata.creation_timestamp);
-        let never_ran = errand::ending(live).is_null();
+        let never_ran = task_pod::ending(live).is_null();
         let since = match status["phase"].as_str() {
             Some("Pending") => created_at,
             // One that its node turns away is made again at once, so its own age says nothing.
@@ -124,7 +124,7 @@ async fn follow(run: &Run<'_>, status: &BackupStatus, drill: &Drill) -> Result<O
         run.database.as_ref().and_then(|database| database.data["spec"].get("parameters"));
     let parameters = serde_json::from_value(parameters.cloned().unwrap_or(json!({})))?;
     let task = source.query.map(|query| DrillTask { query, parameters });
-    let errand = Errand {
+    let task_pod = TaskPod {
         name: &pod,
         owner: &owner,
         location: known.as_ref().map(|known| &known.location),
@@ -148,7 +148,7 @@ async fn follow(run: &Run<'_>, status: &BackupStatus, drill: &Drill) -> Result<O
             );
         }
     };
-    let outcome = errand.advance_with(run.context, run.namespace, live.as_ref(), adapt).await?;
+    let outcome = task_pod.advance_with(run.context, run.namespace, live.as_ref(), adapt).await?;
     if status.snapshot.is_none() && !matches!(outcome, Outcome::Pending(_)) {
         pruning::tell_primary(run.namespace, target, live.as_ref()).await?;
     }

@@ -15,8 +15,8 @@ use serde_json::json;
 use super::drill::START_PATIENCE;
 use super::taking::{check_repository, complete, fail, running};
 use super::{Run, Work};
-use crate::cluster::{Namespace, resource};
-use crate::errand::{self, Errand, Outcome};
+use crate::kube_api::{Namespace, resource};
+use crate::task_pod::{self, Outcome, TaskPod};
 use crate::{objects, repository};
 
 pub(super) const JOB: &str = "backup";
@@ -34,7 +34,7 @@ pub async fn obstacle(
             target.name
         ));
     }
-    match errand::find_secrets(namespace, external.tls_secret.iter().cloned().collect()).await? {
+    match task_pod::find_secrets(namespace, external.tls_secret.iter().cloned().collect()).await? {
         Ok(_) => Ok(None),
         Err(missing) => waiting(missing.message),
     }
@@ -68,7 +68,7 @@ pub(super) async fn advance(
         schedule: backup.labels().get(label::SCHEDULE).cloned(),
         verify: backup.spec.verify,
     };
-    let errand = Errand {
+    let task_pod = TaskPod {
         name: &pod,
         owner: &owner,
         location: Some(&known.location),
@@ -78,9 +78,9 @@ pub(super) async fn advance(
         inputs: &json!(status.started_at).to_string(),
     };
     let live = namespace.get(&resource::<Pod>(), &pod).await?;
-    let outcome = errand
+    let outcome = task_pod
         .advance_with(run.context, *namespace, live.as_ref(), |spec| {
-            errand::equip_for_etcd(external, spec)
+            task_pod::equip_for_etcd(external, spec)
         })
         .await;
     let waiting_since = match live {

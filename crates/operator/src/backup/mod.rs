@@ -14,7 +14,7 @@ use anyhow::Result;
 use holdfast_api::Backup;
 use holdfast_api::backup::{BackupStatus, Phase};
 use holdfast_api::condition::{self, COMPLETED, Condition, PRUNED, VERIFIED, Verdict};
-use holdfast_api::instance::Board;
+use holdfast_api::instance::RecordMap;
 use holdfast_api::names::{Names, label};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ConfigMap, Pod};
@@ -23,11 +23,11 @@ use kube::ResourceExt;
 use kube::api::{DynamicObject, ListParams};
 use serde_json::json;
 
-use crate::cluster::{Namespace, has_code, parse, resource};
 use crate::controllers::{self, Recheck, Subject};
-use crate::events::{self, News};
+use crate::events::{self, Event};
+use crate::kube_api::{Namespace, has_code, parse, resource};
 use crate::objects::Owner;
-use crate::{Context, errand};
+use crate::{Context, task_pod};
 pub use running::Running;
 
 const QUEUED: &str = "Queued";
@@ -205,7 +205,7 @@ impl Run<'_> {
                 .filter(|_| !before.iter().any(|old| is_it(&old)))
             {
                 let id = &json!(drill.map(|drill| &drill.started_at)).to_string();
-                let news = News { is_warning: true, reason, id, message: &new.message };
+                let news = Event { is_warning: true, reason, id, message: &new.message };
                 events::record(self.namespace, &self.object, news).await;
             }
         }
@@ -213,17 +213,17 @@ impl Run<'_> {
 
     async fn dismiss(&self, job: &str) -> Result<()> {
         let live = self.namespace.get(&resource::<Pod>(), &self.pod(job).1).await?;
-        errand::dismiss(self.namespace, live.as_ref()).await
+        task_pod::dismiss(self.namespace, live.as_ref()).await
     }
 
-    async fn board(&self) -> Result<Board> {
+    async fn record_map(&self) -> Result<RecordMap> {
         let record = Names(&self.backup.spec.target.name).record();
         Ok(self
             .namespace
             .get_as::<ConfigMap>(&record)
             .await?
             .as_ref()
-            .map(Board::read)
+            .map(RecordMap::read)
             .unwrap_or_default())
     }
 

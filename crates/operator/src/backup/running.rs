@@ -12,7 +12,7 @@ use kube::ResourceExt;
 use kube::api::ListParams;
 use parking_lot::Mutex;
 
-use crate::cluster::{Namespace, parse, resource};
+use crate::kube_api::{Namespace, parse, resource};
 
 #[derive(Default)]
 pub struct Running {

@@ -7,7 +7,7 @@ use anyhow::{Context as _, Result};
 use holdfast_api::backup::{self, BackupStatus, Phase, Stored};
 use holdfast_api::condition::Verdict;
 use holdfast_api::database::DeletionPolicy;
-use holdfast_api::instance::Board;
+use holdfast_api::instance::RecordMap;
 use holdfast_api::names::{annotation, label};
 use holdfast_api::snapshot::{Contents, Extent, FORMAT, Note, Outcome, SnapshotStatus, Stage};
 use holdfast_api::{csi, quantity};
@@ -22,25 +22,29 @@ use serde_json::json;
 
 use super::taking::{self, fail};
 use super::{Run, Work, snapshot_class};
-use crate::cluster::resource;
+use crate::kube_api::resource;
 use crate::objects::age;
 use crate::snapshots::{self, Snapshot};
 
 /// Returns the verdict on Completed.
 pub(super) async fn advance(run: &Run<'_>, status: &mut BackupStatus) -> Result<Verdict> {
-    let board = run.board().await?;
+    let record_map = run.record_map().await?;
     let Some(mut progress) = status.snapshot.clone() else {
-        return start(run, &board, status).await;
+        return start(run, &record_map, status).await;
     };
-    let step = follow(run, &board, status, &mut progress).await?;
+    let step = follow(run, &record_map, status, &mut progress).await?;
     status.snapshot = Some(progress);
     Ok(step.unwrap_or_else(|why| fail(status, why)))
 }
 
-async fn start(run: &Run<'_>, board: &Board, status: &mut BackupStatus) -> Result<Verdict> {
+async fn start(
+    run: &Run<'_>,
+    record_map: &RecordMap,
+    status: &mut BackupStatus,
+) -> Result<Verdict> {
     let (spec, name) = (&run.backup.spec, run.object.name_any());
     let taker = match spec.target.kind.database() {
-        Some(_) => match taking::taker(&spec.target, run.database.as_ref(), board, true) {
+        Some(_) => match taking::taker(&spec.target, run.database.as_ref(), record_map, true) {
             Ok(taker) => Some(taker),
             Err(waiting) => return Ok(waiting),
         },
@@ -96,7 +100,7 @@ async fn start(run: &Run<'_>, board: &Board, status: &mut BackupStatus) -> Resul
 /// The inner error is why the backup has failed.
 async fn follow(
     run: &Run<'_>,
-    board: &Board,
+    record_map: &RecordMap,
     status: &mut BackupStatus,
     progress: &mut SnapshotStatus,
 ) -> Result<Result<Verdict, String>> {
@@ -113,14 +117,16 @@ async fn follow(
         && progress.stage != Stage::Noted
     {
         let told =
-            taking::own_report(run, board, status).and_then(|report| report.snapshot.clone());
+            taking::own_report(run, record_map, status).and_then(|report| report.snapshot.clone());
         match told
             .filter(|(id, _)| Some(id) == status.backup_id.as_ref())
             .map(|(_, outcome)| outcome)
         {
             Some(Outcome::Vouched(vouched)) => extent = Some(vouched),
             Some(Outcome::Failed(why)) => return Ok(Err(why)),
-            _ if let Some(why) = taking::loss(run, board, status).await? => return Ok(Err(why)),
+            _ if let Some(why) = taking::loss(run, record_map, status).await? => {
+                return Ok(Err(why));
+            }
             None => return running("is requested once the instance has every earlier write"),
             Some(Outcome::Prepared) => {}
         }
@@ -161,7 +167,7 @@ async fn follow(
             progress.stage = Stage::Cut;
             return running("is cut, and waits for its last write to be acknowledged");
         }
-        None => annotate(run, board, status, progress, &live, extent).await?,
+        None => annotate(run, record_map, status, progress, &live, extent).await?,
     };
     progress.stage = Stage::Noted;
     if !live.status.is_ready() {
@@ -192,7 +198,7 @@ fn request(run: &Run, progress: &SnapshotStatus) -> DynamicObject {
 
 async fn annotate(
     run: &Run<'_>,
-    board: &Board,
+    record_map: &RecordMap,
     status: &BackupStatus,
     progress: &SnapshotStatus,
     live: &Snapshot,
@@ -206,7 +212,7 @@ async fn annotate(
     let volume_bytes =
         sizes.iter().flatten().flat_map(|size| quantity::bytes(size)).max().unwrap_or(0);
     let contents = |extent| {
-        let image = board.build.clone().context("the database's image is not known")?;
+        let image = record_map.build.clone().context("the database's image is not known")?;
         anyhow::Ok(Contents { extent, image, repository: status.repository.clone() })
     };
     let finished_at = extent.as_ref().map_or(Timestamp::now(), |extent| extent.finished_at);

@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::PersistentVolume;
 use kube::ResourceExt;
 use kube::api::{DynamicObject, ListParams};
 
-use crate::cluster::{Namespace, has_code, parse, resource};
+use crate::kube_api::{Namespace, has_code, parse, resource};
 
 /// The inner error is why no snapshot can be taken.
 pub async fn find(

@@ -6,12 +6,12 @@ use anyhow::Result;
 use holdfast_api::backup::{self, BackupStatus, Phase, Stored, Target};
 use holdfast_api::condition::{READY, Verdict};
 use holdfast_api::database::{Kind, Progress};
-use holdfast_api::instance::{BackupOutcome, Board, Report, Unproven};
+use holdfast_api::instance::{BackupOutcome, RecordMap, Report, Unproven};
 use holdfast_api::names::Names;
 use holdfast_api::names::annotation::ADOPTS;
 use holdfast_api::record::Record;
 use holdfast_api::{Backup, quantity};
-use holdfast_plan::fleet::{QUOTA_FULL, TOO_FEW_REPLICAS};
+use holdfast_plan::database::{QUOTA_FULL, TOO_FEW_REPLICAS};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -19,13 +19,13 @@ use kube::ResourceExt;
 use kube::api::DynamicObject;
 
 use super::{Run, Work};
-use crate::cluster::resource;
+use crate::kube_api::resource;
 use crate::{database, objects, repository};
 
 struct Observed<'a> {
     database: Option<&'a DynamicObject>,
     repository: Option<repository::Known>,
-    board: Board,
+    record_map: RecordMap,
 }
 
 /// Returns the verdict on Completed.
@@ -41,11 +41,11 @@ pub(super) async fn advance(run: &Run<'_>, status: &mut BackupStatus) -> Result<
             Some(name) => repository::find(*namespace, name).await?,
             None => None,
         },
-        board: run.board().await?,
+        record_map: run.record_map().await?,
     };
     status.progress = None;
     let verdict = match status.phase {
-        Phase::Pending if backup.is_adoption() => adopt(backup, &observed.board, status),
+        Phase::Pending if backup.is_adoption() => adopt(backup, &observed.record_map, status),
         Phase::Pending => {
             let queued = run.queued(Work::Backup).await?;
             start(backup, &observed, queued, status, Timestamp::now())
@@ -57,9 +57,11 @@ pub(super) async fn advance(run: &Run<'_>, status: &mut BackupStatus) -> Result<
 }
 
 /// What was stored is taken from the primary's report, since anybody can write the annotation.
-fn adopt(backup: &Backup, board: &Board, status: &mut BackupStatus) -> Verdict {
-    let report =
-        board.record.as_ref().and_then(|record| board.reports.get(&record.primary.ordinal));
+fn adopt(backup: &Backup, record_map: &RecordMap, status: &mut BackupStatus) -> Verdict {
+    let report = record_map
+        .record
+        .as_ref()
+        .and_then(|record| record_map.reports.get(&record.primary.ordinal));
     let archive = report.and_then(|report| report.archive.as_ref());
     let offered = archive
         .filter(|archive| status.repository.as_ref() == Some(&archive.recovery.repository))
@@ -93,7 +95,8 @@ fn start(
     check_repository(name.clone(), observed.repository.as_ref(), status)?;
     // A replica of MySQL has every event as disabled, and would dump it so.
     let prefers_replica = backs_up_replicas(target) && !backup.spec.manner.is_logical();
-    let (instance, agent) = taker(target, observed.database, &observed.board, prefers_replica)?;
+    let (instance, agent) =
+        taker(target, observed.database, &observed.record_map, prefers_replica)?;
     queued.map_or(Ok(()), Err)?;
 
     status.phase = Phase::Running;
@@ -115,7 +118,7 @@ fn backs_up_replicas(target: &Target) -> bool {
 pub(super) fn taker(
     target: &Target,
     database: Option<&DynamicObject>,
-    board: &Board,
+    record_map: &RecordMap,
     prefers_replica: bool,
 ) -> Result<(String, String), Verdict> {
     let database = database.ok_or_else(|| for_database(target, "does not exist"))?;
@@ -125,17 +128,18 @@ pub(super) fn taker(
     let ready = objects::condition(database, READY);
     // These keep clients from writing, and are the worst time to go without a backup.
     let is_readable = [QUOTA_FULL, TOO_FEW_REPLICAS].iter().any(|one| ready["reason"] == *one);
-    let is_ready = (ready["status"] == "True" || is_readable) && board.build.is_some();
-    let primary = board.record.as_ref().map(|record| record.primary.ordinal).filter(|_| is_ready);
+    let is_ready = (ready["status"] == "True" || is_readable) && record_map.build.is_some();
+    let primary =
+        record_map.record.as_ref().map(|record| record.primary.ordinal).filter(|_| is_ready);
     // Always the same replica, since no two have the same blocks for an incremental backup.
-    let replica =
-        primary.and_then(|ordinal| board.reports.get(&ordinal)?.streaming.iter().min().copied());
+    let replica = primary
+        .and_then(|ordinal| record_map.reports.get(&ordinal)?.streaming.iter().min().copied());
     let chosen = replica.filter(|_| prefers_replica).or(primary);
     chosen
         .and_then(|ordinal| {
             Some((
                 Names(&target.name).instance(ordinal),
-                board.reports.get(&ordinal)?.agent.clone(),
+                record_map.reports.get(&ordinal)?.agent.clone(),
             ))
         })
         .ok_or_else(|| for_database(target, "is not ready"))
@@ -177,23 +181,23 @@ pub(super) fn running(status: &BackupStatus) -> Verdict {
 /// That of the agent that was given the backup, unless it has restarted.
 pub(super) fn own_report<'a>(
     run: &Run,
-    board: &'a Board,
+    record_map: &'a RecordMap,
     status: &BackupStatus,
 ) -> Option<&'a Report> {
     let ordinal = Names(&run.backup.spec.target.name).ordinal(status.instance.as_ref()?)?;
-    board.reports.get(&ordinal).filter(|report| Some(&report.agent) == status.agent.as_ref())
+    record_map.reports.get(&ordinal).filter(|report| Some(&report.agent) == status.agent.as_ref())
 }
 
 /// Why that agent will never report, if so.
 pub(super) async fn loss(
     run: &Run<'_>,
-    board: &Board,
+    record_map: &RecordMap,
     status: &BackupStatus,
 ) -> Result<Option<String>> {
     let instance = status.instance.as_deref().unwrap_or_default();
     let why = if run.database.is_none() {
         "the database was deleted".into()
-    } else if own_report(run, board, status).is_none() {
+    } else if own_report(run, record_map, status).is_none() {
         format!("the agent of {instance} restarted")
     } else if !run
         .namespace
@@ -221,8 +225,9 @@ async fn follow(
             || backs_up_replicas(target)
             || Names(&target.name).instance(record.primary.ordinal) == instance
     };
-    let report = own_report(run, &observed.board, status);
-    let is_deposed = report.is_some() && !observed.board.record.as_ref().is_some_and(may_finish);
+    let report = own_report(run, &observed.record_map, status);
+    let is_deposed =
+        report.is_some() && !observed.record_map.record.as_ref().is_some_and(may_finish);
 
     let outcome = report.and_then(|report| report.backups.get(status.backup_id.as_ref()?));
     let failure = match outcome {
@@ -230,7 +235,7 @@ async fn follow(
         Some(BackupOutcome::Failed(why)) => why.clone(),
         _ if observed.repository.is_none() => "the Repository was deleted during the backup".into(),
         _ if is_deposed => format!("{instance} stopped being the primary during the backup"),
-        _ if let Some(why) = loss(run, &observed.board, status).await? => why,
+        _ if let Some(why) = loss(run, &observed.record_map, status).await? => why,
         _ => {
             if let Some(&BackupOutcome::Running(percent)) = outcome {
                 let step = if run.backup.spec.manner.is_logical() {

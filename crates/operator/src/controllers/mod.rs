@@ -23,9 +23,9 @@ use kube::api::ApiResource;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::cluster::resource;
+use crate::kube_api::resource;
 use crate::{
-    Context, Settings, backup, database, objects, older, repository, restore, schedule,
+    Context, Settings, backup, compat, database, objects, repository, restore, schedule,
     snapshot_controller, teams,
 };
 use interests::Interests;
@@ -115,7 +115,7 @@ impl Subject {
             Subject::SnapshotController => {
                 Box::pin(snapshot_controller::reconcile(context, namespace, name))
             }
-            Subject::Older(kind) => Box::pin(older::reconcile(context, kind, namespace, name)),
+            Subject::Older(kind) => Box::pin(compat::reconcile(context, kind, namespace, name)),
         }
     }
 }
@@ -167,7 +167,7 @@ pub async fn run(context: &Context) {
     tokio::join!(
         watches::run(context),
         teams::run(context),
-        older::definitions::install(context),
+        compat::definitions::install(context),
         join_all(Subject::served(&context.settings).map(|subject| work(context, subject)))
     );
 }

@@ -20,7 +20,7 @@ use kube::runtime::watcher::{Config, Event, watcher};
 use super::meta::Meta;
 use super::queue::Lane;
 use super::{ANY, Subject};
-use crate::cluster::{Namespace, resource};
+use crate::kube_api::{Namespace, resource};
 use crate::{Context, snapshot_controller};
 
 /// One that grew with every failure would leave the operator deaf after a restart of the API server.

@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 use super::observe::Observed;
 use super::spec::Database;
 use super::{poolers, supporting};
-use crate::cluster::{Namespace, resource};
+use crate::kube_api::{Namespace, resource};
 use crate::objects;
 
 const MANAGED_BY: &str = "endpointslice.kubernetes.io/managed-by";

@@ -6,7 +6,7 @@ use holdfast_api::database::Kind;
 use holdfast_api::fingerprint;
 use holdfast_api::names::{Names, annotation};
 use holdfast_net::{Authority, Identity, Keyring, certificate};
-use holdfast_plan::certificates::{self, AUTHORITY_RENEWAL, LIFETIME, RENEWAL, Standing, Step};
+use holdfast_plan::certificates::{self, AUTHORITY_RENEWAL, LIFETIME, RENEWAL, Step, TrustState};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
@@ -16,8 +16,8 @@ use serde_json::json;
 use super::observe::Observed;
 use super::secrets::{self, Entries};
 use super::spec::Database;
-use crate::cluster::{Namespace, resource};
-use crate::events::{self, News};
+use crate::events::{self, Event};
+use crate::kube_api::{Namespace, resource};
 use crate::objects::secret_entries;
 
 pub const REFUSED: &str = "CertificateRefused";
@@ -86,7 +86,7 @@ pub async fn ensure(
     let changed_at =
         live.and_then(|live| live.annotations().get(annotation::CHANGED_AT)?.parse().ok());
     let present = authority.as_ref().map_or("", |authority| &authority.certificate);
-    let standing = Standing {
+    let standing = TrustState {
         trusts_it: certificate::includes(&keys.own.authority, present),
         trusts_others: !certificate::includes(present, &keys.own.authority),
         signed_by_it: certificate::is_signed_by(&keys.own.certificate, present),
@@ -130,7 +130,7 @@ pub async fn ensure(
     secrets::write(namespace, database, &name, live, keys.entries(), &Keyring::OPTIONAL, note)
         .await?;
     if let Some(message) = news {
-        let news = News {
+        let news = Event {
             is_warning: false,
             reason: "Certificates",
             id: &fingerprint(keys.text()),
@@ -162,7 +162,7 @@ pub async fn ensure(
 /// A pod that does not run with this revision. One that is made later starts with it.
 fn behind(database: &Database, observed: &Observed, revision: &str) -> Option<String> {
     let is_behind = |(ordinal, pod): &(_, &DynamicObject)| {
-        let report = observed.board.reports.get(*ordinal);
+        let report = observed.record_map.reports.get(*ordinal);
         let own = report.filter(|report| pod.uid().as_ref() == Some(&report.pod_uid));
         own.is_none_or(|report| report.certificates != revision)
     };

@@ -7,13 +7,13 @@ use holdfast_api::instance::Unproven;
 use holdfast_api::names::annotation::ADOPTS;
 use holdfast_api::schedule::BackupScheduleSpec;
 use holdfast_api::{Backup, BackupSchedule};
-use holdfast_plan::fleet::Fleet;
+use holdfast_plan::database::DatabaseView;
 use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 use serde_json::json;
 
 use super::spec::Database;
-use crate::cluster::{Namespace, erase, has_code, resource};
+use crate::kube_api::{Namespace, erase, has_code, resource};
 use crate::pruning;
 
 const LEAST_PAUSE: SignedDuration = SignedDuration::from_hours(1);
@@ -22,10 +22,10 @@ const LEAST_PAUSE: SignedDuration = SignedDuration::from_hours(1);
 pub async fn ensure(
     namespace: Namespace<'_>,
     database: &Database,
-    fleet: &Fleet<'_>,
+    view: &DatabaseView<'_>,
 ) -> Result<()> {
     let wanted = database.spec.backup.as_ref().filter(|backup| backup.verify);
-    let report = fleet.serving().and_then(|report| report.archive.as_ref());
+    let report = view.serving().and_then(|report| report.archive.as_ref());
     let Some((wanted, report)) = wanted.zip(report) else { return Ok(()) };
     let due = report.unproven.as_ref().filter(|_| report.recovery.repository == wanted.repository);
     let Some(Unproven { id, finished_at, .. }) = due else { return Ok(()) };

@@ -5,7 +5,7 @@ use anyhow::Result;
 use holdfast_api::condition::{Condition, Verdict};
 use holdfast_api::database::Kind;
 use holdfast_api::fingerprint;
-use holdfast_api::instance::{Decision, Seed};
+use holdfast_api::instance::{Bootstrap, Decision};
 use holdfast_api::repository::Location;
 use holdfast_api::restore::{Address, Finding, Found, Goal, IfMissing, Query, Search};
 use k8s_openapi::api::core::v1::Pod;
@@ -15,9 +15,9 @@ use super::observe::Observed;
 use super::source::{self, Question};
 use super::spec::Database;
 use crate::Context;
-use crate::cluster::Namespace;
-use crate::errand::{self, Errand, Outcome};
+use crate::kube_api::Namespace;
 use crate::repository::{self, Known};
+use crate::task_pod::{self, Outcome, TaskPod};
 
 pub const REFUSED: &str = "RestoreRefused";
 const DATA_EXISTS: &str = "DataInRepository";
@@ -72,16 +72,16 @@ impl Inquiry<'_> {
         let to_restore = self.inputs(&database.restore_request(), source.as_ref()).await?;
         let inputs = self.inputs(&to_restore, archive.as_ref()).await?;
         let stands = |decision: &Decision| [&to_restore, &inputs].contains(&&decision.inputs);
-        if let Some(decision) = observed.board.decision.clone().filter(stands) {
+        if let Some(decision) = observed.record_map.decision.clone().filter(stands) {
             return Ok(Ok(FirstData { decision, least_bytes: 0 }));
         }
         let decision = Decision {
             request: database.restore_request(),
             inputs,
-            seed: Seed::Empty,
+            bootstrap: Bootstrap::Empty,
             image: None,
         };
-        let [source_pod, archive_pod] = database.names().surveys();
+        let [source_pod, archive_pod] = database.names().bootstrap_pods();
 
         if let Some((question, restore)) = source.as_ref().zip(database.spec.restore.as_ref()) {
             let (name, source) = (question.repository_name(), &question.query.database);
@@ -108,13 +108,17 @@ impl Inquiry<'_> {
                     {
                         return Ok(Err(why));
                     }
-                    let seed = Seed::Restore {
+                    let bootstrap = Bootstrap::Restore {
                         repository: location.map(Box::new),
                         query: found.query,
                         check: database.prepares.is_some(),
                     };
-                    let decision =
-                        Decision { inputs: to_restore, seed, image: Some(found.image), ..decision };
+                    let decision = Decision {
+                        inputs: to_restore,
+                        bootstrap,
+                        image: Some(found.image),
+                        ..decision
+                    };
                     return Ok(Ok(FirstData { decision, least_bytes: found.volume_bytes }));
                 }
             };
@@ -189,18 +193,18 @@ impl Inquiry<'_> {
         let inputs = &fingerprint(json!([location, revision, search, query]).to_string());
         let (owner, argument) =
             (&self.database.owner, Some(serde_json::to_string(&(&search, query))?));
-        let errand = Errand {
+        let task_pod = TaskPod {
             name: pod,
             owner,
             location: Some(&location),
             account: Some((self.database.kind, &self.database.account.name)),
-            command: "survey",
+            command: "search",
             argument,
             inputs,
         };
         let make_room =
-            |spec: &mut Value| query.file.iter().for_each(|_| errand::add_scratch(spec));
-        let finding = match errand
+            |spec: &mut Value| query.file.iter().for_each(|_| task_pod::add_scratch(spec));
+        let finding = match task_pod
             .advance_with(self.context, self.namespace, self.observed.get::<Pod>(pod), make_room)
             .await?
         {
@@ -242,7 +246,7 @@ impl Inquiry<'_> {
 
     /// An obstacle that `pod` has found, and will look for again.
     async fn for_now<T>(&self, pod: &str, obstacle: Verdict) -> Result<Result<T, Verdict>> {
-        errand::repeat_later(self.namespace, self.observed.get::<Pod>(pod), self.ready).await?;
+        task_pod::repeat_later(self.namespace, self.observed.get::<Pod>(pod), self.ready).await?;
         Ok(Err(obstacle))
     }
 }

@@ -4,21 +4,21 @@ use anyhow::Result;
 use holdfast_api::instance::Build;
 use holdfast_api::names::{CONTAINER, annotation, key};
 use holdfast_api::record::Ordinal;
-use holdfast_plan::fleet::image::{self, Trial};
+use holdfast_plan::database::image::{self, Trial};
 use kube::ResourceExt;
 use serde_json::json;
 
 use super::observe::Observed;
 use super::spec::Database;
 use super::{pod, record};
-use crate::cluster::Namespace;
+use crate::kube_api::Namespace;
 use crate::{objects, pod_state};
 
 fn trial<'a>(database: &Database, observed: &'a Observed, ordinal: Ordinal) -> Option<Trial<'a>> {
     let pod = observed.pods.get(&ordinal)?;
     let requested = pod.annotations().get(annotation::IMAGE)?.clone();
     let build = Build { resolved: pod::resolved_image(pod, CONTAINER, &requested)?, requested };
-    let report = observed.board.reports.get(&ordinal);
+    let report = observed.record_map.reports.get(&ordinal);
     let report = report.filter(|report| pod.uid().as_ref() == Some(&report.pod_uid));
     let misreads = report.and_then(|report| report.sorted_otherwise.as_deref());
     let misreads = misreads.filter(|_| !database.allow_collation_change);
@@ -32,7 +32,8 @@ pub fn trials<'a>(database: &Database, observed: &'a Observed) -> Vec<Trial<'a>>
 
 /// Whether the pod got a build that sorts differently by a tag that has moved on from the recorded one.
 pub fn has_moved_tag(database: &Database, observed: &Observed, ordinal: Ordinal) -> bool {
-    let (Some(trial), Some(recorded)) = (trial(database, observed, ordinal), &observed.board.build)
+    let (Some(trial), Some(recorded)) =
+        (trial(database, observed, ordinal), &observed.record_map.build)
     else {
         return false;
     };
@@ -50,14 +51,14 @@ pub async fn note_refusal(
     database: &Database,
     observed: &mut Observed,
 ) -> Result<bool> {
-    let (board, trials) = (&observed.board, trials(database, observed));
-    if database.spec.paused || board.upgrade.as_ref().is_some_and(|one| one.is_converting()) {
+    let (record_map, trials) = (&observed.record_map, trials(database, observed));
+    if database.spec.paused || record_map.upgrade.as_ref().is_some_and(|one| one.is_converting()) {
         return Ok(true);
     }
-    let refused = image::refused(board, &database.image, &trials);
+    let refused = image::refused(record_map, &database.image, &trials);
     let refused = refused.filter(|_| !database.allow_collation_change);
-    let build = image::last_good(board, &trials);
-    if refused == board.refused_image && build == board.build {
+    let build = image::last_good(record_map, &trials);
+    if refused == record_map.refused_image && build == record_map.build {
         return Ok(true);
     }
     let data = json!({

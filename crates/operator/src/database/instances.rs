@@ -5,10 +5,10 @@ use std::time::Duration;
 use anyhow::{Context as _, Result};
 use holdfast_api::condition::Verdict;
 use holdfast_api::database::{DeletionPolicy, Kind};
-use holdfast_api::instance::Seed;
+use holdfast_api::instance::Bootstrap;
 use holdfast_api::names::{CONTAINER, Names, annotation, key, label};
 use holdfast_api::record::Ordinal;
-use holdfast_plan::fleet::{self, Action};
+use holdfast_plan::database::{self as plan, Action};
 use k8s_openapi::Resource;
 use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim, Secret};
 use kube::ResourceExt;
@@ -19,7 +19,7 @@ use super::aliases::Aliases;
 use super::observe::Observed;
 use super::spec::Database;
 use super::{image, loss, pod, quota, storage, upgrade};
-use crate::cluster::{Namespace, resource};
+use crate::kube_api::{Namespace, resource};
 use crate::objects::{self, Owner, age, is_ready};
 use crate::{Context, claims, pod_state, snapshots};
 
@@ -30,24 +30,24 @@ pub async fn describe(
     context: &Context,
     database: &Database,
     observed: &Observed,
-) -> Result<Vec<fleet::Instance>> {
+) -> Result<Vec<plan::Instance>> {
     let mut instances = Vec::new();
     for ordinal in observed.ordinals(database) {
         let (pod, claim) = (observed.pods.get(&ordinal), observed.claims.get(&ordinal));
-        instances.push(fleet::Instance {
+        instances.push(plan::Instance {
             ordinal,
-            claim: claim.map(|claim| fleet::Claim {
+            claim: claim.map(|claim| plan::Pvc {
                 deleting: claim.metadata.deletion_timestamp.is_some(),
                 outdated: storage::is_outdated(database, observed, ordinal),
                 unbound: claims::capacity(claim).is_none(),
             }),
-            pod: pod.map(|pod| describe_pod(database, pod)).map(|pod| fleet::Pod {
+            pod: pod.map(|pod| describe_pod(database, pod)).map(|pod| plan::Pod {
                 outdated: pod.outdated || image::has_moved_tag(database, observed, ordinal),
                 ..pod
             }),
             lost_for: match pod.filter(|pod| !is_ready(pod)) {
                 Some(pod) => {
-                    loss::lost_for(context, pod, claim, observed.board.reports.get(&ordinal))
+                    loss::lost_for(context, pod, claim, observed.record_map.reports.get(&ordinal))
                         .await?
                 }
                 None => None,
@@ -57,8 +57,8 @@ pub async fn describe(
     Ok(instances)
 }
 
-fn describe_pod(database: &Database, pod: &DynamicObject) -> fleet::Pod {
-    fleet::Pod {
+fn describe_pod(database: &Database, pod: &DynamicObject) -> plan::Pod {
+    plan::Pod {
         uid: pod.uid().unwrap_or_default(),
         node: pod.data["spec"]["nodeName"].as_str().map(str::to_owned),
         image: pod.annotations().get(annotation::IMAGE).cloned().unwrap_or_default(),
@@ -71,7 +71,7 @@ fn describe_pod(database: &Database, pod: &DynamicObject) -> fleet::Pod {
         ready: is_ready(pod),
         agent_runs: pod_state::container_status(pod, CONTAINER)["state"]["running"].is_object(),
         problem: pod_state::problem(pod),
-        ..fleet::Pod::default()
+        ..plan::Pod::default()
     }
 }
 
@@ -81,12 +81,12 @@ pub async fn try_successor(
     namespace: Namespace<'_>,
     database: &Database,
     observed: &Observed,
-    instances: &mut [fleet::Instance],
+    instances: &mut [plan::Instance],
 ) -> Result<Option<Verdict>> {
-    let is_due = |one: &&fleet::Instance| {
+    let is_due = |one: &&plan::Instance| {
         one.pod.as_ref().is_some_and(|pod| pod.outdated || pod.restart_requested)
     };
-    let Some(&fleet::Instance { ordinal, .. }) = instances.iter().find(is_due) else {
+    let Some(&plan::Instance { ordinal, .. }) = instances.iter().find(is_due) else {
         return Ok(None);
     };
     let image = &database.image;
@@ -133,8 +133,8 @@ pub async fn perform(
                 claim.annotations_mut().insert(annotation::TEMPORARY.into(), "true".into());
             }
             // Once there is a database, the snapshot may be gone, and its log far behind.
-            let decision = observed.board.decision.as_ref().filter(|_| !observed.has_data());
-            if let Some(source) = decision.and_then(|decision| decision.seed.snapshot()) {
+            let decision = observed.record_map.decision.as_ref().filter(|_| !observed.has_data());
+            if let Some(source) = decision.and_then(|decision| decision.bootstrap.snapshot()) {
                 claim.data["spec"]["dataSource"] = objects::snapshot_source(&source.name);
                 claim.annotations_mut().insert(annotation::SNAPSHOT.into(), source.id.clone());
             }
@@ -153,7 +153,7 @@ pub async fn perform(
                     .map(String::as_str),
                 requested,
                 image,
-                old_image: upgrade::old_image(&observed.board, *ordinal),
+                old_image: upgrade::old_image(&observed.record_map, *ordinal),
             };
             namespace.create(&pod::build(context, database, &instance)).await?;
         }
@@ -169,17 +169,17 @@ pub async fn perform(
 }
 
 /// Deletes the claims that hold no data and will not get their snapshot's, so that they are made anew.
-/// There is a `seed` only until the database has data.
+/// There is a `bootstrap` only until the database has data.
 pub async fn renew_for_snapshot(
     namespace: Namespace<'_>,
     observed: &Observed,
-    seed: Option<&Seed>,
+    bootstrap: Option<&Bootstrap>,
 ) -> Result<()> {
-    let wanted = seed.and_then(Seed::snapshot).map(|source| &source.id);
+    let wanted = bootstrap.and_then(Bootstrap::snapshot).map(|source| &source.id);
     for (ordinal, claim) in &observed.claims {
         let pod = observed.pods.get(ordinal);
         let report = observed
-            .board
+            .record_map
             .reports
             .get(ordinal)
             .filter(|report| pod.and_then(ResourceExt::uid).as_ref() == Some(&report.pod_uid));
@@ -191,7 +191,7 @@ pub async fn renew_for_snapshot(
             (&claim.data["spec"], claim.annotations().get(annotation::SNAPSHOT));
         let is_outdated = match spec["dataSource"]["name"].as_str() {
             _ if made_from.is_none() || !spec["volumeName"].is_null() => false,
-            _ if seed.is_some() => made_from != wanted,
+            _ if bootstrap.is_some() => made_from != wanted,
             Some(name) if observed.has_data() => {
                 snapshots::usable(namespace, name, made_from.map(String::as_str)).await?.is_err()
             }
@@ -222,12 +222,16 @@ pub async fn maintain(
     let staying = |object: &&DynamicObject| object.metadata.deletion_timestamp.is_none();
     // A role changes the read Service, and kube-proxy applies one change a second. In a failover,
     // that of the write Service must come first.
-    let primary =
-        observed.board.record.as_ref().filter(|_| serving).map(|record| record.primary.ordinal);
+    let primary = observed
+        .record_map
+        .record
+        .as_ref()
+        .filter(|_| serving)
+        .map(|record| record.primary.ordinal);
     for (ordinal, pod) in observed.pods.iter().filter(|(_, pod)| staying(pod)) {
         database.owner.set_owns(namespace, pod, true).await?;
         let role = if primary == Some(*ordinal) { "primary" } else { "replica" };
-        let role = match primary.is_some() || observed.board.standby.is_some() {
+        let role = match primary.is_some() || observed.record_map.standby.is_some() {
             true => Some(role),
             false => pod.labels().get(label::ROLE).map(String::as_str),
         };

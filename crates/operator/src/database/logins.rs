@@ -16,7 +16,7 @@ use serde_json::json;
 use super::observe::Observed;
 use super::secrets::{self, Accounts};
 use super::spec::Database;
-use crate::cluster::{Namespace, resource};
+use crate::kube_api::{Namespace, resource};
 use crate::objects::secret_entries;
 
 pub async fn ensure(

@@ -9,7 +9,7 @@ use kube::ResourceExt;
 use kube::api::DynamicObject;
 use serde_json::json;
 
-use crate::cluster::{Namespace, resource};
+use crate::kube_api::{Namespace, resource};
 use crate::objects::{age, condition, is_ready};
 use crate::{Context, scheduling};
 

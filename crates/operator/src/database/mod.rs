@@ -36,17 +36,17 @@ use holdfast_api::database::Kind;
 use holdfast_api::instance::Config;
 use holdfast_api::names::annotation::PREPARES;
 use holdfast_api::names::key;
-use holdfast_plan::fleet::{self, Fleet};
+use holdfast_plan::database::{self as plan, DatabaseView};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod, ServiceAccount};
 use kube::api::DynamicObject;
 use serde_json::json;
 
 use crate::account::Account;
-use crate::cluster::Namespace;
 use crate::controllers::{RESTING, Recheck, Subject};
+use crate::kube_api::Namespace;
 use crate::objects::apply_failed;
-use crate::{Context, errand, repository};
+use crate::{Context, repository, task_pod};
 use first_data::Inquiry;
 use observe::Observed;
 pub use shortages::Shortages;
@@ -119,7 +119,8 @@ pub async fn reconcile(
     {
         return Ok(Some(Duration::ZERO));
     }
-    let refusal = database.hold_back(&observed.board).or_else(|| database.go_back(&observed.board));
+    let refusal =
+        database.hold_back(&observed.record_map).or_else(|| database.go_back(&observed.record_map));
     let refusal = refusal.or(database.bad_window.clone().map(|why| Verdict::no(INVALID, why)));
     if database.spec.paused {
         instances::retain_data(namespace, kind, &object).await?;
@@ -139,13 +140,13 @@ fn pace(observed: &Observed, object: &DynamicObject, longest: Duration) -> Durat
 }
 
 /// `config` is what the agents have been told.
-fn fleet<'a>(
+fn view<'a>(
     database: &'a Database,
     observed: &'a Observed,
     config: Option<&'a Config>,
-    instances: Vec<fleet::Instance>,
-) -> Fleet<'a> {
-    Fleet {
+    instances: Vec<plan::Instance>,
+) -> DatabaseView<'a> {
+    DatabaseView {
         names: database.names(),
         last: *observed.wanted(database).end(),
         mode: config.map_or(database.mode, |config| config.mode),
@@ -157,7 +158,7 @@ fn fleet<'a>(
         image: &database.image,
         revision: config.map_or("", |config| &config.revision),
         accounts: config.map_or("", |config| &config.accounts),
-        board: &observed.board,
+        record_map: &observed.record_map,
         routed_epoch: observed.routed_epoch(database).unwrap_or(0),
         instances,
     }
@@ -183,14 +184,11 @@ async fn look_on(
 ) -> Result<Recheck> {
     let (config, instances) =
         (observed.last_config(database), instances::describe(context, database, observed).await?);
-    let fleet = fleet(database, observed, config.as_ref(), instances);
+    let view = view(database, observed, config.as_ref(), instances);
     let archive = find_archive(namespace, database).await?.map(|known| known.location);
     let paused = Verdict::no("Paused", "nothing is changed or repaired until spec.paused is false");
-    let verdicts =
-        [paused, fleet::disk_pressure(&fleet, "nothing grows until spec.paused is false")];
-    status
-        .report(database, observed, &fleet, fleet::health(&fleet), verdicts, archive.as_ref())
-        .await
+    let verdicts = [paused, plan::disk_pressure(&view, "nothing grows until spec.paused is false")];
+    status.report(database, observed, &view, plan::health(&view), verdicts, archive.as_ref()).await
 }
 
 /// Takes a major upgrade one step on. While it converts, the `database` is that of the new version.
@@ -204,20 +202,21 @@ async fn advance_upgrade(
     let progressing = status.condition(PROGRESSING);
     let was_upgrading =
         status.last(PROGRESSING).is_some_and(|one| one.reason.starts_with("Upgrad"));
-    if database.upgrade.is_none() && observed.board.upgrade.is_none() && !was_upgrading {
+    if database.upgrade.is_none() && observed.record_map.upgrade.is_none() && !was_upgrading {
         return Ok(None);
     }
-    let fleet =
-        fleet(database, observed, None, instances::describe(context, database, observed).await?);
+    let view =
+        view(database, observed, None, instances::describe(context, database, observed).await?);
     let (state, verdict) =
-        upgrade::Course { context, namespace, database, fleet: &fleet, progressing }
+        upgrade::Course { context, namespace, database, view: &view, progressing }
             .advance()
             .await?;
-    if state != observed.board.upgrade {
+    if state != observed.record_map.upgrade {
         let data = json!({key::UPGRADE: state.as_ref().map(serde_json::to_string).transpose()?});
         record::amend(namespace, database, observed, data).await?;
     }
-    if let Some(state) = observed.board.upgrade.as_ref().filter(|state| state.is_converting()) {
+    if let Some(state) = observed.record_map.upgrade.as_ref().filter(|state| state.is_converting())
+    {
         (database.image, database.series) =
             (state.build.requested.clone(), state.major.to_string());
         database.upgrade = Some((state.major, database.image.clone()));
@@ -241,7 +240,7 @@ async fn converge(
     let growth = storage::grow(namespace, status.object, database, observed).await;
     supporting::ensure_account(namespace, database, observed).await?;
     let (first_data, obstacle) =
-        match observed.has_data() || standby::needs_no_inquiry(database, &observed.board) {
+        match observed.has_data() || standby::needs_no_inquiry(database, &observed.record_map) {
             true => (None, None),
             false => match (Inquiry {
                 context,
@@ -266,26 +265,34 @@ async fn converge(
     let accounts = secrets::ensure(namespace, database, observed, &certificates).await?;
     record::ensure(namespace, database, observed, first_data.as_ref()).await?;
     if obstacle.is_none() {
-        for pod in database.names().surveys() {
-            errand::dismiss(namespace, observed.get::<Pod>(&pod)).await?;
+        for pod in database.names().bootstrap_pods() {
+            task_pod::dismiss(namespace, observed.get::<Pod>(&pod)).await?;
         }
     }
     let archive = find_archive(namespace, database).await?;
-    let seed = first_data.map(|first| first.decision.seed);
-    let (task, unfollowed) = standby::wanted(namespace, database, observed, seed.as_ref()).await?;
-    let seed = seed.filter(|_| task.is_none());
+    let bootstrap = first_data.map(|first| first.decision.bootstrap);
+    let (task, unfollowed) =
+        standby::wanted(namespace, database, observed, bootstrap.as_ref()).await?;
+    let bootstrap = bootstrap.filter(|_| task.is_none());
     let mut instances = instances::describe(context, database, observed).await?;
-    if let Some(data) = standby::entries(&fleet(database, observed, None, instances.clone()), task)?
+    if let Some(data) = standby::entries(&view(database, observed, None, instances.clone()), task)?
     {
         record::amend(namespace, database, observed, data).await?;
     }
     let now = Timestamp::now();
-    let history = fleet::slots::history(&fleet(database, observed, None, instances.clone()), now);
-    let slots_due = fleet::slots::deadline(&history, now);
+    let history = plan::slots::history(&view(database, observed, None, instances.clone()), now);
+    let slots_due = plan::slots::deadline(&history, now);
     slots::remember(namespace, status.object, database, observed, history).await?;
-    instances::renew_for_snapshot(namespace, observed, seed.as_ref()).await?;
-    let config =
-        work::config(context, namespace, database, observed, &accounts, seed, archive.as_ref());
+    instances::renew_for_snapshot(namespace, observed, bootstrap.as_ref()).await?;
+    let config = work::config(
+        context,
+        namespace,
+        database,
+        observed,
+        &accounts,
+        bootstrap,
+        archive.as_ref(),
+    );
     let config = config.await?;
     let aliases = aliases::ensure(namespace, database, observed, last.as_ref()).await;
     let (poolers, unremoved) = poolers::remove_unwanted(namespace, database, last.as_ref()).await;
@@ -305,51 +312,52 @@ async fn converge(
 
     let objection =
         instances::try_successor(context, namespace, database, observed, &mut instances).await?;
-    let mut fleet = Fleet {
+    let mut view = DatabaseView {
         can_make_pods: objection.is_none(),
-        ..fleet(database, observed, Some(&config), instances)
+        ..view(database, observed, Some(&config), instances)
     };
     let survey = spread::Survey { context, database, observed };
-    let offers = survey.complete(&mut fleet).await;
-    let (plan, refusal) = (fleet::plan(&fleet), objection.or(refusal).or(unfollowed).or(upgrading));
+    let offers = survey.complete(&mut view).await;
+    let (plan, refusal) = (plan::plan(&view), objection.or(refusal).or(unfollowed).or(upgrading));
     let mut performed = Ok(());
     for action in &plan.actions {
         performed =
             performed.and(instances::perform(context, namespace, database, observed, action).await);
     }
     if performed.is_ok() {
-        performed = survey.remember(namespace, &fleet, &plan, offers).await;
+        performed = survey.remember(namespace, &view, &plan, offers).await;
     }
     trouble =
-        trouble.or(performed.err()).or(drills::ensure(namespace, database, &fleet).await.err());
+        trouble.or(performed.err()).or(drills::ensure(namespace, database, &view).await.err());
     let trouble = trouble.as_ref().map(apply_failed);
     let maintained =
-        instances::maintain(namespace, database, observed, &aliases, fleet.serving().is_some())
+        instances::maintain(namespace, database, observed, &aliases, view.serving().is_some())
             .await;
     let growth = growth.and_then(|growth| maintained.map(|()| growth));
     let growth = growth.unwrap_or_else(|error| Some(storage::refused(format!("{error:#}"))));
-    let pressure = storage::pressure(database, observed, &fleet, growth.as_ref());
+    let pressure = storage::pressure(database, observed, &view, growth.as_ref());
 
-    let mut health = fleet::health(&fleet);
-    if let Some(waiting) = obstacle.or(trouble.clone().filter(|_| observed.board.record.is_none()))
+    let mut health = plan::health(&view);
+    if let Some(waiting) =
+        obstacle.or(trouble.clone().filter(|_| observed.record_map.record.is_none()))
     {
         (health.ready, health.healthy) = (waiting.clone(), waiting);
     }
     // These wait for their turn while a change is under way. One that is held back hides only a wait.
-    let is_up_to_date = plan.progressing.reason == fleet::UP_TO_DATE;
+    let is_up_to_date = plan.progressing.reason == plan::UP_TO_DATE;
     let is_unwatched = growth.is_some()
-        || fleet.crowding() > Some(0)
+        || view.crowding() > Some(0)
         || aliases.verdict.is_some()
-        || pooling.as_ref().is_some_and(|one| one.reason != fleet::WAITING_FOR_WINDOW);
+        || pooling.as_ref().is_some_and(|one| one.reason != plan::WAITING_FOR_WINDOW);
     let lesser = [growth, accounts.trouble, certificates.verdict, aliases.verdict, pooling, teams];
     let lesser = lesser.into_iter().flatten().find(|one| {
         let waits =
-            [certificates::WAITING_FOR_CLIENTS, fleet::WAITING_FOR_WINDOW, teams::UNAVAILABLE];
+            [certificates::WAITING_FOR_CLIENTS, plan::WAITING_FOR_WINDOW, teams::UNAVAILABLE];
         let is_wait = one.holds || waits.contains(&one.reason);
         is_up_to_date || !plan.progressing.holds && !is_wait
     });
-    let follows = fleet::standby::following(&fleet).is_some_and(|following| following.holds);
-    let is_well = health.healthy.holds || fleet.hibernated || follows;
+    let follows = plan::standby::following(&view).is_some_and(|following| following.holds);
+    let is_well = health.healthy.holds || view.hibernated || follows;
     let settled = is_well
         && !plan.progressing.holds
         && trouble.is_none()
@@ -358,7 +366,7 @@ async fn converge(
     let progressing = trouble.or(refusal).or(lesser).unwrap_or(plan.progressing);
     let archive = archive.map(|known| known.location);
     let postponed = status
-        .report(database, observed, &fleet, health, [progressing, pressure], archive.as_ref())
+        .report(database, observed, &view, health, [progressing, pressure], archive.as_ref())
         .await?;
 
     let deadlines = [database.closed_until, certificates.deadline, accounts.deadline, slots_due]
@@ -367,7 +375,7 @@ async fn converge(
     let deadlines =
         deadlines.map(|time| time.duration_since(Timestamp::now()).try_into().unwrap_or_default());
     let rebuilds =
-        fleet.instances.iter().filter_map(|one| database.rebuild_after.checked_sub(one.lost_for?));
+        view.instances.iter().filter_map(|one| database.rebuild_after.checked_sub(one.lost_for?));
     let usual = if settled { RESTING } else { pace(observed, status.object, WAITING[2]) };
     Ok(deadlines.chain(rebuilds).chain(postponed).chain([usual]).min())
 }

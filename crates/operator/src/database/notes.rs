@@ -4,7 +4,7 @@ use holdfast_api::database::OriginKind;
 use holdfast_api::names::INSTALLER;
 use holdfast_api::record::Record;
 use holdfast_api::restore::Choice;
-use holdfast_plan::fleet::{self, Fleet};
+use holdfast_plan::database::{self as plan, DatabaseView};
 use kube::ResourceExt;
 use kube::api::DynamicObject;
 
@@ -17,24 +17,24 @@ pub fn of(
     context: &Context,
     database: &Database,
     observed: &Observed,
-    fleet: &Fleet,
+    view: &DatabaseView,
 ) -> Vec<String> {
-    let (board, mut notes) = (&observed.board, Vec::new());
-    let followed = board.created_for.as_ref() == Some(&database.uid)
-        && board
+    let (record_map, mut notes) = (&observed.record_map, Vec::new());
+    let followed = record_map.created_for.as_ref() == Some(&database.uid)
+        && record_map
             .decision
             .as_ref()
             .is_some_and(|decision| decision.request == database.restore_request());
-    if database.standby.is_some() && board.record.is_some() {
+    if database.standby.is_some() && record_map.record.is_some() {
         notes.push(
             "spec.standby is ignored, because the database has taken writes: remove it".into(),
         );
-    } else if database.spec.restore.is_some() && board.record.is_some() && !followed {
+    } else if database.spec.restore.is_some() && record_map.record.is_some() && !followed {
         let name = &database.name;
         notes.push(format!("spec.restore is ignored, because the database has data. To replace that, run `holdfast restore {name} --in-place`"));
     }
     if let (Some(restore), Some(backup), Some(_)) =
-        (&database.spec.restore, &database.spec.backup, &board.record)
+        (&database.spec.restore, &database.spec.backup, &record_map.record)
         && restore.choice
             != (Choice { repository: Some(backup.repository.clone()), ..Choice::default() })
     {
@@ -43,7 +43,7 @@ pub fn of(
             backup.repository
         ));
     }
-    let origin = board.record.as_ref().map(|record| &record.origin);
+    let origin = record_map.record.as_ref().map(|record| &record.origin);
     let copied = origin.filter(|origin| origin.kind != OriginKind::Promoted);
     notes.extend(
         copied
@@ -51,16 +51,18 @@ pub fn of(
             .map(|what| format!("when it was copied, {what}")),
     );
     let is_cloned = |record: &Record| record.origin.kind == OriginKind::Cloned;
-    if database.clone.is_some() && board.record.as_ref().is_some_and(|record| !is_cloned(record)) {
+    if database.clone.is_some()
+        && record_map.record.as_ref().is_some_and(|record| !is_cloned(record))
+    {
         notes.push("spec.clone is ignored, because the database has data".into());
     }
-    if board.record.as_ref().is_some_and(|record| record.unanalyzed) {
+    if record_map.record.as_ref().is_some_and(|record| record.unanalyzed) {
         notes.push(
             "the planner's statistics are being gathered after the upgrade, so queries may be slow"
                 .into(),
         );
     }
-    if let Some(why) = fleet.instances.iter().find_map(|one| fleet.collation_change(one)) {
+    if let Some(why) = view.instances.iter().find_map(|one| view.collation_change(one)) {
         notes.push(format!(
             "{why}. Once the primary has that image, run REINDEX DATABASE and ALTER DATABASE … REFRESH COLLATION VERSION in each"
         ));
@@ -94,7 +96,7 @@ pub fn of(
             kept.join(", ")
         ));
     }
-    notes.extend(fleet::notices(fleet));
-    notes.extend(fleet::spread::notes(fleet));
+    notes.extend(plan::notices(view));
+    notes.extend(plan::spread::notes(view));
     notes
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use futures::future::try_join_all;
-use holdfast_api::instance::{self, Board, Config};
+use holdfast_api::instance::{self, Config, RecordMap};
 use holdfast_api::names::{Names, annotation, key, label};
 use holdfast_api::record::{Epoch, Ordinal};
 use holdfast_api::volumes::VolumeSet;
@@ -21,7 +21,7 @@ use serde_json::json;
 
 use super::spec::Database;
 use super::storage;
-use crate::cluster::{Namespace, parse, resource};
+use crate::kube_api::{Namespace, parse, resource};
 use crate::objects::{self, Owner};
 
 type Instances = BTreeMap<Ordinal, DynamicObject>;
@@ -35,12 +35,12 @@ pub struct Observed {
     /// The pods and the claims of the other sets of volumes.
     pub outgoing: Instances,
     pub kept: Instances,
-    pub board: Board,
+    pub record_map: RecordMap,
 }
 
 pub async fn observe(namespace: Namespace<'_>, database: &Database) -> Result<Observed> {
     let names = database.names();
-    let [source_survey, archive_survey] = names.surveys();
+    let [source_survey, archive_survey] = names.bootstrap_pods();
     let mut wanted = vec![
         (resource::<ConfigMap>(), names.record()),
         (resource::<ConfigMap>(), names.config()),
@@ -73,17 +73,17 @@ pub async fn observe(namespace: Namespace<'_>, database: &Database) -> Result<Ob
         .filter_map(|((resource, name), live)| Some(((resource.kind, name), live?)));
     let named: BTreeMap<_, _> = named.collect();
     let record = named.get(&(ConfigMap::KIND.into(), names.record())).map(parse).transpose()?;
-    let board = record
+    let record_map = record
         .as_ref()
-        .map(Board::read)
+        .map(RecordMap::read)
         .unwrap_or_default()
         .without_expired_request(jiff::Timestamp::now());
 
-    let volumes = board.volumes.unwrap_or_else(|| infer_volumes(database, &claims));
+    let volumes = record_map.volumes.unwrap_or_else(|| infer_volumes(database, &claims));
     let in_use = |(ordinal, _): &(Ordinal, DynamicObject)| volumes.contains(*ordinal);
     let (pods, outgoing) = pods.into_iter().partition(in_use);
     let (claims, kept) = claims.into_iter().partition(in_use);
-    let mut observed = Observed { named, pods, claims, outgoing, kept, volumes, board };
+    let mut observed = Observed { named, pods, claims, outgoing, kept, volumes, record_map };
 
     // A stranger may hold a name that is needed.
     for ordinal in observed.wanted(database) {
@@ -130,7 +130,7 @@ impl Observed {
     /// The epoch in which the write Service was last routed, if that was in the record's lineage.
     pub fn routed_epoch(&self, database: &Database) -> Option<Epoch> {
         let notes = self.get::<Service>(&database.names().write_service())?.annotations();
-        let is_own = *notes.get(annotation::LINEAGE)? == self.board.record.as_ref()?.lineage;
+        let is_own = *notes.get(annotation::LINEAGE)? == self.record_map.record.as_ref()?.lineage;
         notes.get(annotation::EPOCH)?.parse().ok().filter(|_| is_own)
     }
 
@@ -144,26 +144,26 @@ impl Observed {
     }
 
     pub fn set_record(&mut self, map: DynamicObject) -> Result<()> {
-        let board = Board::read(&parse(&map)?);
-        let volumes = board.volumes.unwrap_or(self.volumes);
+        let record_map = RecordMap::read(&parse(&map)?);
+        let volumes = record_map.volumes.unwrap_or(self.volumes);
         ensure!(volumes.first == self.volumes.first, "a Restore has just switched the volumes");
-        (self.board, self.volumes) = (board, volumes);
+        (self.record_map, self.volumes) = (record_map, volumes);
         self.named.insert(("ConfigMap".into(), map.name_any()), map);
         Ok(())
     }
 
     pub fn has_data(&self) -> bool {
-        let Board { record, reports, is_seeded, .. } = &self.board;
-        *is_seeded || record.is_some() || reports.values().any(|report| report.has_data)
+        let RecordMap { record, reports, is_bootstrapped, .. } = &self.record_map;
+        *is_bootstrapped || record.is_some() || reports.values().any(|report| report.has_data)
     }
 
     /// Whether a volume that was made from a snapshot has yet to be restored.
-    pub fn awaits_shared_seed(&self) -> bool {
+    pub fn awaits_shared_bootstrap(&self) -> bool {
         let waits = |(ordinal, claim): (&Ordinal, &DynamicObject)| {
             claim.annotations().contains_key(annotation::SNAPSHOT)
-                && !self.board.reports.get(ordinal).is_some_and(|report| report.has_data)
+                && !self.record_map.reports.get(ordinal).is_some_and(|report| report.has_data)
         };
-        !self.board.is_seeded && self.claims.iter().any(waits)
+        !self.record_map.is_bootstrapped && self.claims.iter().any(waits)
     }
 
     pub fn everything(&self) -> impl Iterator<Item = &DynamicObject> {

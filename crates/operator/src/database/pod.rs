@@ -9,7 +9,7 @@ use kube::api::DynamicObject;
 use serde_json::{Value, json};
 
 use super::spec::Database;
-use crate::cluster::resource;
+use crate::kube_api::resource;
 use crate::objects::{self, from_field};
 use crate::{Context, pod_state, server_pod};
 

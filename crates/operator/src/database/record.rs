@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use holdfast_api::instance::Build;
 use holdfast_api::names::key;
 use holdfast_api::volumes::VolumeSet;
-use holdfast_plan::fleet::image::proven;
+use holdfast_plan::database::image::proven;
 use holdfast_plan::storage::SIZE_STEP;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
@@ -14,7 +14,7 @@ use super::first_data::FirstData;
 use super::observe::Observed;
 use super::spec::{Database, held_major};
 use super::{image, standby};
-use crate::cluster::{Namespace, has_code, resource};
+use crate::kube_api::{Namespace, has_code, resource};
 
 pub async fn ensure(
     namespace: Namespace<'_>,
@@ -64,27 +64,31 @@ fn changes(
     observed: &Observed,
     first_data: Option<&FirstData>,
 ) -> Result<Map<String, Value>> {
-    let (board, mut data) = (&observed.board, Map::new());
+    let (record_map, mut data) = (&observed.record_map, Map::new());
     let needed =
         first_data.map(|first| first.least_bytes).filter(|bytes| *bytes > database.volume_bytes);
     let needed = needed.map_or(0, |bytes| bytes.div_ceil(SIZE_STEP).saturating_mul(SIZE_STEP));
     let volumes =
         VolumeSet { least_bytes: observed.volumes.least_bytes.max(needed), ..observed.volumes };
-    if board.volumes != Some(volumes) {
+    if record_map.volumes != Some(volumes) {
         data.insert(key::VOLUMES.into(), serde_json::to_string(&volumes)?.into());
     }
     let decision = first_data.map(|first| &first.decision);
-    let decided_anew = decision.is_some() && decision != board.decision.as_ref();
+    let decided_anew = decision.is_some() && decision != record_map.decision.as_ref();
     if decided_anew {
         data.insert(key::DECISION.into(), serde_json::to_string(&decision)?.into());
     }
-    if board.record.is_some() && !board.is_seeded && !observed.awaits_shared_seed() {
-        data.insert(key::SEEDED.into(), "true".into());
+    if record_map.record.is_some()
+        && !record_map.is_bootstrapped
+        && !observed.awaits_shared_bootstrap()
+    {
+        data.insert(key::BOOTSTRAPPED.into(), "true".into());
     }
     // An upgrade's build is recorded only with the data's version.
     let may_move = database.upgrade.is_none();
     if decided_anew
-        || may_move && board.build.as_ref().is_none_or(|build| build.requested != database.image)
+        || may_move
+            && record_map.build.as_ref().is_none_or(|build| build.requested != database.image)
     {
         let restored = decision.and_then(|decision| decision.image.clone());
         if let Some(build) = restored
@@ -98,16 +102,20 @@ fn changes(
     let holders = [&observed.claims, &observed.pods, &observed.outgoing];
     let is_gone = |ordinal: &&u8| !holders.iter().any(|objects| objects.contains_key(ordinal));
     data.extend(
-        board.reports.keys().filter(is_gone).map(|ordinal| (key::report(*ordinal), Value::Null)),
+        record_map
+            .reports
+            .keys()
+            .filter(is_gone)
+            .map(|ordinal| (key::report(*ordinal), Value::Null)),
     );
     Ok(data)
 }
 
 /// The build that the spec's image has turned out to be.
 fn resolved(database: &Database, observed: &Observed) -> Option<Build> {
-    let board = &observed.board;
-    let fits = held_major(board).is_none_or(|major| major.to_string() == database.series);
-    let is_empty = board.record.is_none() && !standby::has_copy(board);
-    let is_unproven = board.build.is_none() && fits || is_empty;
-    proven(board, &database.image, is_unproven, &image::trials(database, observed))
+    let record_map = &observed.record_map;
+    let fits = held_major(record_map).is_none_or(|major| major.to_string() == database.series);
+    let is_empty = record_map.record.is_none() && !standby::has_copy(record_map);
+    let is_unproven = record_map.build.is_none() && fits || is_empty;
+    proven(record_map, &database.image, is_unproven, &image::trials(database, observed))
 }

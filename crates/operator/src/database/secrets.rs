@@ -18,7 +18,7 @@ use super::certificates::{Certificates, REFUSED};
 use super::logins;
 use super::observe::Observed;
 use super::spec::Database;
-use crate::cluster::{Namespace, resource};
+use crate::kube_api::{Namespace, resource};
 use crate::objects::secret_entries;
 
 const TLS_KEYS: [&str; 3] = ["ca.crt", "tls.crt", "tls.key"];

@@ -3,15 +3,15 @@
 use anyhow::Result;
 use holdfast_api::instance::SlotHistory;
 use holdfast_api::names::key;
-use holdfast_plan::fleet::slots::{self, SLOT_LOST};
+use holdfast_plan::database::slots::{self, SLOT_LOST};
 use kube::api::DynamicObject;
 use serde_json::json;
 
 use super::observe::Observed;
 use super::record;
 use super::spec::Database;
-use crate::cluster::Namespace;
-use crate::events::{self, News};
+use crate::events::{self, Event};
+use crate::kube_api::Namespace;
 
 pub async fn remember(
     namespace: Namespace<'_>,
@@ -20,13 +20,13 @@ pub async fn remember(
     observed: &mut Observed,
     history: SlotHistory,
 ) -> Result<()> {
-    if history == observed.board.slots {
+    if history == observed.record_map.slots {
         return Ok(());
     }
-    let is_news = |one: &&_| !observed.board.slots.lost.contains(one);
+    let is_news = |one: &&_| !observed.record_map.slots.lost.contains(one);
     for lost in history.lost.iter().filter(|one| one.is_certain).filter(is_news) {
         let (id, message) = (format!("{}.{}", lost.name, lost.epoch), slots::explain(lost));
-        let news = News { is_warning: true, reason: SLOT_LOST, id: &id, message: &message };
+        let news = Event { is_warning: true, reason: SLOT_LOST, id: &id, message: &message };
         events::record(namespace, object, news).await;
     }
     let entry = (history != SlotHistory::default()).then(|| serde_json::to_string(&history));

@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use super::first_data::REFUSED;
 use super::spec::Database;
-use crate::cluster::Namespace;
+use crate::kube_api::Namespace;
 use crate::snapshots;
 
 /// A Repository, and what to ask it.

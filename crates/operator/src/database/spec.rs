@@ -3,14 +3,14 @@
 use std::cmp::Ordering;
 use std::time::Duration;
 
-use holdfast_api::access::admission::{Admission, HostRule};
+use holdfast_api::access::client_auth::{ClientAuth, HostRule};
 use holdfast_api::access::mysql::User;
 use holdfast_api::access::{Access, Password};
 use holdfast_api::alias::{Destination, RoleLabels};
 use holdfast_api::condition::Verdict;
 use holdfast_api::database::{DatabaseSpec, DeletionPolicy, Kind};
 use holdfast_api::etcd::{EtcdSpec, Release, Tls};
-use holdfast_api::instance::{Board, RefusedImage};
+use holdfast_api::instance::{RecordMap, RefusedImage};
 use holdfast_api::mysql::{MySQLSpec, ROOT};
 use holdfast_api::names::{Names, annotation, label};
 use holdfast_api::pooler::Pooler;
@@ -23,7 +23,7 @@ use holdfast_api::service::Exposure;
 use holdfast_api::standby::{Remote, StandbySpec};
 use holdfast_api::{fingerprint, quantity};
 use holdfast_engine::Engine;
-use holdfast_plan::fleet::COLLATION_CHANGED;
+use holdfast_plan::database::COLLATION_CHANGED;
 use holdfast_plan::maintenance;
 use holdfast_plan::raft::check_upgrade;
 use jiff::{SignedDuration, Timestamp};
@@ -57,7 +57,7 @@ pub struct Database {
     /// The part of the version that decides the format of the data.
     pub series: String,
     pub access: Access,
-    pub admission: Admission,
+    pub client_auth: ClientAuth,
     pub initdb: Initdb,
     pub allow_collation_change: bool,
     /// In the order of their names.
@@ -88,13 +88,13 @@ pub struct Etcd {
 }
 
 /// The major version of PostgreSQL's data, once there is some.
-pub fn held_major(board: &Board) -> Option<u32> {
-    match &board.record {
+pub fn held_major(record_map: &RecordMap) -> Option<u32> {
+    match &record_map.record {
         Some(record) => record.major,
-        None => board
+        None => record_map
             .standby
             .as_ref()
-            .filter(|_| super::standby::has_copy(board))
+            .filter(|_| super::standby::has_copy(record_map))
             .map(|task| task.major),
     }
 }
@@ -106,12 +106,13 @@ fn decode<T: DeserializeOwned>(object: &DynamicObject) -> Result<T, String> {
 impl Database {
     /// The API server refuses most of this already, unless its policies were not installed.
     pub fn validate(kind: Kind, object: &DynamicObject) -> Result<Self, String> {
-        let (mut admission, mut initdb, mut poolers) = (Admission::default(), None, [None, None]);
+        let (mut client_auth, mut initdb, mut poolers) =
+            (ClientAuth::default(), None, [None, None]);
         let (mut standby, mut clone, mut allow_collation_change) = (None, None, false);
         let (mut spec, replication, access, etcd) = match kind {
             Kind::Postgres => {
                 let spec: PostgresSpec = decode(object)?;
-                (admission.rules, initdb, poolers) =
+                (client_auth.rules, initdb, poolers) =
                     (spec.pg_hba, spec.initdb, [spec.pooler, spec.read_pooler]);
                 (standby, clone) = (spec.standby, spec.clone);
                 allow_collation_change = spec.allow_collation_change;
@@ -152,7 +153,7 @@ impl Database {
         }
         kind.check_parameters(&spec.parameters)?;
         spec.pod_template.iter().try_for_each(|template| template.check("spec"))?;
-        admission.rules.iter().try_for_each(HostRule::check)?;
+        client_auth.rules.iter().try_for_each(HostRule::check)?;
         for (field, pooler) in ["spec.pooler", "spec.readPooler"].into_iter().zip(&poolers) {
             pooler.iter().try_for_each(|pooler| pooler.check(field))?;
         }
@@ -207,7 +208,7 @@ impl Database {
             rebuild_after: replication.failover.rebuild_after.duration()?,
             series: kind.series(&spec.version.0.to_string()),
             access,
-            admission,
+            client_auth,
             initdb: initdb.unwrap_or_default(),
             allow_collation_change,
             poolers,
@@ -235,19 +236,19 @@ impl Database {
     }
 
     /// Goes on with the last image if the data cannot follow the spec's version, and says why.
-    pub fn hold_back(&mut self, board: &Board) -> Option<Verdict> {
-        let build = board.build.as_ref()?;
+    pub fn hold_back(&mut self, record_map: &RecordMap) -> Option<Verdict> {
+        let build = record_map.build.as_ref()?;
         let (running, series, why) = match &self.etcd {
             Some(etcd) => {
-                let running = board.record.as_ref()?.cluster?.version?;
+                let running = record_map.record.as_ref()?.cluster?.version?;
                 (running.to_string(), running.series(), check_upgrade(running, etcd.release).err()?)
             }
             None => {
-                let (held, wanted) = (held_major(board)?, self.series.parse::<u32>().ok()?);
+                let (held, wanted) = (held_major(record_map)?, self.series.parse::<u32>().ok()?);
                 let why = match wanted.cmp(&held) {
                     Ordering::Equal => return None,
                     Ordering::Less => "data cannot go back to an earlier major version",
-                    Ordering::Greater if board.record.is_none() => {
+                    Ordering::Greater if record_map.record.is_none() => {
                         "a standby has its source's major version until it is promoted"
                     }
                     Ordering::Greater => {
@@ -267,9 +268,9 @@ impl Database {
     }
 
     /// Goes on with the last image if the spec's sorts text differently, and says so.
-    pub fn go_back(&mut self, board: &Board) -> Option<Verdict> {
-        let RefusedImage { requested, databases } = board.refused_image.as_ref()?;
-        let last = board.build.as_ref().filter(|_| *requested == self.image)?;
+    pub fn go_back(&mut self, record_map: &RecordMap) -> Option<Verdict> {
+        let RefusedImage { requested, databases } = record_map.refused_image.as_ref()?;
+        let last = record_map.build.as_ref().filter(|_| *requested == self.image)?;
         self.image = last.requested.clone();
         let why = format!(
             "it stays on {}, since {requested} may sort text in another order than the indexes of {databases} have: \

@@ -8,8 +8,8 @@ use holdfast_api::fingerprint;
 use holdfast_api::instance::Moves;
 use holdfast_api::names::key;
 use holdfast_api::record::Ordinal;
-use holdfast_plan::fleet::spread::{self, Relocation, SPREADING};
-use holdfast_plan::fleet::{Action, Fleet, Plan};
+use holdfast_plan::database::spread::{self, Relocation, SPREADING};
+use holdfast_plan::database::{Action, DatabaseView, Plan};
 use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod};
 use kube::ResourceExt;
 use kube::api::{DynamicObject, ListParams};
@@ -18,7 +18,7 @@ use serde_json::json;
 use super::loss;
 use super::observe::Observed;
 use super::spec::Database;
-use crate::cluster::{Namespace, resource};
+use crate::kube_api::{Namespace, resource};
 use crate::objects::{age, condition, is_ready};
 use crate::{Context, scheduling};
 
@@ -41,16 +41,16 @@ pub struct Survey<'a> {
 
 impl Survey<'_> {
     /// Notes in each crowded replica's pod what can be done about it.
-    pub async fn complete(&self, fleet: &mut Fleet<'_>) -> Offers {
+    pub async fn complete(&self, view: &mut DatabaseView<'_>) -> Offers {
         let (mut offers, mut found) = (Offers::default(), BTreeMap::new());
         // A Restore's own database is about to give its volumes to other pods.
         for (replica, node) in
-            fleet.crowded().into_iter().filter(|_| self.database.prepares.is_none())
+            view.crowded().into_iter().filter(|_| self.database.prepares.is_none())
         {
             let (ordinal, outcome) =
-                (replica.ordinal, self.search(fleet, replica.ordinal, node).await);
+                (replica.ordinal, self.search(view, replica.ordinal, node).await);
             let relocation = match outcome.unwrap_or_else(|error| Err(format!("{error:#}"))) {
-                Ok((relocation, offer)) if spread::is_worth_trying(self.fruitless(fleet), &offer) => {
+                Ok((relocation, offer)) if spread::is_worth_trying(self.fruitless(view), &offer) => {
                     offers.0.insert(ordinal, offer);
                     relocation
                 }
@@ -61,7 +61,7 @@ impl Survey<'_> {
             };
             found.insert(ordinal, relocation);
         }
-        for instance in &mut fleet.instances {
+        for instance in &mut view.instances {
             if let Some((pod, relocation)) =
                 instance.pod.as_mut().zip(found.remove(&instance.ordinal))
             {
@@ -74,7 +74,7 @@ impl Survey<'_> {
     /// The inner error is why the replica on `home` has to stay.
     async fn search(
         &self,
-        fleet: &Fleet<'_>,
+        view: &DatabaseView<'_>,
         ordinal: Ordinal,
         home: &str,
     ) -> Result<Result<(Relocation, String), String>> {
@@ -95,7 +95,7 @@ impl Survey<'_> {
             (context.cluster.namespace(""), database.rebuild_after.min(PROBATION));
         let (mut nodes, mut has_newcomer) = (Vec::new(), false);
         let note = |node: &DynamicObject| {
-            if fleet.count_on(&node.name_any()) + 1 < fleet.count_on(home)
+            if view.count_on(&node.name_any()) + 1 < view.count_on(home)
                 && is_ready(node)
                 && scheduling::admits(node, pod)
             {
@@ -148,29 +148,29 @@ impl Survey<'_> {
         fingerprint(json!([self.database.pod_revision(&self.database.image), class]).to_string())
     }
 
-    fn fruitless<'a>(&self, fleet: &'a Fleet) -> Option<&'a Moves> {
-        spread::fruitless(fleet, &self.revision())
+    fn fruitless<'a>(&self, view: &'a DatabaseView) -> Option<&'a Moves> {
+        spread::fruitless(view, &self.revision())
     }
 
     /// Records the move that the `plan` has made, if any, and forgets those that no longer count.
     pub async fn remember(
         &self,
         namespace: Namespace<'_>,
-        fleet: &Fleet<'_>,
+        view: &DatabaseView<'_>,
         plan: &Plan,
         offers: Offers,
     ) -> Result<()> {
-        let mut moves = self.fruitless(fleet).cloned();
+        let mut moves = self.fruitless(view).cloned();
         if let [Action::DeletePod(ordinal) | Action::DeleteClaim(ordinal), ..] = &plan.actions[..]
             && offers.0.contains_key(ordinal)
             && plan.progressing.reason == SPREADING
         {
             let mut tried = moves.map(|moves| moves.offers).unwrap_or_default();
             tried.extend(offers.0.get(ordinal).cloned());
-            let crowding = fleet.crowding().unwrap_or_default();
+            let crowding = view.crowding().unwrap_or_default();
             moves = Some(Moves { revision: self.revision(), crowding, offers: tried });
         }
-        if moves != fleet.board.moves {
+        if moves != view.record_map.moves {
             let map = self.observed.get::<ConfigMap>(&self.database.names().record());
             let entry = moves.as_ref().map(serde_json::to_string).transpose()?;
             namespace

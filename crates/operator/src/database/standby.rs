@@ -2,20 +2,20 @@
 
 use anyhow::Result;
 use holdfast_api::condition::Verdict;
-use holdfast_api::instance::{Board, Seed};
+use holdfast_api::instance::{Bootstrap, RecordMap};
 use holdfast_api::names::key;
 use holdfast_api::restore::Query;
 use holdfast_api::standby::{Source, Task};
-use holdfast_plan::fleet::{Fleet, standby};
+use holdfast_plan::database::{DatabaseView, standby};
 use serde_json::{Value, json};
 
 use super::observe::Observed;
 use super::spec::Database;
-use crate::cluster::Namespace;
+use crate::kube_api::Namespace;
 use crate::repository;
 
-pub fn has_copy(board: &Board) -> bool {
-    board
+pub fn has_copy(record_map: &RecordMap) -> bool {
+    record_map
         .reports
         .values()
         .flat_map(|report| &report.standby)
@@ -23,22 +23,22 @@ pub fn has_copy(board: &Board) -> bool {
 }
 
 /// Whether its first data is settled without a look into a repository.
-pub fn needs_no_inquiry(database: &Database, board: &Board) -> bool {
+pub fn needs_no_inquiry(database: &Database, record_map: &RecordMap) -> bool {
     let has_server = database.clone.is_some()
         || database.standby.as_ref().is_some_and(|one| one.server.is_some());
-    let is_being_promoted = board.standby.as_ref().is_some_and(|task| !task.is_clone)
+    let is_being_promoted = record_map.standby.as_ref().is_some_and(|task| !task.is_clone)
         && database.spec.restore.is_none();
-    has_server || is_being_promoted || board.standby.is_some() && has_copy(board)
+    has_server || is_being_promoted || record_map.standby.is_some() && has_copy(record_map)
 }
 
-/// What the spec asks to follow. A `seed` is what a look into its repository has found.
-fn asked_for(database: &Database, seed: Option<&Seed>) -> Option<Source> {
+/// What the spec asks to follow. A `bootstrap` is what a look into its repository has found.
+fn asked_for(database: &Database, bootstrap: Option<&Bootstrap>) -> Option<Source> {
     let Some(spec) = &database.standby else {
         return database.clone.clone().map(|remote| Source::Server { remote, slot: None });
     };
-    match (spec.server.clone(), seed) {
+    match (spec.server.clone(), bootstrap) {
         (Some(remote), _) => Some(Source::Server { remote, slot: spec.slot.clone() }),
-        (None, Some(Seed::Restore { repository: Some(repository), query, .. })) => {
+        (None, Some(Bootstrap::Restore { repository: Some(repository), query, .. })) => {
             // That backup may have expired by the time that a volume needs one.
             let query = Query { backup_id: None, ..query.clone() };
             Some(Source::Archive { repository: repository.clone(), query })
@@ -52,16 +52,17 @@ pub async fn wanted(
     namespace: Namespace<'_>,
     database: &Database,
     observed: &Observed,
-    seed: Option<&Seed>,
+    bootstrap: Option<&Bootstrap>,
 ) -> Result<(Option<Task>, Option<Verdict>)> {
-    let (board, last) = (&observed.board, observed.board.standby.clone());
+    let (record_map, last) = (&observed.record_map, observed.record_map.standby.clone());
     if observed.has_data() {
-        return Ok((last.filter(|_| board.record.is_none()), None));
+        return Ok((last.filter(|_| record_map.record.is_none()), None));
     }
-    let kept = last.clone().filter(|_| needs_no_inquiry(database, board)).map(|task| task.source);
-    let (mut source, mut refusal) = (asked_for(database, seed).or(kept.clone()), None);
+    let kept =
+        last.clone().filter(|_| needs_no_inquiry(database, record_map)).map(|task| task.source);
+    let (mut source, mut refusal) = (asked_for(database, bootstrap).or(kept.clone()), None);
     // The server notices by itself if another server has other data, but not if an archive has.
-    if let Some(kept) = kept.filter(|_| has_copy(board)) {
+    if let Some(kept) = kept.filter(|_| has_copy(record_map)) {
         let fits = match (&kept, &database.standby) {
             (_, None) => true,
             (Source::Server { .. }, Some(spec)) => spec.server.is_some(),
@@ -95,9 +96,9 @@ pub async fn wanted(
         major: database.series.parse().unwrap_or_default(),
         leader: last.as_ref().map_or(observed.volumes.first, |last| last.leader),
         is_clone: database.standby.is_none()
-            && last
-                .as_ref()
-                .is_none_or(|last| last.is_clone || !has_copy(board) && database.clone.is_some()),
+            && last.as_ref().is_none_or(|last| {
+                last.is_clone || !has_copy(record_map) && database.clone.is_some()
+            }),
         promote: database.standby.is_none(),
         pinned: last.is_some_and(|last| last.pinned),
     });
@@ -105,15 +106,15 @@ pub async fn wanted(
 }
 
 /// The entries of the record's ConfigMap that have to change for that.
-pub fn entries(fleet: &Fleet, wanted: Option<Task>) -> Result<Option<Value>> {
-    let wanted = wanted.map(|task| standby::steer(fleet, task));
-    if wanted == fleet.board.standby {
+pub fn entries(view: &DatabaseView, wanted: Option<Task>) -> Result<Option<Value>> {
+    let wanted = wanted.map(|task| standby::steer(view, task));
+    if wanted == view.record_map.standby {
         return Ok(None);
     }
     let mut data = json!({key::STANDBY: wanted.as_ref().map(serde_json::to_string).transpose()?});
-    if let Some(task) = wanted
-        .filter(|task| fleet.board.standby.as_ref().is_some_and(|last| last.leader != task.leader))
-    {
+    if let Some(task) = wanted.filter(|task| {
+        view.record_map.standby.as_ref().is_some_and(|last| last.leader != task.leader)
+    }) {
         data[key::FOUNDER] = json!(task.leader.to_string());
     }
     Ok(Some(data))

@@ -11,7 +11,7 @@ use holdfast_api::record::Epoch;
 use holdfast_api::replication::Durability;
 use holdfast_api::repository::Location;
 use holdfast_api::standby::StandbyStatus;
-use holdfast_plan::fleet::{self, Fleet, Health};
+use holdfast_plan::database::{self as plan, DatabaseView, Health};
 use jiff::Timestamp;
 use kube::ResourceExt;
 use kube::api::DynamicObject;
@@ -21,9 +21,9 @@ use super::observe::Observed;
 use super::spec::{Database, held_major};
 use super::{notes, upgrade};
 use crate::Context;
-use crate::cluster::Namespace;
 use crate::controllers::Recheck;
-use crate::events::{self, News};
+use crate::events::{self, Event};
+use crate::kube_api::Namespace;
 use crate::metrics::Facts;
 
 pub struct Writer<'a> {
@@ -97,26 +97,26 @@ impl<'a> Writer<'a> {
         &self,
         database: &Database,
         observed: &Observed,
-        fleet: &Fleet<'_>,
+        view: &DatabaseView<'_>,
         health: Health,
         [progressing, pressure]: [Verdict; 2],
         archive: Option<&Location>,
     ) -> Result<Recheck> {
-        let (shortages, is_short) = (&self.context.shortages, fleet.shortage().is_some());
+        let (shortages, is_short) = (&self.context.shortages, view.shortage().is_some());
         if let Some(delay) =
             shortages.note(self.namespace.name, self.kind, &database.name, is_short)
         {
             return Ok(Some(delay));
         }
-        let record = fleet.record();
-        let instances = fleet.instances.iter().map(|instance| InstanceStatus {
-            name: fleet.names.instance(instance.ordinal),
-            ready: fleet.is_ready(instance),
-            state: fleet.state(instance),
+        let record = view.record();
+        let instances = view.instances.iter().map(|instance| InstanceStatus {
+            name: view.names.instance(instance.ordinal),
+            ready: view.is_ready(instance),
+            state: view.state(instance),
             node: instance.pod.as_ref().and_then(|pod| pod.node.clone()),
         });
         let instances: Vec<_> = instances.collect();
-        let adopted = fleet.board.created_for != self.object.uid();
+        let adopted = view.record_map.created_for != self.object.uid();
         let origin = record.map(|record| match adopted {
             true => Origin { kind: OriginKind::Adopted, ..Origin::default() },
             false => record.origin.clone(),
@@ -128,35 +128,35 @@ impl<'a> Writer<'a> {
         let earlier = Some(self.previous.clone())
             .filter(|status| status.lineage == lineage)
             .unwrap_or_default();
-        let epoch = fleet.serving().map(|report| report.epoch).or(earlier.epoch);
+        let epoch = view.serving().map(|report| report.epoch).or(earlier.epoch);
         if let Some(last) = earlier.epoch {
-            self.announce(fleet, last).await;
+            self.announce(view, last).await;
         }
         let wanted = database.spec.backup.as_ref().map(|backup| backup.repository.as_str());
-        let report = fleet.primary().and_then(|primary| fleet.report(primary)?.archive.as_ref());
+        let report = view.primary().and_then(|primary| view.report(primary)?.archive.as_ref());
         let recovery = report.map(|report| report.recovery.clone()).or(earlier.recovery);
         let recovery =
             recovery.filter(|recovery| archive.is_some_and(|one| one.name == recovery.repository));
         let was_recoverable =
             condition::find(&earlier.conditions, RECOVERABLE).filter(|one| one.status == "True");
-        let recoverable = fleet::recoverable(
+        let recoverable = plan::recoverable(
             wanted,
             archive,
             report,
             recovery.is_some() && was_recoverable.is_some(),
         );
         let facts = DatabaseStatus {
-            primary: record.map(|record| fleet.names.instance(record.primary.ordinal)),
+            primary: record.map(|record| view.names.instance(record.primary.ordinal)),
             epoch,
-            major_version: held_major(fleet.board),
-            standby: standby_status(database, fleet),
+            major_version: held_major(view.record_map),
+            standby: standby_status(database, view),
             durability: health.mode,
             origin: earlier.origin.or(origin),
             lineage,
             recovery,
-            progress: fleet.instances.iter().find_map(|one| fleet.report(one)?.progress.clone()),
-            notes: notes::of(self.context, database, observed, fleet),
-            image: fleet.board.build.as_ref().map(|build| build.resolved.clone()),
+            progress: view.instances.iter().find_map(|one| view.report(one)?.progress.clone()),
+            notes: notes::of(self.context, database, observed, view),
+            image: view.record_map.build.as_ref().map(|build| build.resolved.clone()),
             ready_instances: instances
                 .iter()
                 .filter(|instance| instance.ready)
@@ -169,7 +169,7 @@ impl<'a> Writer<'a> {
         if pressure.holds && !condition::is_true(&self.previous.conditions, DISK_PRESSURE) {
             let id = &self.object.resource_version().unwrap_or_default();
             let news =
-                News { is_warning: true, reason: DISK_PRESSURE, id, message: &pressure.message };
+                Event { is_warning: true, reason: DISK_PRESSURE, id, message: &pressure.message };
             events::record(self.namespace, self.object, news).await;
         }
         let verdicts = [
@@ -181,8 +181,8 @@ impl<'a> Writer<'a> {
             (DISK_PRESSURE, pressure),
         ];
         let occasional = [
-            (FOLLOWING, fleet::standby::following(fleet)),
-            (SLOTS_SYNCED, fleet::slots::slots_synced(fleet, Timestamp::now())),
+            (FOLLOWING, plan::standby::following(view)),
+            (SLOTS_SYNCED, plan::slots::slots_synced(view, Timestamp::now())),
         ];
         let occasional =
             occasional.into_iter().filter_map(|(name, verdict)| Some((name, verdict?)));
@@ -216,7 +216,7 @@ impl<'a> Writer<'a> {
             events::record(
                 self.namespace,
                 self.object,
-                News { is_warning, reason, id, message: &message },
+                Event { is_warning, reason, id, message: &message },
             )
             .await;
         }
@@ -238,9 +238,9 @@ impl<'a> Writer<'a> {
         }
     }
 
-    async fn announce(&self, fleet: &Fleet<'_>, last: Epoch) {
-        if let Some((record, told)) = fleet.record().zip(fleet::announcement(fleet, last)) {
-            let news = News {
+    async fn announce(&self, view: &DatabaseView<'_>, last: Epoch) {
+        if let Some((record, told)) = view.record().zip(plan::announcement(view, last)) {
+            let news = Event {
                 is_warning: !told.is_planned,
                 reason: told.reason,
                 id: &format!("{}.{}", record.lineage, record.epoch),
@@ -251,17 +251,17 @@ impl<'a> Writer<'a> {
     }
 }
 
-fn standby_status(database: &Database, fleet: &Fleet) -> Option<StandbyStatus> {
-    let task = fleet.standby().filter(|task| !task.is_clone)?;
-    let report = fleet
-        .board
+fn standby_status(database: &Database, view: &DatabaseView) -> Option<StandbyStatus> {
+    let task = view.standby().filter(|task| !task.is_clone)?;
+    let report = view
+        .record_map
         .reports
         .get(&task.leader)
         .and_then(|report| report.standby.clone())
         .unwrap_or_default();
     Some(StandbyStatus {
         source: task.source.to_string(),
-        leader: fleet.names.instance(task.leader),
+        leader: view.names.instance(task.leader),
         position: report.position.map(|position| database.engine.format_offset(position.offset)),
         behind_bytes: report.behind_bytes,
         last_commit_at: report.last_commit_at,

@@ -5,8 +5,8 @@ use holdfast_api::condition::Verdict;
 use holdfast_api::database::Storage;
 use holdfast_api::names::annotation;
 use holdfast_api::record::Ordinal;
-use holdfast_plan::fleet::{self, Fleet};
-use holdfast_plan::storage::{self, Claim, Sizing, Wanted};
+use holdfast_plan::database::{self as plan, DatabaseView};
+use holdfast_plan::storage::{self, PvcSize, Sizing, Wanted};
 use kube::ResourceExt;
 use kube::api::DynamicObject;
 use serde_json::json;
@@ -14,8 +14,8 @@ use serde_json::json;
 use super::observe::Observed;
 use super::spec::Database;
 use crate::claims::{self, Growth};
-use crate::cluster::Namespace;
-use crate::events::{self, News};
+use crate::events::{self, Event};
+use crate::kube_api::Namespace;
 
 /// While one is replaced, two others hold the data, and etcd keeps its quorum.
 const WHILE_MOVING: u8 = 3;
@@ -28,17 +28,17 @@ fn wanted<'a>(database: &'a Database, observed: &Observed) -> Wanted<'a> {
     }
 }
 
-fn describe(observed: &Observed, ordinal: Ordinal) -> Option<Claim<'_>> {
+fn describe(observed: &Observed, ordinal: Ordinal) -> Option<PvcSize<'_>> {
     let claim = observed.claims.get(&ordinal)?;
-    Some(Claim {
+    Some(PvcSize {
         asked: claims::asked(claim),
         capacity: claims::capacity(claim),
         class: claims::class(claim),
-        disk: observed.board.reports.get(&ordinal).and_then(|report| report.disk.as_ref()),
+        disk: observed.record_map.reports.get(&ordinal).and_then(|report| report.disk.as_ref()),
     })
 }
 
-fn describe_all(observed: &Observed) -> Vec<Claim<'_>> {
+fn describe_all(observed: &Observed) -> Vec<PvcSize<'_>> {
     observed.claims.keys().filter_map(|ordinal| describe(observed, *ordinal)).collect()
 }
 
@@ -72,8 +72,8 @@ pub fn is_outdated(database: &Database, observed: &Observed, ordinal: Ordinal) -
 
 /// The spec's number, or more while its volumes are replaced.
 pub fn instances(database: &Database, observed: &Observed) -> u8 {
-    let (spec, board) = (&database.spec, &observed.board);
-    let Some(record) = board.record.as_ref().filter(|_| spec.instances < WHILE_MOVING) else {
+    let (spec, record_map) = (&database.spec, &observed.record_map);
+    let Some(record) = record_map.record.as_ref().filter(|_| spec.instances < WHILE_MOVING) else {
         return spec.instances;
     };
     let own = observed.volumes.ordinals(spec.instances);
@@ -86,8 +86,10 @@ pub fn instances(database: &Database, observed: &Observed) -> u8 {
     });
     let has_arrived = |ordinal: Ordinal| {
         let (claim, pod) = (observed.claims.get(&ordinal)?, observed.pods.get(&ordinal)?);
-        let report =
-            board.reports.get(&ordinal).filter(|one| pod.uid().as_ref() == Some(&one.pod_uid))?;
+        let report = record_map
+            .reports
+            .get(&ordinal)
+            .filter(|one| pod.uid().as_ref() == Some(&one.pod_uid))?;
         let is_seated = |member: &_| record.primary == *member || record.is_voter(*member);
         report.member.filter(is_seated).filter(|_| report.has_data && is_staying(claim))
     };
@@ -117,7 +119,7 @@ pub async fn grow(
             Growth::Refused(why) => refusal = refusal.or(Some(why)),
             Growth::Begun => {
                 let message = &format!("{} grows to {}", claim.name_any(), storage.size.0);
-                let news = News { is_warning: false, reason: "Growing", id: message, message };
+                let news = Event { is_warning: false, reason: "Growing", id: message, message };
                 events::record(namespace, object, news).await;
             }
         }
@@ -136,7 +138,7 @@ pub async fn grow(
 pub fn pressure(
     database: &Database,
     observed: &Observed,
-    fleet: &Fleet,
+    view: &DatabaseView,
     growth: Option<&Verdict>,
 ) -> Verdict {
     let has_reserve = database.grow_to > Some(sizing(database, observed).bytes);
@@ -145,5 +147,5 @@ pub fn pressure(
         None if !has_reserve => "raise spec.storage.size, or spec.storage.growTo",
         _ => "the volumes are growing",
     };
-    fleet::disk_pressure(fleet, cure)
+    plan::disk_pressure(view, cure)
 }

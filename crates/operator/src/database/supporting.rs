@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use holdfast_api::instance::{Config, Seed};
+use holdfast_api::instance::{Bootstrap, Config};
 use holdfast_api::names::{key, label};
 use holdfast_api::repository::Location;
 use holdfast_api::service::Exposure;
@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 
 use super::observe::Observed;
 use super::spec::Database;
-use crate::cluster::{Namespace, resource};
+use crate::kube_api::{Namespace, resource};
 use crate::objects;
 
 pub async fn ensure(
@@ -132,8 +132,8 @@ fn rights(database: &Database, config: &Config) -> [DynamicObject; 2] {
         config.archive.iter().flat_map(|task| &task.repository).flat_map(Location::secrets),
     );
     secrets.extend(config.standby.iter().flat_map(|task| task.source.secrets()));
-    for seed in config.seed.iter().chain(&config.shared_seed) {
-        if let Seed::Restore { repository: Some(repository), .. } = seed {
+    for bootstrap in config.bootstrap.iter().chain(&config.shared_bootstrap) {
+        if let Bootstrap::Restore { repository: Some(repository), .. } = bootstrap {
             secrets.extend(repository.secrets());
         }
     }

@@ -26,11 +26,11 @@ pub fn complete(
     let last_teams =
         last.and_then(|last| last.roster.postgres.as_ref()).map_or(&[][..], |last| &last.teams);
     let last_authority =
-        || settings.teams_secret.as_ref().and(last?.admission.tokens.as_ref()?.authority.clone());
-    database.admission.tokens =
+        || settings.teams_secret.as_ref().and(last?.client_auth.tokens.as_ref()?.authority.clone());
+    database.client_auth.tokens =
         settings.token_check(directory.authority().unwrap_or_else(last_authority));
 
-    let mut verdict = database.admission.tokens.is_none().then(|| {
+    let mut verdict = database.client_auth.tokens.is_none().then(|| {
         let why = "no member can sign in: install Holdfast with --token-info-url or --oidc-issuer";
         Verdict::no(UNAVAILABLE, why)
     });

@@ -6,12 +6,12 @@ use anyhow::Result;
 use holdfast_api::backup::{BackupSpec, Manner, Phase, Target};
 use holdfast_api::condition::{self, COMPLETED, Condition, Verdict};
 use holdfast_api::database::DeletionPolicy;
-use holdfast_api::instance::{Board, Build};
+use holdfast_api::instance::{Build, RecordMap};
 use holdfast_api::names::{key, label, path};
 use holdfast_api::record::Ordinal;
-use holdfast_api::upgrade::{Rehearsal, Stage, Upgrade};
+use holdfast_api::upgrade::{Stage, Upgrade, UpgradeCheck};
 use holdfast_api::{Backup, BackupSchedule, fingerprint};
-use holdfast_plan::fleet::{Fleet, upgrade};
+use holdfast_plan::database::{DatabaseView, upgrade};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
@@ -20,8 +20,8 @@ use serde_json::{Value, json};
 use super::observe::Observed;
 use super::spec::Database;
 use super::{pod, record};
-use crate::cluster::{Namespace, erase, resource};
-use crate::errand::{self, Errand, Outcome};
+use crate::kube_api::{Namespace, erase, resource};
+use crate::task_pod::{self, Outcome, TaskPod};
 use crate::{Context, objects, pruning, server_pod};
 
 const UPGRADING: &str = "Upgrading";
@@ -31,10 +31,10 @@ pub const FAILED: &str = "UpgradeFailed";
 const CHECK_LASTS: Duration = Duration::from_secs(3600);
 
 /// The build that this instance's new pod must bring along.
-pub fn old_image(board: &Board, ordinal: Ordinal) -> Option<&str> {
-    let is_primary = board.record.as_ref()?.primary.ordinal == ordinal;
-    board.upgrade.as_ref().filter(|upgrade| upgrade.is_converting() && is_primary)?;
-    Some(&board.build.as_ref()?.resolved)
+pub fn old_image(record_map: &RecordMap, ordinal: Ordinal) -> Option<&str> {
+    let is_primary = record_map.record.as_ref()?.primary.ordinal == ordinal;
+    record_map.upgrade.as_ref().filter(|upgrade| upgrade.is_converting() && is_primary)?;
+    Some(&record_map.build.as_ref()?.resolved)
 }
 
 /// Once the record has the new version, its build is the database's. That comes before all else.
@@ -43,8 +43,9 @@ pub async fn conclude(
     database: &Database,
     observed: &mut Observed,
 ) -> Result<bool> {
-    let major = observed.board.record.as_ref().and_then(|record| record.major);
-    let Some(done) = observed.board.upgrade.as_ref().filter(|upgrade| Some(upgrade.major) == major)
+    let major = observed.record_map.record.as_ref().and_then(|record| record.major);
+    let Some(done) =
+        observed.record_map.upgrade.as_ref().filter(|upgrade| Some(upgrade.major) == major)
     else {
         return Ok(true);
     };
@@ -57,7 +58,7 @@ pub struct Course<'a> {
     pub context: &'a Context,
     pub namespace: Namespace<'a>,
     pub database: &'a Database,
-    pub fleet: &'a Fleet<'a>,
+    pub view: &'a DatabaseView<'a>,
     /// The condition Progressing, as it stands.
     pub progressing: Option<&'a Condition>,
 }
@@ -65,26 +66,27 @@ pub struct Course<'a> {
 impl Course<'_> {
     /// The state to keep, and what to say of it unless the plan does.
     pub async fn advance(&self) -> Result<(Option<Upgrade>, Option<Verdict>)> {
-        let Course { database, fleet, .. } = *self;
-        let Some((major, image)) = database.upgrade.as_ref().filter(|_| !fleet.hibernated) else {
+        let Course { database, view, .. } = *self;
+        let Some((major, image)) = database.upgrade.as_ref().filter(|_| !view.hibernated) else {
             return self.dismiss_pod().await.map(|()| (None, None));
         };
         let inputs = fingerprint(
             json!([major, image, database.spec.parameters, database.allow_collation_change])
                 .to_string(),
         );
-        let Some(state) = fleet.board.upgrade.clone().filter(|state| state.inputs == inputs) else {
+        let Some(state) = view.record_map.upgrade.clone().filter(|state| state.inputs == inputs)
+        else {
             return self.check(*major, image, inputs).await;
         };
         let at = |stage| Some(Upgrade { stage, ..state.clone() });
         Ok(match &state.stage {
             Stage::Checked => {
                 self.dismiss_pod().await?;
-                if let Some(waiting) = upgrade::obstacle(fleet) {
+                if let Some(waiting) = upgrade::obstacle(view) {
                     return Ok((Some(state), Some(waiting)));
                 }
                 let (name, epoch) =
-                    (backup_name(database, &state), fleet.record().map_or(0, |one| one.epoch));
+                    (backup_name(database, &state), view.record().map_or(0, |one| one.epoch));
                 let backup = self.namespace.get_as::<Backup>(&name).await?;
                 let since =
                     match backup.as_ref().map(|backup| backup.status.clone().unwrap_or_default()) {
@@ -103,7 +105,7 @@ impl Course<'_> {
             }
             Stage::Converting { since, epoch } => {
                 match upgrade::failure(
-                    fleet,
+                    view,
                     *epoch,
                     objects::age(&json!(since)).unwrap_or_default(),
                 ) {
@@ -117,8 +119,8 @@ impl Course<'_> {
 
     async fn dismiss_pod(&self) -> Result<()> {
         let live =
-            self.namespace.get(&resource::<Pod>(), &self.database.names().rehearsal()).await?;
-        errand::dismiss(
+            self.namespace.get(&resource::<Pod>(), &self.database.names().upgrade_check()).await?;
+        task_pod::dismiss(
             self.namespace,
             live.as_ref().filter(|live| self.database.owner.conflict(live).is_none()),
         )
@@ -131,7 +133,7 @@ impl Course<'_> {
         image: &str,
         inputs: String,
     ) -> Result<(Option<Upgrade>, Option<Verdict>)> {
-        let Course { context, namespace, database, fleet, .. } = *self;
+        let Course { context, namespace, database, view, .. } = *self;
         let refuse = |why: &str| {
             Verdict::no(
                 REFUSED,
@@ -141,8 +143,9 @@ impl Course<'_> {
                 ),
             )
         };
-        let (name, parameters) = (database.names().rehearsal(), database.spec.parameters.iter());
-        let Some((primary, old)) = fleet.serving().zip(fleet.board.build.as_ref()) else {
+        let (name, parameters) =
+            (database.names().upgrade_check(), database.spec.parameters.iter());
+        let Some((primary, old)) = view.serving().zip(view.record_map.build.as_ref()) else {
             return Ok((
                 None,
                 Some(Verdict::yes(UPGRADING, "the upgrade's check waits for a primary")),
@@ -152,7 +155,7 @@ impl Course<'_> {
         if let Some(conflict) = live.as_ref().and_then(|live| database.owner.conflict(live)) {
             return Ok((None, Some(refuse(&conflict))));
         }
-        let task = Rehearsal {
+        let task = UpgradeCheck {
             host: format!("{}.{}.svc", database.names().write_service(), namespace.name),
             from: database.series.parse()?,
             to: major,
@@ -161,22 +164,22 @@ impl Course<'_> {
             initdb: database.initdb.clone(),
             allow_collation_change: database.allow_collation_change,
         };
-        let errand = Errand {
+        let task_pod = TaskPod {
             name: &name,
             owner: &database.owner,
             location: None,
             account: Some((database.kind, &database.account.name)),
-            command: "rehearse",
+            command: "check-upgrade",
             argument: Some(serde_json::to_string(&task)?),
             inputs: &inputs,
         };
         let adapt = |spec: &mut Value| self.add_servers(spec, &old.resolved, image);
         let stands = self.progressing.filter(|one| one.reason == REFUSED);
-        let verdict = match errand.advance_with(context, namespace, live.as_ref(), adapt).await? {
+        let verdict = match task_pod.advance_with(context, namespace, live.as_ref(), adapt).await? {
             Outcome::Succeeded(_) => {
                 let resolved = live
                     .as_ref()
-                    .and_then(|live| pod::resolved_image(live, errand::CONTAINER, image));
+                    .and_then(|live| pod::resolved_image(live, task_pod::CONTAINER, image));
                 let build =
                     Build { requested: image.into(), resolved: resolved.unwrap_or(image.into()) };
                 let state = Upgrade {
@@ -195,7 +198,7 @@ impl Course<'_> {
                 ));
             }
             Outcome::Failed(why) => {
-                errand::repeat_later(namespace, live.as_ref(), stands).await?;
+                task_pod::repeat_later(namespace, live.as_ref(), stands).await?;
                 refuse(&why)
             }
             // The last answer stands while it is asked for again.
@@ -209,7 +212,7 @@ impl Course<'_> {
     }
 
     fn add_servers(&self, spec: &mut Value, old: &str, new: &str) {
-        let Course { database, fleet, .. } = *self;
+        let Course { database, view, .. } = *self;
         let template = json!(database.spec.pod_template.as_ref().map(|template| &template.spec));
         server_pod::move_onto(spec, database.kind, new, &template);
         objects::append(&mut spec["initContainers"], [server_pod::old_server_installer(old)]);
@@ -223,8 +226,7 @@ impl Course<'_> {
             .chain([json!({"name": "tls", "mountPath": path::TLS})]);
         objects::append(&mut spec["containers"][0]["volumeMounts"], mounts);
         // The node then has the image before the primary needs it.
-        if let Some(node) = fleet.primary().and_then(|primary| primary.pod.as_ref()?.node.as_ref())
-        {
+        if let Some(node) = view.primary().and_then(|primary| primary.pod.as_ref()?.node.as_ref()) {
             let preference = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]});
             spec["affinity"] = json!({"nodeAffinity": {
                 "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "preference": preference}],

@@ -1,7 +1,7 @@
 //! What the agents are asked to do, as their config.
 
 use anyhow::Result;
-use holdfast_api::instance::{ArchiveTask, BackupTask, Config, PROTOCOL, Seed};
+use holdfast_api::instance::{ArchiveTask, BackupTask, Bootstrap, Config, PROTOCOL};
 use holdfast_api::names::label;
 use holdfast_api::snapshot::{self, Stage};
 use holdfast_api::{Backup, fingerprint};
@@ -13,7 +13,7 @@ use super::secrets::Accounts;
 use super::spec::Database;
 use super::storage;
 use crate::Context;
-use crate::cluster::Namespace;
+use crate::kube_api::Namespace;
 use crate::repository::{self, Known};
 
 /// `archive` is the Repository that the spec names, if it exists. The caller adds `certificates`, the aliases and the poolers.
@@ -23,7 +23,7 @@ pub async fn config(
     database: &Database,
     observed: &Observed,
     accounts: &Accounts,
-    seed: Option<Seed>,
+    bootstrap: Option<Bootstrap>,
     archive: Option<&Known>,
 ) -> Result<Config> {
     let parameters = database.spec.parameters.iter();
@@ -31,7 +31,7 @@ pub async fn config(
         protocol: PROTOCOL,
         revision: String::new(),
         kind: database.kind,
-        instances: observed.board.seats(observed.wanted(database)),
+        instances: observed.record_map.seats(observed.wanted(database)),
         peers: observed.ordinals(database).into_iter().collect(),
         mode: database.mode,
         failover_after_millis: database.failover_after.as_millis() as u64,
@@ -43,10 +43,10 @@ pub async fn config(
         parameters: parameters.map(|(name, value)| (name.clone(), value.to_string())).collect(),
         initdb: database.initdb.clone(),
         allow_collation_change: database.allow_collation_change,
-        admission: database.admission.clone(),
+        client_auth: database.client_auth.clone(),
         roster: accounts.roster.clone(),
         upgrade: observed
-            .board
+            .record_map
             .upgrade
             .as_ref()
             .filter(|one| one.is_converting())
@@ -59,17 +59,19 @@ pub async fn config(
         poolers: Vec::new(),
         nodes: Default::default(),
         departed: Vec::new(),
-        seed: None,
-        shared_seed: None,
+        bootstrap: None,
+        shared_bootstrap: None,
         standby: None,
         backups: Vec::new(),
         snapshot: None,
         archive: None,
     };
     config.revision = fingerprint(json!(config).to_string());
-    let board = &observed.board;
-    let primary =
-        board.record.as_ref().and_then(|record| board.reports.get(&record.primary.ordinal));
+    let record_map = &observed.record_map;
+    let primary = record_map
+        .record
+        .as_ref()
+        .and_then(|record| record_map.reports.get(&record.primary.ordinal));
     config
         .proven_parameters
         .extend(primary.into_iter().flat_map(|report| report.proven_parameters.clone()));
@@ -77,9 +79,9 @@ pub async fn config(
         Some((*ordinal, pod.data["spec"]["nodeName"].as_str()?.to_owned()))
     }));
     let pods = observed.pods.values().chain(observed.outgoing.values());
-    config.departed = board.departed(&Vec::from_iter(pods.filter_map(ResourceExt::uid)));
-    config.standby = board.standby.clone();
-    let build = board.build.clone().filter(|_| config.standby.is_none());
+    config.departed = record_map.departed(&Vec::from_iter(pods.filter_map(ResourceExt::uid)));
+    config.standby = record_map.standby.clone();
+    let build = record_map.build.clone().filter(|_| config.standby.is_none());
     let archive = database.spec.backup.as_ref().and(build).map(|image| ArchiveTask {
         repository: archive.map(|known| known.location.clone()),
         revision: archive.and_then(|known| known.revision.clone()),
@@ -90,10 +92,10 @@ pub async fn config(
     let snapshot = running.iter().find_map(snapshot_task);
     running.retain(|backup| !backup.spec.manner.is_snapshot());
     // It carries the right to read a Repository's Secrets, so it goes once no volume waits for it.
-    let decision = board.decision.clone().filter(|_| observed.awaits_shared_seed());
-    let shared_seed = decision.map(|decision| decision.seed);
+    let decision = record_map.decision.clone().filter(|_| observed.awaits_shared_bootstrap());
+    let shared_bootstrap = decision.map(|decision| decision.bootstrap);
     let backups = backup_tasks(namespace, running, observed).await?;
-    Ok(Config { seed, shared_seed, backups, snapshot, archive, ..config })
+    Ok(Config { bootstrap, shared_bootstrap, backups, snapshot, archive, ..config })
 }
 
 fn snapshot_task(backup: &Backup) -> Option<snapshot::Task> {
@@ -121,7 +123,7 @@ async fn backup_tasks(
         let Some(name) = &status.repository else { continue };
         let repository = repository::find(namespace, name).await?;
         let task = || {
-            let (repository, image) = (repository?.location, observed.board.build.clone()?);
+            let (repository, image) = (repository?.location, observed.record_map.build.clone()?);
             Some(BackupTask {
                 automatic: false,
                 id: status.backup_id?,

@@ -10,7 +10,7 @@ use kube::api::DynamicObject;
 use serde_json::{Value, json};
 
 use crate::Settings;
-pub use crate::cluster::resource_of;
+pub use crate::kube_api::resource_of;
 use crate::objects::{self, OWN_USER, from_field};
 pub use crate::objects::{condition, is_rolled_out};
 pub use crate::pod_state::deployment_problem;

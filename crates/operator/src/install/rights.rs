@@ -5,7 +5,7 @@ use holdfast_compat::{Family, OlderKind};
 use serde_json::{Value, json};
 
 use super::rule;
-use crate::older;
+use crate::compat;
 use crate::snapshot_controller::{crds, workload};
 
 /// In each namespace that it serves.
@@ -133,7 +133,12 @@ pub fn older_crds(family: Family) -> Value {
 
 pub fn cluster_operator(name: &str) -> Value {
     let resources = ["clusteroperators", "clusteroperators/status"];
-    named(&older::cluster_operators().group, &resources, &["get", "create", "patch"], json!([name]))
+    named(
+        &compat::cluster_operators().group,
+        &resources,
+        &["get", "create", "patch"],
+        json!([name]),
+    )
 }
 
 /// The operator can grant only what it holds itself.

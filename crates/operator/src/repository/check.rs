@@ -10,9 +10,9 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use crate::Context;
-use crate::cluster::{Namespace, resource};
-use crate::errand::{self, Errand, Outcome};
+use crate::kube_api::{Namespace, resource};
 use crate::objects::Owner;
+use crate::task_pod::{self, Outcome, TaskPod};
 
 /// Returns the verdict, and the fingerprint of the settings that it is about.
 pub async fn run(
@@ -23,7 +23,7 @@ pub async fn run(
     previous: &RepositoryStatus,
     note: Option<String>,
 ) -> Result<(Verdict, Option<String>)> {
-    let secrets = match errand::find_secrets(namespace, location.secrets()).await? {
+    let secrets = match task_pod::find_secrets(namespace, location.secrets()).await? {
         Ok(secrets) => secrets,
         Err(missing) => return Ok((missing, None)),
     };
@@ -53,10 +53,10 @@ pub async fn run(
         return Ok((Verdict::no("NameTaken", conflict), None));
     }
     if workload || known.is_some_and(|ready| ready.status == "True") {
-        errand::dismiss(namespace, live).await?;
+        task_pod::dismiss(namespace, live).await?;
         return Ok((works, Some(settings)));
     }
-    let errand = Errand {
+    let task_pod = TaskPod {
         name: &name,
         owner,
         location: Some(location),
@@ -65,10 +65,10 @@ pub async fn run(
         argument: None,
         inputs: &settings,
     };
-    let verdict = match (errand.advance(context, namespace, live).await?, known) {
+    let verdict = match (task_pod.advance(context, namespace, live).await?, known) {
         (Outcome::Succeeded(_), _) => works,
         (Outcome::Failed(why), _) => {
-            errand::repeat_later(namespace, live, known).await?;
+            task_pod::repeat_later(namespace, live, known).await?;
             Verdict::no("CheckFailed", why)
         }
         (Outcome::Pending(_), Some(failed)) => Verdict::no("CheckFailed", &failed.message),

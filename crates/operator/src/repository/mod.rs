@@ -15,9 +15,9 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 
 use crate::Context;
-use crate::cluster::{Namespace, parse, resource};
 use crate::controllers::{RESTING, Recheck, Subject};
-use crate::events::{self, News};
+use crate::events::{self, Event};
+use crate::kube_api::{Namespace, parse, resource};
 use crate::objects::{Owner, apply_failed};
 use server::Served;
 
@@ -93,7 +93,7 @@ pub async fn reconcile(context: &Context, namespace: &str, name: &str) -> Result
         if pressure.holds && !condition::is_true(earlier, DISK_PRESSURE) {
             let id = &object.resource_version().unwrap_or_default();
             let news =
-                News { is_warning: true, reason: DISK_PRESSURE, id, message: &pressure.message };
+                Event { is_warning: true, reason: DISK_PRESSURE, id, message: &pressure.message };
             events::record(namespace, &object, news).await;
         }
         conditions.push(match disk {

@@ -12,7 +12,7 @@ use holdfast_api::quantity;
 use holdfast_api::repository::{RepositoryStatus, Room};
 use holdfast_api::scalar::Size;
 use holdfast_net::{Identity, web};
-use holdfast_plan::storage::{self, Claim, Wanted};
+use holdfast_plan::storage::{self, PvcSize, Wanted};
 use kube::api::DynamicObject;
 
 use crate::{claims, objects};
@@ -57,7 +57,7 @@ pub fn in_force(
     let wanted = Wanted { bytes: spec.volume.size.bytes()?, grow_to: Some(limit), class: None };
     // A growth that has been asked for stands, also while the server cannot be reached.
     let asked = claims::requested(claim);
-    let claim = Claim { asked, capacity: Some(asked), class: None, disk };
+    let claim = PvcSize { asked, capacity: Some(asked), class: None, disk };
     Ok(spec.volume.sized(storage::size(wanted, &[claim]).bytes))
 }
 

@@ -15,7 +15,7 @@ use kube::api::DynamicObject;
 use serde_json::{Value, json};
 
 use super::room;
-use crate::cluster::{Namespace, resource};
+use crate::kube_api::{Namespace, resource};
 use crate::objects::{self, OWN_USER, Owner};
 use crate::{Context, claims, pod_state};
 

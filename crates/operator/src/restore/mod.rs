@@ -4,7 +4,7 @@
 //! them. Then one write to the target's record switches to them, and the target's controller does
 //! the rest. Until that write, deleting the Restore leaves the target as it was.
 
-mod stand_in;
+mod staging;
 mod switch;
 
 use anyhow::Result;
@@ -12,7 +12,7 @@ use holdfast_api::Restore;
 use holdfast_api::backup::Phase;
 use holdfast_api::condition::{self, COMPLETED, READY, Verdict};
 use holdfast_api::database::DatabaseStatus;
-use holdfast_api::instance::Board;
+use holdfast_api::instance::RecordMap;
 use holdfast_api::names::{Names, label};
 use holdfast_api::record::Record;
 use holdfast_api::restore::RestoreStatus;
@@ -24,18 +24,18 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 use kube::api::{DynamicObject, ListParams};
 
-use crate::cluster::{Namespace, parse, resource};
 use crate::controllers::{self, Recheck};
+use crate::kube_api::{Namespace, parse, resource};
 use crate::objects::Owner;
 use crate::{Context, database};
-use stand_in::StandIn;
+use staging::StagingDatabase;
 
 /// The database to restore, which has data.
 struct Target {
     object: DynamicObject,
     owner: Owner,
     map: DynamicObject,
-    board: Board,
+    record_map: RecordMap,
     record: Record,
     volumes: VolumeSet,
 }
@@ -55,13 +55,13 @@ pub async fn reconcile(context: &Context, namespace: &str, name: &str) -> Result
     };
     let restore: Restore = parse(&object)?;
     let mut status = restore.status.clone().unwrap_or_default();
-    let stand_in = StandIn::of(namespace, &restore, &object);
+    let staging = StagingDatabase::of(namespace, &restore, &object);
     if status.phase.is_finished() {
-        return stand_in.remove().await.map(|()| None);
+        return staging.remove().await.map(|()| None);
     }
 
     status.progress = None;
-    let step = advance(namespace, &restore, &stand_in, &mut status).await;
+    let step = advance(namespace, &restore, &staging, &mut status).await;
     let verdict =
         match step.unwrap_or_else(|error| Step::Going("ApplyFailed", format!("{error:#}"))) {
             Step::Going(reason, message) => Verdict::no(reason, message),
@@ -86,7 +86,7 @@ pub async fn reconcile(context: &Context, namespace: &str, name: &str) -> Result
 async fn advance(
     namespace: Namespace<'_>,
     restore: &Restore,
-    stand_in: &StandIn<'_>,
+    staging: &StagingDatabase<'_>,
     status: &mut RestoreStatus,
 ) -> Result<Step> {
     let (kind, name) = (restore.spec.target.kind, &restore.spec.target.name);
@@ -96,7 +96,7 @@ async fn advance(
             return Ok(Step::Going("WaitingForDatabase", format!("the {kind} {name} {why}")));
         }
     };
-    if target.board.switched_by == restore.uid() {
+    if target.record_map.switched_by == restore.uid() {
         status.switched_at.get_or_insert(Time(Timestamp::now()));
         return Ok(arrival(restore, &target));
     }
@@ -114,15 +114,15 @@ async fn advance(
             Err(why) => return Ok(Step::Failed(why)),
         }
     } else if status.origin.is_none() {
-        return stand_in.prepare(restore, &target, first, status).await;
+        return staging.prepare(restore, &target, first, status).await;
     } else {
-        let board = match stand_in.hand_over(&target).await? {
-            Ok(board) => board,
+        let record_map = match staging.hand_over(&target).await? {
+            Ok(record_map) => record_map,
             Err(object) => {
                 return Ok(Step::Going("Switching", format!("waiting for {object} to go")));
             }
         };
-        match board.volumes.zip(board.record) {
+        match record_map.volumes.zip(record_map.record) {
             Some((volumes, record))
                 if switch::is_whole(namespace, restore, &target, volumes, &record).await? =>
             {
@@ -157,11 +157,14 @@ async fn observe(
     let owner = Owner::new(&kind.to_string(), &object, label::DATABASE);
     let map = namespace.get(&resource::<ConfigMap>(), &Names(name).record()).await?;
     let map = map.filter(|map| owner.conflict(map).is_none());
-    let board = map.as_ref().map(parse).transpose()?.as_ref().map(Board::read).unwrap_or_default();
-    Ok(match (map, board.record.clone(), board.volumes) {
-        _ if board.upgrade.as_ref().is_some_and(Upgrade::is_converting) => Err("is being upgraded"),
+    let record_map =
+        map.as_ref().map(parse).transpose()?.as_ref().map(RecordMap::read).unwrap_or_default();
+    Ok(match (map, record_map.record.clone(), record_map.volumes) {
+        _ if record_map.upgrade.as_ref().is_some_and(Upgrade::is_converting) => {
+            Err("is being upgraded")
+        }
         (Some(map), Some(record), Some(volumes)) => {
-            Ok(Target { object, owner, map, board, record, volumes })
+            Ok(Target { object, owner, map, record_map, record, volumes })
         }
         _ => Err("has no data to replace: give a new database its data with spec.restore"),
     })

@@ -10,8 +10,8 @@ use kube::ResourceExt;
 use serde_json::json;
 
 use super::Target;
-use crate::cluster::{Namespace, resource};
 use crate::database::observe::by_ordinal;
+use crate::kube_api::{Namespace, resource};
 
 /// The set that the Restore named in `spec.undo` replaced, or why there is no way back to it.
 pub(super) async fn undone(
@@ -19,7 +19,7 @@ pub(super) async fn undone(
     restore: &Restore,
     target: &Target,
 ) -> Result<Result<Kept, String>> {
-    let (undone, sets) = (restore.spec.undo.clone().unwrap_or_default(), &target.board.kept);
+    let (undone, sets) = (restore.spec.undo.clone().unwrap_or_default(), &target.record_map.kept);
     // A name may have been used twice.
     let named = sets.iter().filter(|kept| kept.replaced_by == undone);
     let Some(kept) = named.max_by_key(|kept| kept.record.generation) else {

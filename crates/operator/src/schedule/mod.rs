@@ -22,8 +22,8 @@ use kube::api::{DynamicObject, ListParams};
 use serde_json::json;
 
 use crate::backup::external;
-use crate::cluster::{Namespace, erase, parse, resource};
 use crate::controllers::{ANY, Recheck, Subject};
+use crate::kube_api::{Namespace, erase, parse, resource};
 use crate::metrics::Facts;
 use crate::objects::apply_failed;
 use crate::repository::{self, Known};

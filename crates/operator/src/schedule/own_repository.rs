@@ -14,7 +14,7 @@ use kube::api::DynamicObject;
 use serde_json::json;
 
 use super::Schedule;
-use crate::cluster::{Namespace, resource};
+use crate::kube_api::{Namespace, resource};
 use crate::objects::{self, Owner};
 
 const FAILED: &str = "SetUpFailed";

@@ -17,12 +17,12 @@ use kube::api::{DynamicObject, ListParams};
 use serde_json::json;
 
 use super::Schedule;
-use crate::cluster::{erase, resource};
-use crate::errand::{self, Outcome};
+use crate::kube_api::{erase, resource};
 use crate::objects::{self, Owner};
 use crate::pruning::{self, Job};
 use crate::repository::Known;
 use crate::snapshots;
+use crate::task_pod::{self, Outcome};
 
 /// Ends the fingerprint until a pod has dealt with the present state, so a lost one is made again.
 pub(super) const UNFINISHED: &str = "?";
@@ -48,7 +48,7 @@ pub(super) async fn advance(
     }
     if let Some(obstacle) = obstacle(schedule).await? {
         schedule.status.seen.retention.clear();
-        errand::dismiss(namespace, live.as_ref()).await?;
+        task_pod::dismiss(namespace, live.as_ref()).await?;
         return pruning::tell_primary(namespace, target, live.as_ref())
             .await
             .map(|()| Some(obstacle));
@@ -101,7 +101,7 @@ pub(super) async fn advance(
     if schedule.status.seen.retention.strip_suffix(UNFINISHED) == Some(&cause) {
         schedule.status.seen.retention = cause;
     }
-    errand::dismiss(namespace, live.as_ref()).await.map(|()| Some(verdict))
+    task_pod::dismiss(namespace, live.as_ref()).await.map(|()| Some(verdict))
 }
 
 fn failed_drill(status: &ScheduleStatus) -> Option<&str> {

@@ -10,7 +10,7 @@ use kube::ResourceExt;
 use kube::api::ListParams;
 
 use super::{Schedule, retention};
-use crate::cluster::{erase, resource};
+use crate::kube_api::{erase, resource};
 use crate::snapshots;
 
 /// Returns the verdict on Pruned.

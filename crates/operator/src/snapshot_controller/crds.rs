@@ -8,11 +8,11 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use kube::ResourceExt;
 use kube::api::{ApiResource, DynamicObject};
 
-use crate::cluster::{Namespace, erase};
+use crate::kube_api::{Namespace, erase};
 use crate::objects::{self, Owner};
 
 pub fn resource() -> ApiResource {
-    crate::cluster::resource::<CustomResourceDefinition>()
+    crate::kube_api::resource::<CustomResourceDefinition>()
 }
 
 pub fn names() -> [String; 3] {

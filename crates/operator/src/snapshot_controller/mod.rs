@@ -19,8 +19,8 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 use kube::api::{ApiResource, DynamicObject, ListParams};
 
-use crate::cluster::{MANAGER, Namespace, parse, resource};
 use crate::controllers::Recheck;
+use crate::kube_api::{MANAGER, Namespace, parse, resource};
 use crate::objects::{self, Owner};
 use crate::{Context, pod_state};
 use workload::NAME;

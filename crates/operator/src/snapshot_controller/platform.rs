@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::workload::NAME;
 use crate::Context;
-use crate::cluster::resource;
+use crate::kube_api::resource;
 use crate::objects;
 
 const LEASE: &str = "metadata.name=snapshot-controller-leader";

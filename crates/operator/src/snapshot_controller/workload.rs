@@ -9,8 +9,8 @@ use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding, Role, RoleBind
 use kube::api::{ApiResource, DynamicObject};
 use serde_json::{Value, json};
 
-use crate::cluster::resource;
 use crate::install::{binding, rule};
+use crate::kube_api::resource;
 use crate::objects::{self, OWN_USER, Owner};
 
 pub const NAME: &str = "holdfast-snapshot-controller";

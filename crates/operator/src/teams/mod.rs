@@ -16,8 +16,8 @@ use tokio::sync::Notify;
 use tokio::time::MissedTickBehavior;
 
 use crate::Context;
-use crate::cluster::resource;
 use crate::controllers::Subject;
+use crate::kube_api::resource;
 use crate::objects::secret_entries;
 pub use settings::TeamSettings;
 

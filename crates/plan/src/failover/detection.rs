@@ -22,12 +22,12 @@ pub struct Bulletin {
     pub streaming: Vec<Member>,
     pub oldest_offset: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub progress: Option<Progress>,
+    pub progress: Option<LogProgress>,
 }
 
 /// How far a log is, where the primary's server cannot tell, or a replica must know.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Progress {
+pub struct LogProgress {
     /// Counts the server's answers.
     pub probe: u64,
     /// What a replica has received, or a primary's quorum has acknowledged.
@@ -152,8 +152,8 @@ where
         let was_ready = *self.role == Role::Following(record.epoch)
             && self.watch.replay_stalled >= self.after
             && !self.is_stranded();
-        let current =
-            primary.own.epoch == record.epoch && its_record.is_some_and(|its| its.claim.is_none());
+        let current = primary.own.epoch == record.epoch
+            && its_record.is_some_and(|its| its.election.is_none());
         primary.fault.filter(|fault| current && (*fault != Cause::StreamStalled || was_ready))
     }
 

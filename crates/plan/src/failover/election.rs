@@ -1,6 +1,8 @@
 //! Claiming an epoch, sealing, and choosing its primary.
 
-use holdfast_api::record::{Cause, Claim, Member, Ordinal, Position, Quorum, Record, Succession};
+use holdfast_api::record::{
+    Cause, Election, Member, Ordinal, Position, Quorum, Record, Succession,
+};
 use holdfast_api::replication::Mode;
 
 use super::{Beat, Role, Step, View, Volume, Wait};
@@ -31,8 +33,8 @@ pub fn is_seal_quorum(record: &Record, sealed: &[Member]) -> bool {
 }
 
 pub(super) fn claim(record: &Record, cause: Cause, prefer: Option<Ordinal>) -> Step {
-    let epoch = record.claim.map_or(record.epoch, |claim| claim.epoch).saturating_add(1);
-    Step::Write(Record { claim: Some(Claim { epoch, cause, prefer }), ..record.successor() })
+    let epoch = record.election.map_or(record.epoch, |claim| claim.epoch).saturating_add(1);
+    Step::Write(Record { election: Some(Election { epoch, cause, prefer }), ..record.successor() })
 }
 
 /// A replica's claim, once enough replicas suspect the primary to seal it out.
@@ -49,7 +51,7 @@ pub(super) fn depose(view: &View, record: &Record) -> Option<Step> {
 
 pub(super) fn force(view: &View, record: &Record) -> Option<Step> {
     let request = view.request_for(record).filter(|request| request.cause == Cause::Forced)?;
-    let claimed = record.claim.is_some_and(|claim| {
+    let claimed = record.election.is_some_and(|claim| {
         claim.cause == Cause::Forced
             && claim.prefer == request.to
             && claim.epoch > view.routed_epoch
@@ -60,9 +62,9 @@ pub(super) fn force(view: &View, record: &Record) -> Option<Step> {
 
 /// The record may be outdated, and no two primaries may share an epoch.
 pub(super) fn forced(view: &View, record: Record, prefer: Option<Ordinal>) -> Record {
-    let last = record.claim.map_or(record.epoch, |claim| claim.epoch).max(view.routed_epoch);
+    let last = record.election.map_or(record.epoch, |claim| claim.epoch).max(view.routed_epoch);
     Record {
-        claim: Some(Claim { epoch: last.saturating_add(1), cause: Cause::Forced, prefer }),
+        election: Some(Election { epoch: last.saturating_add(1), cause: Cause::Forced, prefer }),
         ..record
     }
 }
@@ -84,7 +86,7 @@ pub(super) fn missing(view: &View, record: &Record) -> Wait {
 }
 
 /// Any member may finish a claim, so none can stall it by dying.
-pub(super) fn take_part(view: &View, record: &Record, claim: Claim) -> Step {
+pub(super) fn take_part(view: &View, record: &Record, claim: Election) -> Step {
     // An old beat may be of an earlier claim of this epoch, which went with a lost record.
     let vote_of = |beat: &Beat| match beat.role {
         Role::Sealed { epoch, end }
@@ -154,7 +156,7 @@ pub(super) fn take_part(view: &View, record: &Record, claim: Claim) -> Step {
 }
 
 /// Whether `candidate` has all that a seal quorum has, and so every acknowledged write.
-fn is_safe(record: &Record, claim: Claim, candidate: &Vote, votes: &[Vote]) -> bool {
+fn is_safe(record: &Record, claim: Election, candidate: &Vote, votes: &[Vote]) -> bool {
     let counts = |vote: &&Vote| record.is_voter(vote.member) || vote.member == record.primary;
     let (covered, ahead): (Vec<&Vote>, Vec<&Vote>) =
         votes.iter().filter(counts).partition(|vote| vote.end <= candidate.end);
@@ -166,11 +168,11 @@ fn is_safe(record: &Record, claim: Claim, candidate: &Vote, votes: &[Vote]) -> b
 }
 
 /// The old primary takes the chosen replica's seat: it has whatever that replica acknowledged.
-fn choose(record: &Record, claim: Claim, chosen: Member) -> Record {
+fn choose(record: &Record, claim: Election, chosen: Member) -> Record {
     let mut next = Record {
         epoch: claim.epoch,
         primary: chosen,
-        claim: None,
+        election: None,
         succession: Some(Succession { from: record.primary.ordinal, cause: claim.cause }),
         ..record.successor()
     };

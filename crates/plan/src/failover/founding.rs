@@ -17,9 +17,10 @@ pub(super) fn found(view: &View) -> Step {
     }
     let heard: Vec<_> =
         view.beats().map(|beat| (beat.member.ordinal, beat.generation, beat.volume)).collect();
-    match may_found(view.me.member.ordinal, view.stored, view.existing, &heard, view.can_seed) {
+    match may_found(view.me.member.ordinal, view.stored, view.existing, &heard, view.can_bootstrap)
+    {
         Err(wait) => Step::Wait(wait),
-        Ok(()) if view.me.volume == Volume::Empty => Step::Seed,
+        Ok(()) if view.me.volume == Volume::Empty => Step::Bootstrap,
         Ok(()) => Step::Wipe,
     }
 }
@@ -35,7 +36,7 @@ pub(super) fn republish(view: &View, record: &Record) -> Option<Step> {
     let forced = view.request.filter(|request| request.cause == Cause::Forced);
     let is_outdated = view.routed_epoch > record.epoch
         && !record
-            .claim
+            .election
             .is_some_and(|claim| claim.cause == Cause::Forced && claim.epoch > view.routed_epoch);
 
     if let Stored::Lost { founder } = view.stored

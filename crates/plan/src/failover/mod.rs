@@ -18,7 +18,7 @@ use holdfast_api::record::{Epoch, Quorum, Record};
 
 use crate::founding::{Stored, Volume};
 use crate::wait::Wait;
-pub use detection::{Bulletin, Evidence, Progress};
+pub use detection::{Bulletin, Evidence, LogProgress};
 pub use view::{Beat, Lead, Role, View};
 pub use vitals::{ReplicaVitals, Vitals};
 pub use watch::Watch;
@@ -35,7 +35,7 @@ pub enum Step {
     DropRequest,
 
     /// Create the first data, and mirror the first record.
-    Seed,
+    Bootstrap,
     /// Copy and follow a source outside the database, and mirror the first record once promoted.
     StandBy,
     /// Count a standby's copy as a volume of the database that has been founded on it.
@@ -83,7 +83,7 @@ fn decide(view: &View) -> Step {
     {
         return step;
     }
-    match record.claim {
+    match record.election {
         Some(claim) => election::take_part(view, record, claim),
         None if record.primary == view.me.member => lead::lead(view, record),
         None => follow::follow(view, record),
@@ -92,7 +92,7 @@ fn decide(view: &View) -> Step {
 
 /// An agent whose pod is being deleted stays only to hand over, and to vote.
 fn worth_staying(view: &View, step: &Step) -> bool {
-    let electing = view.record.is_some_and(|record| record.claim.is_some());
+    let electing = view.record.is_some_and(|record| record.election.is_some());
     match step {
         Step::Retire | Step::Write(_) => true,
         Step::Seal(_) => electing,

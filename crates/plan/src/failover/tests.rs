@@ -1,7 +1,7 @@
 //! The choices that the model checker leaves open, and the steps that it does not model.
 
 use holdfast_api::database::Origin;
-use holdfast_api::record::{Cause, Claim, Member, Position, Request};
+use holdfast_api::record::{Cause, Election, Member, Position, Request};
 use holdfast_api::replication::Mode;
 
 use super::*;
@@ -26,7 +26,10 @@ fn record(quorums: Vec<Quorum>) -> Record {
 }
 
 fn claimed(cause: Cause, prefer: Option<u8>) -> Record {
-    Record { claim: Some(Claim { epoch: 2, cause, prefer }), ..record(vec![quorum(&[2, 3], 1)]) }
+    Record {
+        election: Some(Election { epoch: 2, cause, prefer }),
+        ..record(vec![quorum(&[2, 3], 1)])
+    }
 }
 
 fn beat(ordinal: u8, role: Role) -> Beat {
@@ -69,7 +72,7 @@ fn view<'a>(record: &'a Record, beats: &'a [Beat]) -> View<'a> {
         instances: &[1, 2, 3],
         existing: &[1, 2, 3],
         mode: Mode::Strict,
-        can_seed: true,
+        can_bootstrap: true,
         stands_by: false,
         upgrading: false,
         election_age: 0,
@@ -173,7 +176,7 @@ fn one_replicas_suspicion_is_not_enough_even_under_async() {
             Step::Wait(_)
         ));
         assert_eq!(
-            written(&view(&record, &[suspicious(2), suspicious(3)])).claim.unwrap().epoch,
+            written(&view(&record, &[suspicious(2), suspicious(3)])).election.unwrap().epoch,
             2
         );
     }
@@ -302,7 +305,7 @@ fn a_lost_record_comes_back_once_the_unheard_cannot_have_gone_on_or_by_force() {
     assert_eq!(next(&lost(&beats[1..])), Step::Wait(Wait::Mirrors(vec![1])));
     let request = Some(Request { epoch: 0, cause: Cause::Forced, to: None });
     let Step::Republish(forced) = next(&View { request, ..lost(&beats[1..]) }) else { panic!() };
-    assert_eq!(forced.claim, Some(Claim { epoch: 2, cause: Cause::Forced, prefer: None }));
+    assert_eq!(forced.election, Some(Election { epoch: 2, cause: Cause::Forced, prefer: None }));
 }
 
 #[test]
@@ -313,7 +316,7 @@ fn a_record_from_before_the_services_primary_is_acted_on_only_by_force_and_in_a_
     assert_eq!(next(&outdated(&serving)), Step::Seal(1));
     assert_eq!(next(&outdated(&stopped)), Step::Wait(Wait::Mirrors(vec![2])));
     let request = Some(Request { epoch: 1, cause: Cause::Forced, to: None });
-    assert_eq!(written(&View { request, ..outdated(&stopped) }).claim.unwrap().epoch, 5);
+    assert_eq!(written(&View { request, ..outdated(&stopped) }).election.unwrap().epoch, 5);
 }
 
 #[test]
@@ -328,7 +331,7 @@ fn no_database_is_created_while_any_volume_may_hold_one() {
     let step = |beats: &[Beat]| {
         next(&View { record: None, stored: Stored::Lost { founder: None }, ..view(&unused, beats) })
     };
-    assert_eq!(step(&[empty(1), empty(2), empty(3)]), Step::Seed);
+    assert_eq!(step(&[empty(1), empty(2), empty(3)]), Step::Bootstrap);
     assert_eq!(step(&[empty(1), empty(2)]), Step::Wait(Wait::Founder));
     assert_eq!(step(&[empty(1), empty(2), beat(3, Role::Stopped)]), Step::Wait(Wait::Founder));
 }

@@ -92,7 +92,7 @@ pub struct View<'a> {
     /// Every instance that exists, this one included.
     pub existing: &'a [Ordinal],
     pub mode: Mode,
-    pub can_seed: bool,
+    pub can_bootstrap: bool,
     /// The first data is a copy of a source outside the database.
     pub stands_by: bool,
     /// The primary is about to convert its data to another version, and keeps its place.

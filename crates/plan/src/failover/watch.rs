@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use holdfast_api::record::Member;
 
-use super::{Bulletin, Lead, Progress, ReplicaVitals, Role, Vitals};
-use crate::timers::{Spell, Stall};
+use super::{Bulletin, Lead, LogProgress, ReplicaVitals, Role, Vitals};
+use crate::timers::{Stall, Stopwatch};
 
 /// Nothing else ends the hang of a replica, or of a primary that cannot be replaced.
 const SILENCES_OF_A_HANG: u32 = 3;
@@ -18,7 +18,7 @@ pub struct Watch {
     pub vitals: Option<Vitals>,
     /// Counts the roles, so that an answer from an earlier one is not taken for this one's.
     pub term: u64,
-    pub server_unanswered: Spell,
+    pub server_unanswered: Stopwatch,
     /// Counts the answers.
     pub probes: u64,
 
@@ -106,7 +106,7 @@ impl Watch {
 
     /// A replica by its own word, where the server cannot tell. One that has reached `recent` has caught up.
     fn as_told(&self, replica: &Bulletin, recent: u64) -> Option<ReplicaVitals> {
-        let (member, Progress { offset, pulse, .. }) = (replica.own.member, replica.progress?);
+        let (member, LogProgress { offset, pulse, .. }) = (replica.own.member, replica.progress?);
         let caught_up = offset >= recent || self.streams(member);
         Some(ReplicaVitals { member, flushed: offset, pulse, caught_up })
     }

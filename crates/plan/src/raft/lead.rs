@@ -1,6 +1,6 @@
 //! What the leader's agent does: change the members one at a time, and keep the record true.
 
-use holdfast_api::record::{Cause, Cluster, Member, Ordinal, Quorum, Record, Succession};
+use holdfast_api::record::{Cause, Member, Ordinal, Quorum, RaftCluster, Record, Succession};
 
 use super::{Beat, Defragmentation, Lead, Listed, Step, View, is_due};
 use crate::founding::{Stored, Volume};
@@ -81,7 +81,7 @@ fn update_record(view: &View, record: &Record, lead: &Lead) -> Option<Step> {
         versions.into_iter().flatten().min().or(record.cluster.and_then(|cluster| cluster.version));
     let mut next = Record {
         quorums: vec![Quorum { acks: others.len().div_ceil(2), voters: others }],
-        cluster: Some(Cluster { founded: record.founded(), version }),
+        cluster: Some(RaftCluster { founded: record.founded(), version }),
         ..record.clone()
     };
     if record.primary != me {

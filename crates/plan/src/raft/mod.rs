@@ -28,7 +28,7 @@ pub enum Step {
     DropRequest,
 
     /// Create the first data, and mirror the first record.
-    Seed,
+    Bootstrap,
     /// Empty the volume, which makes it another member.
     Wipe,
     /// The same, but its data may hold writes that the cluster lacks, and is put aside.
@@ -86,10 +86,15 @@ fn decide(view: &View) -> Step {
     let Some(record) = view.record else {
         let heard: Vec<_> =
             view.beats().map(|beat| (beat.member.ordinal, beat.generation, beat.volume)).collect();
-        return match may_found(me.member.ordinal, view.stored, view.existing, &heard, view.can_seed)
-        {
+        return match may_found(
+            me.member.ordinal,
+            view.stored,
+            view.existing,
+            &heard,
+            view.can_bootstrap,
+        ) {
             Err(wait) => Step::Wait(wait),
-            Ok(()) if me.volume == Volume::Empty => Step::Seed,
+            Ok(()) if me.volume == Volume::Empty => Step::Bootstrap,
             Ok(()) => Step::Wipe,
         };
     };

@@ -1,6 +1,6 @@
 //! Making a new cluster from the most advanced volume, once a person has asked for it.
 
-use holdfast_api::record::{Cause, Claim, Cluster, Quorum, Record, Succession};
+use holdfast_api::record::{Cause, Election, Quorum, RaftCluster, Record, Succession};
 use jiff::Timestamp;
 
 use super::{Beat, Step, View, stopped};
@@ -16,7 +16,7 @@ pub(super) fn take_part(view: &View, record: &Record) -> Option<Step> {
     if forced.is_some() && is_lost {
         return Some(put_back());
     }
-    let is_claimed = record.claim.is_some_and(|claim| claim.cause == Cause::Forced);
+    let is_claimed = record.election.is_some_and(|claim| claim.cause == Cause::Forced);
     if forced.is_some_and(|request| request.epoch == record.epoch)
         && !is_claimed
         && view.stored == Stored::Current
@@ -26,7 +26,7 @@ pub(super) fn take_part(view: &View, record: &Record) -> Option<Step> {
             None => Step::Write(claim(record.successor(), Cause::Forced)),
         });
     }
-    if let Some(claim) = record.claim {
+    if let Some(claim) = record.election {
         return Some(match choose(view, record, claim) {
             Step::Write(_) if is_lost => put_back(),
             step => step,
@@ -40,7 +40,7 @@ pub(super) fn take_part(view: &View, record: &Record) -> Option<Step> {
 
 fn claim(record: Record, cause: Cause) -> Record {
     Record {
-        claim: Some(Claim { epoch: record.epoch.saturating_add(1), cause, prefer: None }),
+        election: Some(Election { epoch: record.epoch.saturating_add(1), cause, prefer: None }),
         ..record
     }
 }
@@ -50,7 +50,7 @@ pub fn after_undo(record: Record) -> Record {
     claim(record, Cause::Undone)
 }
 
-fn choose(view: &View, record: &Record, claim: Claim) -> Step {
+fn choose(view: &View, record: &Record, claim: Election) -> Step {
     let sealed = |beat: &Beat| beat.sealed.filter(|sealed| sealed.epoch == claim.epoch);
     if sealed(view.me).is_none() {
         return Step::Seal(claim.epoch);
@@ -79,9 +79,12 @@ fn choose(view: &View, record: &Record, claim: Claim) -> Step {
             epoch: claim.epoch,
             primary: best.member,
             quorums: vec![Quorum::default()],
-            claim: None,
+            election: None,
             succession: Some(Succession { from: record.primary.ordinal, cause: claim.cause }),
-            cluster: Some(Cluster { founded: claim.epoch, ..record.cluster.unwrap_or_default() }),
+            cluster: Some(RaftCluster {
+                founded: claim.epoch,
+                ..record.cluster.unwrap_or_default()
+            }),
             ..record.successor()
         }),
     }

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use holdfast_api::database::Origin;
-use holdfast_api::record::{Cluster, Member, Quorum, Request};
+use holdfast_api::record::{Member, Quorum, RaftCluster, Request};
 use holdfast_api::replication::Mode;
 use jiff::Timestamp;
 
@@ -65,7 +65,7 @@ impl Case {
                 voters: (2..=size).map(member).collect(),
                 acks: usize::from(size / 2),
             }],
-            cluster: Some(Cluster { founded: 1, version: Some(VERSION) }),
+            cluster: Some(RaftCluster { founded: 1, version: Some(VERSION) }),
             ..first_record(member(1), 1, Mode::Strict, "l".into(), Origin::default())
         };
         let all: Vec<_> = (1..=size).collect();
@@ -108,7 +108,7 @@ impl Case {
             peers: &peers,
             instances: &self.instances,
             existing: &self.existing,
-            can_seed: true,
+            can_bootstrap: true,
             running: me[0].volume != Volume::Empty && !self.stopped.contains(&ordinal),
             hung: false,
             restart_pending: false,

@@ -129,7 +129,7 @@ pub struct View<'a> {
     /// The instances that the database should have, and all that exist.
     pub instances: &'a [Ordinal],
     pub existing: &'a [Ordinal],
-    pub can_seed: bool,
+    pub can_bootstrap: bool,
 
     pub running: bool,
     /// Its server has stopped answering, and should have gone on.

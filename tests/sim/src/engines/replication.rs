@@ -301,7 +301,7 @@ impl Simulated for Failover {
         };
         if state
             .api
-            .board
+            .record_map
             .record
             .as_ref()
             .is_none_or(|stored| stored.generation < record.generation)

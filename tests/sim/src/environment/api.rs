@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
 use holdfast_agent::environment::{Change, RecordStore, Route, Router, Seen};
-use holdfast_api::instance::{Board, Config};
+use holdfast_api::instance::{Config, RecordMap};
 use holdfast_api::record::Record;
 use rand::RngExt;
 
@@ -19,11 +19,11 @@ const DEADLINE: Duration = Duration::from_secs(2);
 #[derive(Default)]
 pub struct Api {
     /// With no generation, the ConfigMap does not exist.
-    pub board: Versioned<Board>,
+    pub record_map: Versioned<RecordMap>,
     pub config: Versioned<Option<Config>>,
     pub route: Versioned<Option<Route>>,
     /// What a backup of the API server holds.
-    pub backup: Board,
+    pub backup: RecordMap,
 }
 
 #[derive(Clone, Default)]
@@ -48,29 +48,29 @@ impl State {
         &mut object.value
     }
 
-    pub fn edit_board(&mut self) -> &mut Board {
-        self.edit(|api| &mut api.board)
+    pub fn edit_record_map(&mut self) -> &mut RecordMap {
+        self.edit(|api| &mut api.record_map)
     }
 
-    fn apply(&mut self, change: Change) -> Result<Board> {
-        ensure!(self.api.board.generation.is_some(), "the ConfigMap does not exist");
+    fn apply(&mut self, change: Change) -> Result<RecordMap> {
+        ensure!(self.api.record_map.generation.is_some(), "the ConfigMap does not exist");
         match change {
             Change::Record(swap) => {
-                let is_current = self.api.board.generation.as_deref() == Some(swap.replacing);
+                let is_current = self.api.record_map.generation.as_deref() == Some(swap.replacing);
                 ensure!(is_current, "the record has changed");
                 tracing::info!("writes {}", describe(swap.record));
                 self.note_record(swap.record);
-                let board = self.edit_board();
-                board.generation = Some(swap.record.generation.to_string());
-                (board.record, board.founder) = (Some(swap.record.clone()), None);
-                board.request.take_if(|_| swap.drops_request);
+                let record_map = self.edit_record_map();
+                record_map.generation = Some(swap.record.generation.to_string());
+                (record_map.record, record_map.founder) = (Some(swap.record.clone()), None);
+                record_map.request.take_if(|_| swap.drops_request);
             }
-            Change::DropRequest => self.edit_board().request = None,
+            Change::DropRequest => self.edit_record_map().request = None,
             Change::Report(ordinal, report) => {
-                self.edit_board().reports.insert(ordinal, report.clone());
+                self.edit_record_map().reports.insert(ordinal, report.clone());
             }
         }
-        Ok(self.api.board.value.clone())
+        Ok(self.api.record_map.value.clone())
     }
 }
 
@@ -80,7 +80,8 @@ fn describe(record: &Record) -> String {
         let voters = Vec::from_iter(quorum.voters.iter().map(|voter| voter.ordinal));
         format!(", {} of {voters:?}", quorum.acks)
     });
-    let claim = record.claim.map(|claim| format!(", electing {} ({:?})", claim.epoch, claim.cause));
+    let claim =
+        record.election.map(|claim| format!(", electing {} ({:?})", claim.epoch, claim.cause));
     let rest: String = quorums.chain(claim).collect();
     format!(
         "record {generation}: epoch {epoch}, established {established}, primary {}{rest}",
@@ -134,38 +135,38 @@ impl Port {
         }
     }
 
-    fn remember(&self, board: Board) -> Board {
-        self.peek(|state, pod| state.pods[pod].remembered.1.clone_from(&board));
-        board
+    fn remember(&self, record_map: RecordMap) -> RecordMap {
+        self.peek(|state, pod| state.pods[pod].remembered.1.clone_from(&record_map));
+        record_map
     }
 }
 
 #[async_trait]
 impl RecordStore for Port {
-    fn last_known_board(&self) -> Board {
+    fn last_known_record_map(&self) -> RecordMap {
         self.peek(|state, pod| state.pods[pod].remembered.1.clone()).unwrap_or_default()
     }
 
-    async fn watch(&self, config: Seen<'_, Config>, board: Seen<'_, Board>) {
+    async fn watch(&self, config: Seen<'_, Config>, record_map: Seen<'_, RecordMap>) {
         let new_config = |seen: Option<Config>| {
             self.peek(|state, pod| state.pods[pod].remembered.0.clone_from(&seen));
             seen.into_iter().for_each(config);
         };
         tokio::join!(
             self.follow(|api| &api.config, new_config),
-            self.follow(|api| &api.board, |seen| board(self.remember(seen))),
+            self.follow(|api| &api.record_map, |seen| record_map(self.remember(seen))),
         );
     }
 
-    async fn read(&self) -> Result<Board> {
-        Ok(self.remember(self.call(|state| Ok(state.api.board.value.clone())).await?))
+    async fn read(&self) -> Result<RecordMap> {
+        Ok(self.remember(self.call(|state| Ok(state.api.record_map.value.clone())).await?))
     }
 
     async fn read_config(&self) -> Result<Config> {
         self.call(|state| state.api.config.value.clone().context("there is no config")).await
     }
 
-    async fn write(&self, change: Change<'_>) -> Result<Board> {
+    async fn write(&self, change: Change<'_>) -> Result<RecordMap> {
         if matches!(change, Change::Record(_)) {
             self.step(0..2).await;
         }

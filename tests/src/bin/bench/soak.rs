@@ -163,7 +163,7 @@ async fn soak<S: Subject>(
 /// The instances that have an address, and of them the primary first.
 async fn look(db: &Database<'_>) -> Result<Vec<Target>> {
     let primary =
-        db.board().await?.record.map(|record| db.names().instance(record.primary.ordinal));
+        db.record_map().await?.record.map(|record| db.names().instance(record.primary.ordinal));
     let (pods, claims) =
         (db.sandbox.list("Pod").await?, db.sandbox.list("PersistentVolumeClaim").await?);
     let target = |pod: Value| {

@@ -25,8 +25,8 @@ async fn two_of_three_volumes_are_destroyed_and_the_operator_restarts_during_the
 
     let restart = async {
         eventually("the recovery to begin", async || {
-            let record = db.board().await?.record;
-            ensure!(record.is_some_and(|record| record.claim.is_some() || record.founded() > 1));
+            let record = db.record_map().await?.record;
+            ensure!(record.is_some_and(|record| record.election.is_some() || record.founded() > 1));
             Ok(())
         })
         .await;

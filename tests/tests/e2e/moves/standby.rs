@@ -5,7 +5,7 @@ use holdfast_tests::legacy::Legacy;
 use holdfast_tests::{Database, Sandbox, assert_fails, eventually};
 use serde_json::{Value, json};
 
-use crate::admission::assert_refused;
+use crate::client_auth::assert_refused;
 
 /// Waits until the standby's `pod` has the table.
 async fn arrives(db: &Database<'_>, pod: &str, table: &str) {
@@ -38,8 +38,9 @@ async fn a_running_server_moves_in_with_every_write_and_its_replicas_are_not_cop
         legacy.sql("postgres", "SELECT slot_name FROM pg_replication_slots").await,
         "holdfast"
     );
-    let members =
-        async || Vec::from_iter(db.board().await.unwrap().reports.values().map(|one| one.member));
+    let members = async || {
+        Vec::from_iter(db.record_map().await.unwrap().reports.values().map(|one| one.member))
+    };
     let before = members().await;
 
     legacy.move_to(&db, &judge).await;
@@ -79,7 +80,7 @@ mod long_tail {
         arrives(&db, "db-2", "pretended").await;
         sandbox.delete("Pod", "db-2").await;
         eventually("db-2 to notice", async || {
-            ensure!(db.board().await?.reports[&2].sorted_otherwise.is_some());
+            ensure!(db.record_map().await?.reports[&2].sorted_otherwise.is_some());
             let pod = sandbox.get("Pod", "db-2").await?;
             ensure!(pod["status"]["containerStatuses"][0]["ready"] == false);
             Ok(())

@@ -4,7 +4,7 @@ use anyhow::ensure;
 use holdfast_tests::{Database, Sandbox, assert_fails, eventually};
 use serde_json::json;
 
-use crate::admission::assert_refused;
+use crate::client_auth::assert_refused;
 
 async fn major(db: &Database<'_>) -> String {
     db.sql("SELECT current_setting('server_version_num')::int / 10000").await.concat()
@@ -27,7 +27,7 @@ async fn an_upgrade_keeps_every_write_and_the_database_then_fails_over_and_resto
     let backups = sandbox.list("backups").await.unwrap();
     assert!(backups.len() == 1 && backups[0]["status"]["stored"]["version"] == "16", "{backups:?}");
     eventually("the statistics", async || {
-        ensure!(db.board().await?.record.is_some_and(|record| !record.unanalyzed));
+        ensure!(db.record_map().await?.record.is_some_and(|record| !record.unanalyzed));
         Ok(())
     })
     .await;

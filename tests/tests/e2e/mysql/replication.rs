@@ -113,7 +113,7 @@ mod long_tail {
         let sandbox = sandbox().await;
         let db = sandbox.settled_database("db", json!({})).await;
         let judge = db.judge().await;
-        let member = async || anyhow::Ok(db.board().await?.reports[&3].member);
+        let member = async || anyhow::Ok(db.record_map().await?.reports[&3].member);
         let before = member().await.unwrap();
         provoke(&db, "db-3", "SET GLOBAL super_read_only = OFF; CREATE TABLE errant (n int)").await;
         eventually("the replica to be wiped", async || {

@@ -18,7 +18,7 @@ async fn session_in(db: &Database<'_>, pod: &str) -> Session {
 
 /// An instance that is cloned afresh becomes another member.
 async fn members(db: &Database<'_>) -> Vec<Option<Member>> {
-    db.board().await.unwrap().reports.values().map(|report| report.member).collect()
+    db.record_map().await.unwrap().reports.values().map(|report| report.member).collect()
 }
 
 async fn shows(db: &Database<'_>, pod: &str, query: &str, expected: &str) {
@@ -32,7 +32,7 @@ async fn shows(db: &Database<'_>, pod: &str, query: &str, expected: &str) {
 
 async fn hazard(db: &Database<'_>, ordinal: Ordinal, kind: HazardKind, words: &str) {
     eventually(words, async || {
-        let hazards = &db.board().await?.reports[&ordinal].hazards;
+        let hazards = &db.record_map().await?.reports[&ordinal].hazards;
         let is_it = hazards.iter().any(|one| one.kind == kind && one.message.contains(words));
         ensure!(is_it, "{hazards:?}");
         Ok(())
@@ -224,7 +224,9 @@ mod long_tail {
         db.sql_in("db-2", "DROP TABLESPACE fixed").await.unwrap();
         db.back_up("good", &["--verify"]).await.unwrap();
         eventually("the hazards to end", async || {
-            ensure!(db.board().await?.reports.values().all(|report| report.hazards.is_empty()));
+            ensure!(
+                db.record_map().await?.reports.values().all(|report| report.hazards.is_empty())
+            );
             Ok(())
         })
         .await;
@@ -359,7 +361,7 @@ mod long_tail {
         db.settled().await;
         db.sql_in(&successor, "DELETE FROM ticks").await.unwrap();
         shows(&db, &successor, &own, &format!("b app@% {successor}")).await;
-        let ordinal = db.board().await.unwrap().record.unwrap().primary.ordinal;
+        let ordinal = db.record_map().await.unwrap().record.unwrap().primary.ordinal;
         hazard(&db, ordinal, HazardKind::Notice, "primary: app.c.").await;
     }
 

@@ -155,7 +155,7 @@ mod long_tail {
         let db = sandbox.start_database("db", fields).await;
         noted(&db, "the scheduler has put a replica back").await;
         db.settled().await;
-        assert_eq!(db.board().await.unwrap().moves.unwrap().offers.len(), 1);
+        assert_eq!(db.record_map().await.unwrap().moves.unwrap().offers.len(), 1);
     }
 
     #[tokio::test]
@@ -208,7 +208,7 @@ mod long_tail {
 
         db.edit(json!({"allowCollationChange": true})).await;
         db.settled().await;
-        assert_eq!(db.board().await.unwrap().build.unwrap().requested, next);
+        assert_eq!(db.record_map().await.unwrap().build.unwrap().requested, next);
     }
 
     #[tokio::test]

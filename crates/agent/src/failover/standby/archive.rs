@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 
 use super::promotion::Parting;
 use super::{Agent, PACE, World, engine, is_to_promote, keep_up, look, start};
-use crate::{repository, seed};
+use crate::{bootstrap, repository};
 
 /// As often as a primary ships its log.
 const POLL: Duration = Duration::from_secs(2);
@@ -69,7 +69,8 @@ pub async fn lead(agent: &Arc<Agent>, location: &Location, query: &Query) -> Res
 
 async fn copy(agent: &Agent, location: &Location, query: &Query) -> Result<()> {
     let query = Query { goal: Goal::EndOfBackup, ..query.clone() };
-    let recovery = seed::plan(repository::open_with_api(agent, location).await?, &query).await?;
+    let recovery =
+        bootstrap::plan(repository::open_with_api(agent, location).await?, &query).await?;
     ensure!(!recovery.manifest.is_logical(), "it has only logical backups, which no log continues");
     if let Some(needs) = &recovery.manifest.description.needs {
         engine(agent)?.check_needs(needs).await?;

@@ -16,12 +16,12 @@ use holdfast_api::database::OriginKind;
 use holdfast_api::instance::Restart;
 use holdfast_api::record::Ordinal;
 use holdfast_api::standby::{Report, Source, Task};
-use holdfast_engine::{Link, Pause, Standby, Standing, Vitals};
+use holdfast_engine::{Link, Pause, Standby, StandbyState, Vitals};
 use holdfast_plan::failover::Role;
 use holdfast_plan::founding::Volume;
 
 use super::{Agent, World, steps};
-use crate::seed;
+use crate::bootstrap;
 
 const PACE: Duration = Duration::from_millis(500);
 /// Each report costs the API server a round of the operator's reads.
@@ -32,7 +32,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(20);
 pub struct State {
     pub report: Report,
     reported_at: Option<Instant>,
-    standing: Option<Standing>,
+    standing: Option<StandbyState>,
     /// The furthest that the source's log was heard to go.
     known_end: u64,
     /// The archive was read to its end the last time.
@@ -143,7 +143,7 @@ async fn start(
             |world: &World| world.config.standby.as_ref().map(|task| task.major) == world.major;
         agent.until(|world| is_current(world).then_some(())).await;
         agent.server.kill().await;
-        seed::begin(agent, false).await?;
+        bootstrap::begin(agent, false).await?;
         copy.await?;
     }
     standby.follow(link).await?;
@@ -168,7 +168,7 @@ async fn start(
 }
 
 /// Looks at the server, and tells the world. `trouble` is what keeps it from following.
-async fn look(agent: &Agent, trouble: Option<String>) -> Result<Option<Standing>> {
+async fn look(agent: &Agent, trouble: Option<String>) -> Result<Option<StandbyState>> {
     let standby = engine(agent)?;
     if !agent.server.is_running() {
         bail!("the server stopped: {}", standby.complaint().unwrap_or("it exited".into()));
@@ -242,7 +242,8 @@ async fn follow(
     let Some(address) = address else { return std::future::pending().await };
     let link = engine(agent)?.link_to_leader(address, agent.options.ordinal);
     let leader_stands = |world: &World| {
-        let report = world.board.reports.get(&leader).and_then(|report| report.standby.as_ref());
+        let report =
+            world.record_map.reports.get(&leader).and_then(|report| report.standby.as_ref());
         !is_to_promote(world) && report.is_some_and(|report| report.behind_bytes.is_some())
     };
     let copy = async {

@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use holdfast_api::database::{Kind, Origin, OriginKind};
 use holdfast_api::standby::Source;
-use holdfast_engine::{Link, Pause, Recovered, Standing};
+use holdfast_engine::{Link, Pause, Recovered, StandbyState};
 use holdfast_plan::failover::Role;
 use holdfast_plan::standby::{Contact, parting};
 use jiff::Timestamp;
 
 use super::server::{SOURCE_PATIENCE, ask_for_end};
 use super::{Agent, State, engine, look, say};
-use crate::seed;
+use crate::bootstrap;
 
 /// How the leader leaves its source.
 pub enum Parting {
@@ -79,8 +79,11 @@ pub async fn run(agent: &Arc<Agent>, source: &Source, mut how: Parting) -> Resul
         }
     }
     let known = agent.read(|world| {
-        let copies =
-            world.board.reports.values().filter_map(|report| report.standby.as_ref()?.position);
+        let copies = world
+            .record_map
+            .reports
+            .values()
+            .filter_map(|report| report.standby.as_ref()?.position);
         copies.map(|position| position.offset).fold(world.own.standby.known_end, u64::max)
     });
     let left = contact.filter(|_| !is_clone).map(|contact| parting(end.offset, known, &contact));
@@ -98,14 +101,14 @@ pub async fn run(agent: &Arc<Agent>, source: &Source, mut how: Parting) -> Resul
         ..Origin::default()
     };
     agent.update(|world| world.own.standby = State::default());
-    seed::found(agent, end.epoch, origin).await
+    bootstrap::found(agent, end.epoch, origin).await
 }
 
 /// Returns once the first of two offsets has reached the second, or stood still for `patience`.
 async fn await_progress(
     agent: &Agent,
     patience: Duration,
-    offsets: impl Fn(&Standing) -> (u64, u64),
+    offsets: impl Fn(&StandbyState) -> (u64, u64),
 ) -> Result<()> {
     let (mut pause, mut last) = (Pause::default(), (0, Instant::now()));
     loop {

@@ -25,7 +25,7 @@ pub struct Standby<'a>(pub(super) &'a Instance);
 
 /// How far a standby's server is.
 #[derive(Clone, Copy, Debug)]
-pub struct Standing {
+pub struct StandbyState {
     /// The identifier of its data.
     pub system: u64,
     pub replayed: Position,
@@ -96,7 +96,7 @@ impl Standby<'_> {
     }
 
     /// Fails until the copy is consistent.
-    pub async fn standing(&self) -> Result<Standing> {
+    pub async fn standing(&self) -> Result<StandbyState> {
         let query = "SELECT system_identifier, greatest(r.received_tli, c.timeline_id, m.min_recovery_end_timeline),
                             (pg_last_wal_replay_lsn() - '0/0')::int8,
                             (greatest(pg_last_wal_receive_lsn(), pg_last_wal_replay_lsn()) - '0/0')::int8,
@@ -106,7 +106,7 @@ impl Standby<'_> {
         let row = self.0.session().await?.query_typed_one(query, &[]).await?;
         let number = |at: usize| row.try_get::<_, i64>(at).map(i64::cast_unsigned);
         let epoch = row.try_get::<_, i32>(1)?.cast_unsigned().into();
-        Ok(Standing {
+        Ok(StandbyState {
             system: number(0)?,
             replayed: Position { epoch, offset: number(2)? },
             received: number(3)?,

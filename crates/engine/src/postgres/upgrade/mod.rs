@@ -4,7 +4,7 @@
 //! server starts on the other, so until then either can be dropped.
 
 mod old_server;
-mod rehearsal;
+mod upgrade_check;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -20,7 +20,7 @@ use super::tablespaces;
 use crate::process::{self, Helper};
 use crate::{Server, Settings, files};
 pub use old_server::copy_server;
-pub use rehearsal::rehearse;
+pub use upgrade_check::check_upgrade;
 
 const LONGEST_FINDINGS: usize = 400;
 

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::Restore;
 use crate::cli::session::{self, Session};
-use crate::cli::wait::{self, Progress};
+use crate::cli::wait::{self, Check};
 use crate::cli::{backup, status};
 
 #[derive(clap::Args)]
@@ -54,13 +54,13 @@ impl Restore {
             let reason = condition::find(&database.status.conditions, HEALTHY)
                 .map(|healthy| &*healthy.reason);
             match database.why_not(HEALTHY).map(status::one_line) {
-                None => Ok(Progress::Done(database)),
+                None => Ok(Check::Done(database)),
                 Some(why) if matches!(reason, Some("RestoreRefused" | "CreationFailed")) => {
                     bail!(
                         "{why}. The {kind} {name} stays, and tries again until you mend or delete it"
                     )
                 }
-                Some(why) => Ok(Progress::unfinished(&why, database.status.progress)),
+                Some(why) => Ok(Check::unfinished(&why, database.status.progress)),
             }
         });
         status::show(session, &database.await?).await

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use holdfast_api::backup::{Phase, Target};
 use holdfast_api::condition::{self, COMPLETED};
-use holdfast_api::instance::Board;
+use holdfast_api::instance::RecordMap;
 use holdfast_api::names::Names;
 use holdfast_api::restore::RestoreSpec;
 use k8s_openapi::api::core::v1::ConfigMap;
@@ -15,7 +15,7 @@ use kube::api::PostParams;
 use super::Restore;
 use crate::cli::session::{self, Session};
 use crate::cli::status::one_line;
-use crate::cli::wait::{self, Progress};
+use crate::cli::wait::{self, Check};
 
 impl Restore {
     pub(super) async fn in_place(self, session: &Session) -> Result<()> {
@@ -59,10 +59,10 @@ pub async fn follow(session: &Session, name: &str, timeout: Duration) -> Result<
             Phase::Completed => {
                 let origin =
                     status.origin.map_or(String::new(), |origin| format!("Its data: {origin}.\n"));
-                Progress::Done((restore, format!("{origin}{message}")))
+                Check::Done((restore, format!("{origin}{message}")))
             }
             Phase::Failed => bail!("the Restore {name} failed: {}", one_line(message)),
-            _ => Progress::unfinished(message, status.progress),
+            _ => Check::unfinished(message, status.progress),
         })
     });
     let (restore, text) = outcome.await?;
@@ -71,7 +71,7 @@ pub async fn follow(session: &Session, name: &str, timeout: Duration) -> Result<
 
 async fn last_restore(session: &Session, database: &str) -> Result<String> {
     let map = session.api::<ConfigMap>().get_opt(&Names(database).record()).await?;
-    let kept = map.as_ref().map(Board::read).unwrap_or_default().kept;
+    let kept = map.as_ref().map(RecordMap::read).unwrap_or_default().kept;
     let last = kept.into_iter().max_by_key(|kept| kept.record.generation);
     Ok(last
         .with_context(|| {

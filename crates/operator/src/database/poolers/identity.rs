@@ -13,9 +13,9 @@ use kube::api::DynamicObject;
 use serde_json::json;
 
 use super::Wanted;
-use crate::cluster::{Namespace, resource};
 use crate::database::certificates::{self, Certificates};
 use crate::database::supporting;
+use crate::kube_api::{Namespace, resource};
 use crate::objects::secret_entries;
 
 impl Wanted<'_> {

@@ -10,7 +10,7 @@ use holdfast_api::fingerprint;
 use holdfast_api::instance::Config;
 use holdfast_api::names::{CONTAINER, Names, annotation, label, path};
 use holdfast_api::pooler::{DEFAULT_IMAGE, Pooler};
-use holdfast_plan::fleet::WAITING_FOR_WINDOW;
+use holdfast_plan::database::WAITING_FOR_WINDOW;
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{Pod, Secret, Service, ServiceAccount};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
@@ -22,7 +22,7 @@ use serde_json::{Value, json};
 use super::certificates::Certificates;
 use super::spec::Database;
 use super::{pod, supporting};
-use crate::cluster::{Namespace, resource};
+use crate::kube_api::{Namespace, resource};
 use crate::objects::{self, apply_failed, from_field};
 use crate::{Context, pod_state, server_pod};
 

@@ -117,7 +117,7 @@ mod long_tail {
         answers(&db, "db-1", &format!("SELECT count(*) {WAITING}"), "1").await;
         // With a replica that streams, the agent would stay until that has taken over.
         eventually("the replica to be missed", async || {
-            ensure!(db.board().await?.reports[&1].streaming.is_empty());
+            ensure!(db.record_map().await?.reports[&1].streaming.is_empty());
             Ok(())
         })
         .await;

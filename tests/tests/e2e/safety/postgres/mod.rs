@@ -23,7 +23,7 @@ async fn answers(db: &Database<'_>, pod: &str, query: &str, expected: &str) {
 /// Waits until db-1 reports one hazard for each of these, with that text in it, and no other.
 async fn reports(db: &Database<'_>, expected: &[(HazardKind, &str)]) {
     eventually(&format!("the hazards {expected:?}"), async || {
-        let found = db.board().await?.reports[&1].hazards.clone();
+        let found = db.record_map().await?.reports[&1].hazards.clone();
         let is_found = |(kind, text): &(HazardKind, &str)| {
             found.iter().any(|one| one.kind == *kind && one.message.contains(text))
         };

@@ -42,7 +42,7 @@ mod long_tail {
     }
 
     async fn nonce(db: &Database<'_>, ordinal: u8) -> u64 {
-        db.board().await.unwrap().reports[&ordinal].member.unwrap().nonce
+        db.record_map().await.unwrap().reports[&ordinal].member.unwrap().nonce
     }
 
     #[tokio::test]

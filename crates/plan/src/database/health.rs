@@ -1,0 +1,109 @@
+//! A database's conditions.
+
+use holdfast_api::condition::Verdict;
+use holdfast_api::instance::{Activity, Report};
+use holdfast_api::record::Record;
+use holdfast_api::replication::Mode;
+
+use super::DatabaseView;
+use super::durable::durable;
+use crate::wait::Wait;
+
+/// Reasons of Ready that others act on.
+pub const HIBERNATED: &str = "Hibernated";
+pub const QUOTA_FULL: &str = "QuotaFull";
+pub const QUORUM_LOST: &str = "QuorumLost";
+pub const TOO_FEW_REPLICAS: &str = "TooFewReplicas";
+pub const VOLUMES_LOST: &str = "VolumesLost";
+
+#[derive(Debug)]
+pub struct Health {
+    pub ready: Verdict,
+    pub healthy: Verdict,
+    pub durable: Verdict,
+    /// The mode in force, which trails the spec's until the replicas allow it.
+    pub mode: Option<Mode>,
+}
+
+pub fn health(view: &DatabaseView) -> Health {
+    let ready = ready(view);
+    let healthy = if ready.holds { healthy(view) } else { ready.clone() };
+    let record = view.record();
+    let durable = record.map_or(Verdict::no("NoData", "the database has no data yet"), |record| {
+        durable(view, record)
+    });
+    Health { ready, healthy, durable, mode: record.map(|record| mode_in_force(view.mode, record)) }
+}
+
+fn ready(view: &DatabaseView) -> Verdict {
+    let everyone =
+        || view.instances.iter().map(|one| view.describe(one)).collect::<Vec<_>>().join("; ");
+    if view.hibernated && view.serving().is_none() {
+        return Verdict::no(HIBERNATED, "no instance runs until spec.hibernated is false");
+    }
+    if let Some(why) = &view.record_map.unreadable {
+        return Verdict::no("RecordUnreadable", format!("{why}. {}", everyone()));
+    }
+    if let Some(task) = view.standby() {
+        return super::standby::ready(view, task);
+    }
+    let Some(record) = view.record() else {
+        let failed = |report: &Report| report.activity == Activity::BootstrapFailed;
+        return match view.instances.iter().find(|one| view.report(one).is_some_and(failed)) {
+            Some(instance) => Verdict::no("CreationFailed", view.describe(instance)),
+            None => Verdict::no("Creating", everyone()),
+        };
+    };
+    let primary = view.names.instance(record.primary.ordinal);
+    match (view.serving(), record.election) {
+        (Some(_), _) if let Some(why) = view.shortage() => Verdict::no(TOO_FEW_REPLICAS, why),
+        (Some(report), _) if report.accounts.is_empty() => Verdict::no(
+            "ApplyingPasswords",
+            format!("{primary} has yet to apply the Secrets' passwords"),
+        ),
+        (Some(Report { alarm: Some(alarm), .. }), _) => Verdict::no(QUOTA_FULL, alarm),
+        (Some(_), _) => Verdict::yes("Serving", format!("{primary} takes writes")),
+        (None, _) if let Some(upgrade) = view.converting() => {
+            Verdict::no("Upgrading", format!("to {}. {}", upgrade.major, everyone()))
+        }
+        (None, _)
+            if view
+                .instances
+                .iter()
+                .all(|one| view.report(one).is_some_and(|report| !report.has_data)) =>
+        {
+            Verdict::no(VOLUMES_LOST, Wait::NoSurvivor.explain(view.names))
+        }
+        (None, Some(claim)) => {
+            Verdict::no("ChoosingPrimary", format!("{}. {}", claim.cause, everyone()))
+        }
+        (None, None) => {
+            let stranded = |report: &Report| report.activity == Activity::NoQuorum;
+            match view.instances.iter().find(|one| view.report(one).is_some_and(stranded)) {
+                Some(survivor) => Verdict::no(QUORUM_LOST, view.describe(survivor)),
+                None => Verdict::no("NoPrimary", everyone()),
+            }
+        }
+    }
+}
+
+fn healthy(view: &DatabaseView) -> Verdict {
+    let wanted = || view.instances.iter().filter(|instance| instance.ordinal <= view.last);
+    let down: Vec<_> =
+        wanted().filter(|one| !view.is_ready(one)).map(|one| view.describe(one)).collect();
+    if down.is_empty() {
+        Verdict::yes("Healthy", "every instance is ready")
+    } else {
+        Verdict::no("Degraded", down.join("; "))
+    }
+}
+
+fn mode_in_force(wanted: Mode, record: &Record) -> Mode {
+    let quorum = record.quorum();
+    match wanted {
+        _ if quorum.is_async() => Mode::Async,
+        Mode::Strict if quorum.acks == 0 => Mode::Available,
+        Mode::Async if quorum.acks > 0 => Mode::Strict,
+        wanted => wanted,
+    }
+}
