@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
-use holdfast_api::repository::RepositorySpec;
-use holdfast_api::restore::Address;
+use holdfast_api::backup::repository::RepositorySpec;
+use holdfast_api::backup::restore::Address;
 use holdfast_repo::store::{self, KeySource, Keys, Patience, Store};
 use holdfast_repo::{Contents, Folder, Repository};
 use serde_json::{Value, json};

@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result, ensure};
 use holdfast_api::database::Kind;
-use holdfast_api::instance::RecordMap;
 use holdfast_api::names::Names;
+use holdfast_api::protocol::RecordMap;
 use serde_json::{Value, json};
 use xtask::lab::Node;
 

@@ -5,9 +5,9 @@ use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use holdfast_api::instance::Config;
 use holdfast_api::names::Names;
-use holdfast_api::record::Ordinal;
+use holdfast_api::protocol::Config;
+use holdfast_api::protocol::record::Ordinal;
 use holdfast_engine::Server;
 use holdfast_plan::founding::Volume;
 use holdfast_repo::Meter;

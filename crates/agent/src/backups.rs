@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use holdfast_api::backup::Stored;
-use holdfast_api::instance::{BackupOutcome, BackupTask, Build};
-use holdfast_api::record::Position;
-use holdfast_api::restore::Address;
+use holdfast_api::backup::restore::Address;
+use holdfast_api::protocol::record::Position;
+use holdfast_api::protocol::{BackupOutcome, BackupTask, Build};
 use holdfast_engine::Server;
 use holdfast_plan::retention::LONGEST_BACKUP;
 use holdfast_repo::{BackupWriter, Description, Folder, Manifest, Meter, Repository};

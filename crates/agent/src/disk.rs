@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use holdfast_api::instance::{Disk, Pressure};
+use holdfast_api::protocol::{Disk, Pressure};
 use holdfast_engine::Server;
 use holdfast_plan::storage;
 

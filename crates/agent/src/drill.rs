@@ -6,9 +6,9 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use holdfast_api::backup::repository::Location;
 use holdfast_api::backup::{DrillTask, Proof};
 use holdfast_api::names::path;
-use holdfast_api::repository::Location;
 use holdfast_api::scalar::Scalar;
 use holdfast_engine::{Home, Settings, files};
 use holdfast_net::Authority;

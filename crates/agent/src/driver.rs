@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use holdfast_api::record::Record;
+use holdfast_api::protocol::record::Record;
 use holdfast_engine::Server;
 use holdfast_plan::founding::Stored;
 use tokio::time::Instant;

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use async_trait::async_trait;
-use holdfast_api::instance::{Config, RecordMap, Report};
-use holdfast_api::record::{Epoch, Ordinal, Record};
+use holdfast_api::protocol::record::{Epoch, Ordinal, Record};
+use holdfast_api::protocol::{Config, RecordMap, Report};
 use holdfast_engine::files::Room;
 use jiff::Timestamp;
 use rand::rngs::StdRng;

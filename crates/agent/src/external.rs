@@ -5,13 +5,13 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use holdfast_api::backup::export::{Export, Exported};
+use holdfast_api::backup::repository::Location;
+use holdfast_api::backup::restore::Address;
 use holdfast_api::backup::{self, EXTERNAL_LINEAGE, ExternalTask, Stored};
+use holdfast_api::database::etcd::{External, Release};
 use holdfast_api::database::{Kind, Origin};
-use holdfast_api::etcd::{External, Release};
-use holdfast_api::export::{Export, Exported};
 use holdfast_api::names::path;
-use holdfast_api::repository::Location;
-use holdfast_api::restore::Address;
 use holdfast_engine::etcd::external::{self, Snapshot};
 use holdfast_net::Identity;
 use holdfast_plan::export;

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use futures::StreamExt;
-use holdfast_api::instance::{self, Config, RecordMap};
 use holdfast_api::names::{Names, key, path};
+use holdfast_api::protocol::{self, Config, RecordMap};
 use holdfast_engine::files;
 use holdfast_net::Keyring;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret, Service};
@@ -71,7 +71,7 @@ impl KubeApi {
         loop {
             let fetched = self.read_config().await;
             let fetched = fetched.inspect_err(|error| tracing::warn!("{error:#}")).ok();
-            if let Some(config) = fetched.or_else(|| instance::decode(&recall(&name)?, key::CONFIG))
+            if let Some(config) = fetched.or_else(|| protocol::decode(&recall(&name)?, key::CONFIG))
             {
                 return config;
             }
@@ -156,7 +156,7 @@ impl RecordStore for KubeApi {
     async fn watch(&self, config: Seen<'_, Config>, record_map: Seen<'_, RecordMap>) {
         let configs = self.watch_object(self.maps.clone(), self.names().config(), |map| {
             if let Some((decoded, map)) =
-                map.and_then(|map| Some((instance::decode(&map, key::CONFIG)?, map)))
+                map.and_then(|map| Some((protocol::decode(&map, key::CONFIG)?, map)))
             {
                 remember(&map);
                 config(decoded);
@@ -179,7 +179,7 @@ impl RecordStore for KubeApi {
         let name = self.names().config();
         let map =
             call(self.maps.get(&name)).await.with_context(|| format!("cannot read {name}"))?;
-        instance::decode(&map, key::CONFIG).with_context(|| format!("cannot decode {name}"))
+        protocol::decode(&map, key::CONFIG).with_context(|| format!("cannot decode {name}"))
     }
 
     async fn write(&self, change: Change<'_>) -> Result<RecordMap> {

@@ -41,8 +41,8 @@ mod world;
 
 use std::net::IpAddr;
 
-use holdfast_api::etcd::TlsMode;
-use holdfast_api::record::Ordinal;
+use holdfast_api::database::etcd::TlsMode;
+use holdfast_api::protocol::record::Ordinal;
 
 pub use agent::Agent;
 pub use failover::Failover;

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use holdfast_api::instance::PROTOCOL;
-use holdfast_api::record::Epoch;
+use holdfast_api::protocol::PROTOCOL;
+use holdfast_api::protocol::record::Epoch;
 use holdfast_engine::{Server, files};
 use holdfast_net::metrics::{Labels, Page};
 use holdfast_net::{Keyring, certificate};

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use holdfast_api::instance::Report;
-use holdfast_api::record::{Ordinal, Position, Record};
+use holdfast_api::protocol::Report;
+use holdfast_api::protocol::record::{Ordinal, Position, Record};
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinHandle;
 use tracing::Instrument;

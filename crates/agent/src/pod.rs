@@ -4,8 +4,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use holdfast_api::instance::Config;
 use holdfast_api::names::{Names, path};
+use holdfast_api::protocol::Config;
 use holdfast_engine::etcd::{LocalMember, RaftMember};
 use holdfast_engine::{Home, Server, Site};
 use holdfast_net::Keyring;

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use holdfast_api::instance::Report;
-use holdfast_api::record::{Epoch, Position, Record};
+use holdfast_api::protocol::Report;
+use holdfast_api::protocol::record::{Epoch, Position, Record};
 use holdfast_engine::Server;
 use holdfast_engine::etcd::Quota;
 use jiff::Timestamp;

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use holdfast_api::instance::RecordMap;
-use holdfast_api::record::Record;
+use holdfast_api::protocol::RecordMap;
+use holdfast_api::protocol::record::Record;
 use holdfast_plan::founding::Stored;
 
 use crate::Agent;

@@ -8,8 +8,8 @@ use anyhow::Result;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::{Router, routing};
-use holdfast_api::instance::{Activity, BackupOutcome, PROTOCOL, Report};
 use holdfast_api::names::port;
+use holdfast_api::protocol::{Activity, BackupOutcome, PROTOCOL, Report};
 use holdfast_engine::Server;
 use holdfast_plan::founding::Volume;
 

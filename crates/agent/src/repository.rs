@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use holdfast_api::backup::repository::Location;
 use holdfast_api::names::{self, path, port};
-use holdfast_api::repository::Location;
 use holdfast_engine::files;
 use holdfast_net::Identity;
 use holdfast_repo::store::{self, KeySource, Keys, Patience, volume};

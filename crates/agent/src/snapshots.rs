@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use holdfast_api::record::Position;
-use holdfast_api::snapshot::{Extent, Outcome};
+use holdfast_api::backup::snapshot::{Extent, Outcome};
+use holdfast_api::protocol::record::Position;
 use holdfast_engine::Server;
 use jiff::Timestamp;
 

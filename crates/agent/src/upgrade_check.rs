@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use holdfast_api::names::path;
-use holdfast_api::upgrade::UpgradeCheck;
+use holdfast_api::protocol::upgrade::UpgradeCheck;
 use holdfast_engine::Home;
 use holdfast_net::Keyring;
 use parking_lot::Mutex;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use holdfast_api::instance::Restart;
+use holdfast_api::protocol::Restart;
 use holdfast_engine::{Server, Settings};
 
 use crate::Agent;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use holdfast_api::names::path::STATE_FILE;
-use holdfast_api::record::{Epoch, Record};
+use holdfast_api::protocol::record::{Epoch, Record};
 use holdfast_plan::founding::Volume;
 use holdfast_plan::raft::Seat;
 use holdfast_plan::upgrade::Phase;

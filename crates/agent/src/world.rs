@@ -5,11 +5,11 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use holdfast_api::database::Kind;
-use holdfast_api::instance::{
+use holdfast_api::protocol::record::{Epoch, Member, Ordinal, Position, Record};
+use holdfast_api::protocol::{
     ArchiveReport, BackupOutcome, Config, Disk, PROTOCOL, RecordMap, Restart,
 };
-use holdfast_api::record::{Epoch, Member, Ordinal, Position, Record};
-use holdfast_api::{database, snapshot};
+use holdfast_api::{backup::snapshot, database};
 use holdfast_plan::founding::{Stored, Volume};
 use holdfast_plan::timers::{AwakeClock, Stopwatch};
 use tokio::time::Instant;

@@ -1,52 +1,27 @@
 //! Holdfast's resource types, their defaults and validation, and the formats that its processes
 //! exchange through the API server. Nothing here does I/O.
 
-pub mod access;
-pub mod alias;
-pub mod archive;
 pub mod backup;
-pub mod cloud;
 pub mod condition;
 pub mod csi;
 pub mod database;
-pub mod etcd;
-pub mod export;
-pub mod hazard;
-pub mod instance;
-pub mod maintenance;
-pub mod mysql;
 pub mod names;
-pub mod pod_template;
-pub mod pooler;
-pub mod postgres;
+pub mod protocol;
 pub mod quantity;
-pub mod record;
-pub mod replication;
-pub mod repository;
-pub mod restore;
-pub mod retention;
 pub mod scalar;
-pub mod schedule;
-pub mod service;
-pub mod snapshot;
-pub mod snapshot_controller;
-pub mod standby;
-pub mod tls;
-pub mod upgrade;
-pub mod volumes;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::CustomResourceExt;
 use sha2::{Digest, Sha256};
 
 pub use backup::Backup;
-pub use etcd::Etcd;
-pub use mysql::MySQL;
-pub use postgres::Postgres;
-pub use repository::Repository;
-pub use restore::Restore;
-pub use schedule::BackupSchedule;
-pub use snapshot_controller::SnapshotController;
+pub use backup::repository::Repository;
+pub use backup::restore::Restore;
+pub use backup::schedule::BackupSchedule;
+pub use csi::controller::SnapshotController;
+pub use database::etcd::Etcd;
+pub use database::mysql::MySQL;
+pub use database::postgres::Postgres;
 
 pub const GROUP: &str = "holdfast.dev";
 pub const API_VERSION: &str = "holdfast.dev/v1";

@@ -1,6 +1,6 @@
 //! The names, labels, paths and ports that the operator, the agents and users agree on.
 
-use crate::record::Ordinal;
+use crate::protocol::record::Ordinal;
 
 pub mod label {
     pub const DATABASE: &str = "holdfast.dev/database";
@@ -178,7 +178,7 @@ impl Names<'_> {
     pub fn login_secret(self, user: &str) -> String {
         let dashed = user.replace('_', "-");
         let fits = |letter: char| matches!(letter, 'a'..='z' | '0'..='9' | '-');
-        if user == crate::access::APP {
+        if user == crate::database::access::APP {
             return self.app_secret();
         }
         if dashed.chars().all(fits) && !dashed.is_empty() && !dashed.ends_with('-') {

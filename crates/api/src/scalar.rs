@@ -163,6 +163,14 @@ impl Moment {
     }
 }
 
+/// The schema of a field that names another object.
+#[derive(JsonSchema)]
+#[schemars(inline, description = "", extend("maxLength" = 253, "x-kubernetes-validations" = [{
+    "rule": "self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')",
+    "message": "must be the name of an object in this namespace: lower-case letters, digits, dashes and dots",
+}]))]
+pub struct ObjectName(pub String);
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,10 +1,10 @@
 //! The objects that a manifest is becoming, and what all kinds of them share.
 
-use holdfast_api::alias::Destination;
 use holdfast_api::database::Kind;
-use holdfast_api::etcd::EtcdSpec;
-use holdfast_api::mysql::MySQLSpec;
-use holdfast_api::postgres::PostgresSpec;
+use holdfast_api::database::alias::Destination;
+use holdfast_api::database::etcd::EtcdSpec;
+use holdfast_api::database::mysql::MySQLSpec;
+use holdfast_api::database::postgres::PostgresSpec;
 use holdfast_api::{API_VERSION, fingerprint, quantity};
 use serde_json::{Value, json};
 

@@ -1,7 +1,7 @@
 //! grtl's MySQLCluster, MySQLBackupSchedule and MySQLBackupInstance.
 
-use holdfast_api::alias::Destination;
 use holdfast_api::database::Kind;
+use holdfast_api::database::alias::Destination;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 

@@ -13,7 +13,7 @@ mod snapshot;
 pub mod status;
 mod zalando;
 
-use holdfast_api::export::Export;
+use holdfast_api::backup::export::Export;
 use serde_json::Value;
 
 use draft::Draft;

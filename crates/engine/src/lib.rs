@@ -19,8 +19,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use async_trait::async_trait;
+use holdfast_api::backup::restore::Goal;
 use holdfast_api::database::Kind;
-use holdfast_api::restore::Goal;
 use holdfast_repo::Recovery;
 use jiff::Timestamp;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};

@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use holdfast_api::restore::{Goal, Query};
+use holdfast_api::backup::restore::{Goal, Query};
 use holdfast_plan::recovery::Refusal;
 use holdfast_repo::{Description, Recovery, Repository};
 

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use anyhow::Result;
 use async_trait::async_trait;
-use holdfast_api::access::Roster;
-use holdfast_api::hazard::Hazard;
-use holdfast_api::instance::Slot;
-use holdfast_api::record::{Epoch, Member, Ordinal, Position, Quorum};
+use holdfast_api::database::access::Roster;
+use holdfast_api::protocol::Slot;
+use holdfast_api::protocol::hazard::Hazard;
+use holdfast_api::protocol::record::{Epoch, Member, Ordinal, Position, Quorum};
 pub use holdfast_plan::failover::{ReplicaVitals, Vitals};
 use holdfast_repo::Recovery;
 

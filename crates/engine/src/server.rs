@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use async_trait::async_trait;
-use holdfast_api::access::client_auth::ClientAuth;
-use holdfast_api::etcd::TlsMode;
-use holdfast_api::instance::{Pressure, Restart};
-use holdfast_api::postgres::Initdb;
-use holdfast_api::record::{Epoch, Ordinal, Position};
+use holdfast_api::database::access::client_auth::ClientAuth;
+use holdfast_api::database::etcd::TlsMode;
+use holdfast_api::database::postgres::Initdb;
+use holdfast_api::protocol::record::{Epoch, Ordinal, Position};
+use holdfast_api::protocol::{Pressure, Restart};
 use holdfast_net::{Identity, Keyring};
 use holdfast_plan::recovery::History;
 use holdfast_repo::store::Store;

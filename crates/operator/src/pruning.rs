@@ -2,9 +2,9 @@
 
 use anyhow::{Context as _, Result};
 use holdfast_api::backup::Target;
+use holdfast_api::backup::retention::{Pruning, Scope};
 use holdfast_api::names::{Names, key, label};
-use holdfast_api::record::Epoch;
-use holdfast_api::retention::{Pruning, Scope};
+use holdfast_api::protocol::record::Epoch;
 use holdfast_api::{Backup, fingerprint};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use holdfast_api::database::Kind;
-use holdfast_api::{pooler, snapshot_controller};
+use holdfast_api::{csi::controller as snapshot_controller, database::pooler};
 use holdfast_compat::Family;
 use serde_json::{Value, json};
 

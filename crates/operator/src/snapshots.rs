@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 use holdfast_api::backup::Target;
+use holdfast_api::backup::snapshot::Note;
 use holdfast_api::csi::{self, VolumeSnapshot};
 use holdfast_api::names::{annotation, label};
-use holdfast_api::snapshot::Note;
 use kube::ResourceExt;
 use kube::api::{DynamicObject, ListParams};
 

@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::Result;
+use holdfast_api::backup::repository::Location;
 use holdfast_api::condition::{Condition, Verdict};
 use holdfast_api::database::Kind;
-use holdfast_api::etcd::External;
+use holdfast_api::database::etcd::External;
 use holdfast_api::names::{annotation, path};
-use holdfast_api::repository::Location;
 use k8s_openapi::api::core::v1::{Pod, Secret};
 use kube::ResourceExt;
 use kube::api::DynamicObject;

@@ -1,8 +1,8 @@
 //! What a volume may hold, and which instance creates a database. Every protocol starts from this.
 
 use holdfast_api::database::Origin;
-use holdfast_api::record::{self, Epoch, Member, Ordinal, Quorum, Record};
-use holdfast_api::replication::Mode;
+use holdfast_api::database::replication::Mode;
+use holdfast_api::protocol::record::{self, Epoch, Member, Ordinal, Quorum, Record};
 use serde::{Deserialize, Serialize};
 
 use crate::wait::Wait;

@@ -1,6 +1,6 @@
 //! Whether a database's instances may be restarted now.
 
-use holdfast_api::maintenance::MaintenanceWindow;
+use holdfast_api::database::maintenance::MaintenanceWindow;
 use jiff::Timestamp;
 
 use crate::schedule::Timetable;

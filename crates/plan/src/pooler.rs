@@ -1,7 +1,7 @@
 //! Where a pooler sends its clients.
 
-use holdfast_api::pooler::{Offer, Serves};
-use holdfast_api::record::Ordinal;
+use holdfast_api::database::pooler::{Offer, Serves};
+use holdfast_api::protocol::record::Ordinal;
 
 /// An instance's last word.
 #[derive(Clone, Debug)]

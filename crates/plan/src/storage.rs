@@ -1,6 +1,6 @@
 //! How full a volume is, how large a database's volumes are to be, and which must be replaced.
 
-use holdfast_api::instance::{Disk, Pressure};
+use holdfast_api::protocol::{Disk, Pressure};
 use holdfast_api::quantity;
 
 /// Sizes that Holdfast chooses are whole multiples of this.

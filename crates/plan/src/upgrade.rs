@@ -3,8 +3,8 @@
 //! One write of the record decides an upgrade. Until then the primary's volume holds both versions,
 //! and the replicas' are untouched.
 
-use holdfast_api::record::{Epoch, Member, Quorum, Record, Switch};
-use holdfast_api::replication::Mode;
+use holdfast_api::database::replication::Mode;
+use holdfast_api::protocol::record::{Epoch, Member, Quorum, Record, Switch};
 use serde::{Deserialize, Serialize};
 
 /// How far the primary's volume is.
@@ -102,7 +102,7 @@ pub fn committed(record: &Record, major: u32, mode: Mode, lineage: String) -> Re
 
 #[cfg(test)]
 mod tests {
-    use holdfast_api::record::{Cause, Election};
+    use holdfast_api::protocol::record::{Cause, Election};
 
     use super::*;
     use crate::founding::first_record;

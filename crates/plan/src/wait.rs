@@ -1,7 +1,7 @@
 //! The reasons for which an agent waits, in the words that status shows.
 
 use holdfast_api::names::Names;
-use holdfast_api::record::Ordinal;
+use holdfast_api::protocol::record::Ordinal;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Wait {

@@ -3,7 +3,7 @@
 use std::io::Read;
 
 use anyhow::{Context, Result, ensure};
-use holdfast_api::record::{Epoch, Position};
+use holdfast_api::protocol::record::{Epoch, Position};
 use holdfast_plan::recovery::{Chunk, History, Tier};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};

@@ -6,7 +6,7 @@ use std::ops::Range;
 use anyhow::{Context, Result, ensure};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
-use holdfast_api::record::Epoch;
+use holdfast_api::protocol::record::Epoch;
 use holdfast_plan::recovery::{self, Chunk, History, Lineage, Piece};
 
 use crate::log::{self, EpochNote, LARGEST_CHUNK};

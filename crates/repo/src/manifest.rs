@@ -3,9 +3,9 @@
 use std::path::{Component, Path};
 
 use anyhow::{Context, Result, ensure};
-use holdfast_api::record::Position;
-use holdfast_api::snapshot::Extent;
-use holdfast_api::upgrade::Needs;
+use holdfast_api::backup::snapshot::Extent;
+use holdfast_api::protocol::record::Position;
+use holdfast_api::protocol::upgrade::Needs;
 use holdfast_plan::recovery::Base;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};

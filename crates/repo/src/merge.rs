@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
 use futures::StreamExt;
-use holdfast_api::record::Epoch;
+use holdfast_api::protocol::record::Epoch;
 use holdfast_plan::recovery::merging::{self, Listed, Merge};
 use holdfast_plan::recovery::{Chunk, History, Tier};
 

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, anyhow, ensure};
 use futures::{StreamExt, TryStreamExt};
-use holdfast_api::retention::{Pruned, Pruning, Scope};
+use holdfast_api::backup::retention::{Pruned, Pruning, Scope};
 use holdfast_plan::recovery::Lineage;
 use holdfast_plan::retention::{self, Removal};
 use jiff::Timestamp;

@@ -3,7 +3,7 @@
 //! Only that lets a restore to a time tell a quiet database from a missing log.
 
 use anyhow::Result;
-use holdfast_api::record::{Epoch, Position};
+use holdfast_api::protocol::record::{Epoch, Position};
 use holdfast_plan::recovery::Chunk;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};

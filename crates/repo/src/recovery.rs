@@ -6,8 +6,8 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
+use holdfast_api::backup::restore::{Address, Query};
 use holdfast_api::database::{Origin, OriginKind};
-use holdfast_api::restore::{Address, Query};
 use holdfast_plan::recovery::{self, Chunk, Piece, Plan, Refusal};
 
 use crate::catalog::Reading;

@@ -3,7 +3,7 @@
 use anyhow::{Result, anyhow, ensure};
 use futures::StreamExt;
 use futures::stream::BoxStream;
-use holdfast_api::record::Position;
+use holdfast_api::protocol::record::Position;
 use holdfast_plan::recovery::{self, Lineage, Tail};
 
 use crate::log_reader::{self, Extent};

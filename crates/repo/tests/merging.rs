@@ -8,9 +8,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use futures::TryStreamExt;
 use holdfast_api::backup::new_id;
+use holdfast_api::backup::restore::{Goal, Query};
 use holdfast_api::database::Origin;
-use holdfast_api::record::{Epoch, Position};
-use holdfast_api::restore::{Goal, Query};
+use holdfast_api::protocol::record::{Epoch, Position};
 use holdfast_plan::recovery::{Base, Chunk, History, Tier};
 use holdfast_repo::{
     CHUNKS_PER_MERGE, Description, Follower, Key, LARGEST_CHUNK, Merger, Meter, Recovery,

@@ -5,7 +5,7 @@ mod long_tail {
     use std::time::{Duration, Instant};
 
     use axum::http::StatusCode;
-    use holdfast_api::repository::RepositorySpec;
+    use holdfast_api::backup::repository::RepositorySpec;
     use holdfast_repo::store::{self, KeySource, Keys, Patience};
     use serde_json::json;
 

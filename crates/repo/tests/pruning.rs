@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use holdfast_api::backup::new_id;
+use holdfast_api::backup::retention::{Policy, Pruned, Pruning, Rules, Scope};
 use holdfast_api::database::Origin;
-use holdfast_api::record::Position;
-use holdfast_api::retention::{Policy, Pruned, Pruning, Rules, Scope};
+use holdfast_api::protocol::record::Position;
 use holdfast_plan::recovery::History;
 use holdfast_repo::{Description, Folder, Meter, Repository};
 use jiff::{Timestamp, ToSpan};

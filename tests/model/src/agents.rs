@@ -1,6 +1,6 @@
 //! Everything that the planner could tell one agent to do, over all that the agent could believe.
 
-use holdfast_api::record::{Cause, Ordinal, Record, Request};
+use holdfast_api::protocol::record::{Cause, Ordinal, Record, Request};
 use holdfast_plan::failover::{self, Beat, Role, Step, View};
 use holdfast_plan::founding::Stored;
 

@@ -7,7 +7,7 @@
 mod agents;
 mod state;
 
-use holdfast_api::replication::Mode;
+use holdfast_api::database::replication::Mode;
 use holdfast_plan::failover::{Role, Step};
 use stateright::{Model, Property};
 

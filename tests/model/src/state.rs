@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use holdfast_api::database::Origin;
-use holdfast_api::record::{Epoch, Member, Position, Quorum, Record};
-use holdfast_api::replication::Mode;
+use holdfast_api::database::replication::Mode;
+use holdfast_api::protocol::record::{Epoch, Member, Position, Quorum, Record};
 use holdfast_plan::failover::{Beat, Lead, Role, Step};
 use holdfast_plan::founding::{self, Volume};
 

@@ -1,6 +1,6 @@
 //! Searches of the model. With `--nocapture`, each prints how many states it visited.
 
-use holdfast_api::replication::Mode;
+use holdfast_api::database::replication::Mode;
 use holdfast_model::*;
 use stateright::{Checker, Expectation, HasDiscoveries, Model, UniformChooser};
 

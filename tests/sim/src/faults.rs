@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use holdfast_api::instance::RecordMap;
-use holdfast_api::record::{Cause, Record, Request};
-use holdfast_api::replication::{Durability, Mode};
+use holdfast_api::database::replication::{Durability, Mode};
+use holdfast_api::protocol::RecordMap;
+use holdfast_api::protocol::record::{Cause, Record, Request};
 use rand::RngExt;
 use rand::rngs::StdRng;
 use rand::seq::{IndexedRandom, IteratorRandom};

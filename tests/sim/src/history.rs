@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_api::replication::Mode;
+use holdfast_api::database::replication::Mode;
 use holdfast_plan::database;
 use rand::RngExt;
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use holdfast_api::record::{Cause, Epoch, Ordinal, Record};
+use holdfast_api::protocol::record::{Cause, Epoch, Ordinal, Record};
 
 use crate::engines::Data;
 use crate::kubelet::NOTICING;

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use holdfast_api::instance::{Bootstrap, Build, Config, PROTOCOL};
 use holdfast_api::names::Names;
-use holdfast_api::record::Ordinal;
+use holdfast_api::protocol::record::Ordinal;
+use holdfast_api::protocol::{Bootstrap, Build, Config, PROTOCOL};
 use holdfast_plan::database::spread::Relocation;
 use holdfast_plan::database::{self, Action, DatabaseView, Instance};
 use serde_json::json;

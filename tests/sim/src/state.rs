@@ -8,9 +8,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_agent::VolumeState;
-use holdfast_api::instance::{Config, RecordMap};
-use holdfast_api::record::{Member, Ordinal, Record};
-use holdfast_api::replication::{Durability, Mode};
+use holdfast_api::database::replication::{Durability, Mode};
+use holdfast_api::protocol::record::{Member, Ordinal, Record};
+use holdfast_api::protocol::{Config, RecordMap};
 use holdfast_plan::founding;
 use parking_lot::{Mutex, MutexGuard};
 use rand::RngExt;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use holdfast_api::backup;
 use holdfast_api::database::Progress;
-use holdfast_api::instance::{BackupOutcome, BackupTask, Unproven};
+use holdfast_api::protocol::{BackupOutcome, BackupTask, Unproven};
 use holdfast_engine::Server;
 use holdfast_plan::recovery::renewal::Backups;
 use holdfast_plan::recovery::{Base, Lineage};

@@ -11,8 +11,8 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::Result;
-use holdfast_api::record::Epoch;
-use holdfast_api::repository::Location;
+use holdfast_api::backup::repository::Location;
+use holdfast_api::protocol::record::Epoch;
 use holdfast_engine::Server;
 use holdfast_plan::recovery::History;
 use holdfast_repo::{Folder, Repository};

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures::{FutureExt, TryStreamExt};
-use holdfast_api::record::Position;
+use holdfast_api::protocol::record::Position;
 use holdfast_engine::{Log, Server};
 use holdfast_plan::recovery::{self, Span};
 use holdfast_repo::Encoded;

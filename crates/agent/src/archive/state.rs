@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use holdfast_api::archive::{Listed, Recovery, Window, whole_second};
-use holdfast_api::instance::{ArchiveReport, Unproven};
+use holdfast_api::backup::archive::{Listed, Recovery, Window, whole_second};
+use holdfast_api::protocol::{ArchiveReport, Unproven};
 use holdfast_plan::recovery::{self, Base, History, Span};
 use jiff::Timestamp;
 

@@ -5,11 +5,11 @@ pub mod search;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail};
+use holdfast_api::backup::repository::Location;
+use holdfast_api::backup::restore::Query;
 use holdfast_api::database::{Origin, OriginKind, Progress};
-use holdfast_api::instance::Bootstrap;
-use holdfast_api::record::{Epoch, Position, Record};
-use holdfast_api::repository::Location;
-use holdfast_api::restore::Query;
+use holdfast_api::protocol::Bootstrap;
+use holdfast_api::protocol::record::{Epoch, Position, Record};
 use holdfast_engine::{Recovered, Server};
 use holdfast_plan::founding::{Volume, first_record};
 use holdfast_repo::{Recovery, Repository};

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use anyhow::Result;
 use futures::StreamExt;
-use holdfast_api::instance::Build;
+use holdfast_api::backup::repository::Location;
+use holdfast_api::backup::restore::{Address, Finding, Found, Goal, Query, Search};
 use holdfast_api::names::path;
-use holdfast_api::repository::Location;
-use holdfast_api::restore::{Address, Finding, Found, Goal, Query, Search};
+use holdfast_api::protocol::Build;
 use holdfast_engine::etcd;
 use holdfast_plan::recovery::{self, Refusal};
 use holdfast_repo::store::Patience;

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use holdfast_api::instance::Bootstrap;
-use holdfast_api::restore::{Goal, Query};
+use holdfast_api::backup::restore::{Goal, Query};
+use holdfast_api::protocol::Bootstrap;
 use holdfast_engine::Upstream;
 use holdfast_plan::founding::Volume;
 

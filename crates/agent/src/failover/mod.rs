@@ -14,8 +14,8 @@ mod upkeep;
 use std::sync::Arc;
 
 use anyhow::Result;
-use holdfast_api::instance::{Activity, Report};
-use holdfast_api::record::{Cause, Epoch, Position, Record};
+use holdfast_api::protocol::record::{Cause, Epoch, Position, Record};
+use holdfast_api::protocol::{Activity, Report};
 use holdfast_engine::Replicated;
 use holdfast_plan::failover::{Bulletin, Role, Step};
 use holdfast_plan::founding::{Stored, Volume};

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use axum::extract::State;
 use axum::{Json, Router, routing};
-use holdfast_api::pooler::{Offer, Poll, Serves};
+use holdfast_api::database::pooler::{Offer, Poll, Serves};
 use holdfast_plan::founding::Volume;
 
 use super::{Agent, World};

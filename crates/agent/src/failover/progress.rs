@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use holdfast_api::record::Position;
+use holdfast_api::protocol::record::Position;
 use holdfast_plan::failover::{Lead, LogProgress, Role};
 
 use super::{Agent, World};

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use futures::future::join_all;
-use holdfast_api::record::Record;
+use holdfast_api::protocol::record::Record;
 use tokio::sync::Notify;
 
 use super::{Agent, World};

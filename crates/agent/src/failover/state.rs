@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use holdfast_api::hazard::Hazard;
-use holdfast_api::instance::{Restart, Slot};
-use holdfast_api::record::{Epoch, Member, Position, Record};
+use holdfast_api::protocol::hazard::Hazard;
+use holdfast_api::protocol::record::{Epoch, Member, Position, Record};
+use holdfast_api::protocol::{Restart, Slot};
 use holdfast_engine::{Upstream, Vitals};
 use holdfast_plan::failover::{self, Beat, Bulletin, Evidence, Lead, Role, Step, View, Watch};
 

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use crate::driver::{LONGEST_PAUSE, back_off, has_moved_on, race};
 use anyhow::{Context, Result, ensure};
-use holdfast_api::instance::Restart;
-use holdfast_api::record::{Cause, Epoch, Position, Record};
+use holdfast_api::protocol::Restart;
+use holdfast_api::protocol::record::{Cause, Epoch, Position, Record};
 use holdfast_engine::{LogLost, Upstream};
 use holdfast_plan::failover::{Lead, Role, Step};
 use holdfast_plan::founding::Volume;

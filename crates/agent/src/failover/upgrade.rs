@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use holdfast_api::names::key;
-use holdfast_api::record::Record;
+use holdfast_api::protocol::record::Record;
 use holdfast_engine::Upgrade;
 use holdfast_plan::failover::Role;
 use holdfast_plan::founding::{Stored, Volume};

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use holdfast_api::access::Login;
+use holdfast_api::database::access::Login;
 use holdfast_engine::Passwords;
 use tokio::time::Instant;
 

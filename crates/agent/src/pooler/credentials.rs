@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use holdfast_api::access::Login;
-use holdfast_api::access::postgres::POOLER;
+use holdfast_api::database::access::Login;
+use holdfast_api::database::access::postgres::POOLER;
 use holdfast_api::names::Names;
 use holdfast_net::Keyring;
 

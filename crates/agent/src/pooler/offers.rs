@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use holdfast_api::database::pooler::{Offer, Poll, Serves};
 use holdfast_api::names::port;
-use holdfast_api::pooler::{Offer, Poll, Serves};
-use holdfast_api::record::Ordinal;
+use holdfast_api::protocol::record::Ordinal;
 use holdfast_net::INTERNAL_NAME;
 use holdfast_plan::pooler::Heard;
 

@@ -8,9 +8,9 @@ mod steps;
 use std::sync::Arc;
 
 use anyhow::Result;
-use holdfast_api::instance::{Activity, Report};
+use holdfast_api::protocol::record::{Epoch, RaftCluster, Record};
+use holdfast_api::protocol::{Activity, Report};
 use holdfast_api::quantity;
-use holdfast_api::record::{Epoch, RaftCluster, Record};
 use holdfast_engine::etcd::{LOG_EPOCH, Quota, RaftMember};
 use holdfast_plan::founding::Volume;
 use holdfast_plan::raft::{self, Beat, Seat, Step};

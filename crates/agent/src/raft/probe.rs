@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use holdfast_api::instance::Restart;
+use holdfast_api::protocol::Restart;
 use holdfast_plan::founding::Volume;
 use holdfast_plan::raft::{Finding, Seat};
 

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use holdfast_api::backup::restore::{Address, Goal, Query};
 use holdfast_api::database::{Kind, Origin, OriginKind};
 use holdfast_api::fingerprint;
-use holdfast_api::record::{Cause, Record, Switch};
-use holdfast_api::restore::{Address, Goal, Query};
+use holdfast_api::protocol::record::{Cause, Record, Switch};
 use holdfast_plan::raft::Seat;
 use holdfast_plan::raft::detection::Damage;
 use holdfast_repo::Recovery;

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use holdfast_api::instance::{BackupOutcome, Restart};
-use holdfast_api::record::{Cause, Ordinal};
+use holdfast_api::protocol::record::{Cause, Ordinal};
+use holdfast_api::protocol::{BackupOutcome, Restart};
 use holdfast_engine::etcd::RaftMember;
 use holdfast_engine::etcd::proto::Status;
 use holdfast_plan::raft::detection::{self, Damage};

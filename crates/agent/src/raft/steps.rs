@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use holdfast_api::instance::Restart;
-use holdfast_api::record::Ordinal;
+use holdfast_api::protocol::Restart;
+use holdfast_api::protocol::record::Ordinal;
 use holdfast_plan::founding::Volume;
 use holdfast_plan::raft::detection::Damage;
 use holdfast_plan::raft::{Sealed, Step};

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use holdfast_api::access::client_auth::{TokenCheck, TokenSource};
+use holdfast_api::database::access::client_auth::{TokenCheck, TokenSource};
 use holdfast_api::names::port;
 use holdfast_engine::BIND_PREFIX;
 use holdfast_net::web;

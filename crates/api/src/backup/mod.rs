@@ -1,5 +1,13 @@
 //! The kind Backup: one backup of one database.
 
+pub mod archive;
+pub mod cloud;
+pub mod export;
+pub mod repository;
+pub mod restore;
+pub mod retention;
+pub mod schedule;
+pub mod snapshot;
 mod status;
 
 use std::collections::BTreeMap;
@@ -10,10 +18,10 @@ use kube::core::ApiResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::database::{DeletionPolicy, Kind, ObjectName};
-use crate::etcd::External;
-use crate::restore::{Address, Query};
-use crate::scalar::Scalar;
+use crate::backup::restore::{Address, Query};
+use crate::database::etcd::External;
+use crate::database::{DeletionPolicy, Kind};
+use crate::scalar::{ObjectName, Scalar};
 pub use status::{BackupStatus, Drill, Phase, Proof, Stored};
 
 /// What to back up, and where to.

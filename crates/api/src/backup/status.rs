@@ -4,10 +4,10 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::backup::snapshot::SnapshotStatus;
 use crate::condition::Condition;
 use crate::database::Progress;
-use crate::instance::Build;
-use crate::snapshot::SnapshotStatus;
+use crate::protocol::Build;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub enum Phase {

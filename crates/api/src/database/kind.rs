@@ -6,7 +6,7 @@ use kube::core::ApiResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::etcd::Release;
+use crate::database::etcd::Release;
 use crate::{Etcd, MySQL, Postgres};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]

@@ -1,21 +1,33 @@
 //! What every kind of database has in its spec.
 
+pub mod access;
+pub mod alias;
+pub mod etcd;
 mod kind;
+pub mod maintenance;
+pub mod mysql;
 mod parameters;
+pub mod pod_template;
+pub mod pooler;
+pub mod postgres;
+pub mod replication;
+pub mod service;
+pub mod standby;
 mod status;
+pub mod tls;
 
 use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::alias::{Alias, RoleLabels};
-use crate::archive::Archiving;
-use crate::maintenance::MaintenanceWindow;
-use crate::pod_template::PodTemplate;
-use crate::restore::FirstData;
+use crate::backup::archive::Archiving;
+use crate::backup::restore::FirstData;
+use crate::database::alias::{Alias, RoleLabels};
+use crate::database::maintenance::MaintenanceWindow;
+use crate::database::pod_template::PodTemplate;
+use crate::database::service::Exposure;
 use crate::scalar::{Scalar, Size, Version};
-use crate::service::Exposure;
 pub use kind::{Kind, is_of_series};
 pub use parameters::Reserved;
 pub(crate) use parameters::SET_BY_HOLDFAST;
@@ -148,11 +160,3 @@ pub enum DeletionPolicy {
     Retain,
     Delete,
 }
-
-/// The schema of a field that names another object.
-#[derive(JsonSchema)]
-#[schemars(inline, description = "", extend("maxLength" = 253, "x-kubernetes-validations" = [{
-    "rule": "self.matches('^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')",
-    "message": "must be the name of an object in this namespace: lower-case letters, digits, dashes and dots",
-}]))]
-pub struct ObjectName(pub String);

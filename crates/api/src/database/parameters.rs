@@ -14,9 +14,9 @@ impl Kind {
     /// Parameters that Holdfast sets itself, and why a spec may not.
     pub fn reserved_parameters(self) -> &'static [Reserved] {
         match self {
-            Kind::Postgres => crate::postgres::RESERVED,
-            Kind::MySQL => crate::mysql::RESERVED,
-            Kind::Etcd => crate::etcd::RESERVED,
+            Kind::Postgres => crate::database::postgres::RESERVED,
+            Kind::MySQL => crate::database::mysql::RESERVED,
+            Kind::Etcd => crate::database::etcd::RESERVED,
         }
     }
 
@@ -31,7 +31,7 @@ impl Kind {
 
     /// The words that the server drops from the front of a parameter's name.
     pub fn parameter_prefixes(self) -> &'static [&'static str] {
-        if self == Kind::MySQL { &crate::mysql::PREFIXES } else { &[] }
+        if self == Kind::MySQL { &crate::database::mysql::PREFIXES } else { &[] }
     }
 
     /// Says which parameter cannot be used, if any.

@@ -6,10 +6,10 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::archive::Recovery;
+use crate::backup::archive::Recovery;
 use crate::condition::{Condition, HEALTHY, PROGRESSING, READY, RECOVERABLE};
-use crate::replication::Mode;
-use crate::standby::StandbyStatus;
+use crate::database::replication::Mode;
+use crate::database::standby::StandbyStatus;
 
 /// What `kubectl get` shows of a database. `primary` is the kind's word for that.
 pub(crate) fn columns(primary: &str) -> Vec<CustomResourceColumnDefinition> {

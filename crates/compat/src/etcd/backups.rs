@@ -1,8 +1,8 @@
 //! The kinds EtcdBackup and EtcdRestore.
 
+use holdfast_api::backup::export::Export;
 use holdfast_api::database::Kind;
-use holdfast_api::etcd::External;
-use holdfast_api::export::Export;
+use holdfast_api::database::etcd::External;
 use serde_json::json;
 
 use super::store::{self, Place};

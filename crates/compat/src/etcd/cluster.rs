@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use holdfast_api::alias::Destination;
 use holdfast_api::database::Kind;
-use holdfast_api::etcd::Release;
+use holdfast_api::database::alias::Destination;
+use holdfast_api::database::etcd::Release;
 use holdfast_api::names::{CONTAINER, label};
 use holdfast_api::scalar::Period;
 use serde_json::{Value, json};

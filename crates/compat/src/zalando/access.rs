@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use holdfast_api::access::APP;
-use holdfast_api::access::postgres::{SUPERUSER, group_names};
+use holdfast_api::database::access::APP;
+use holdfast_api::database::access::postgres::{SUPERUSER, group_names};
 use serde_json::{Value, json};
 
 use super::{REPLICATOR, secret_name};

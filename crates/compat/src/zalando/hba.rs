@@ -2,8 +2,8 @@
 
 use std::net::IpAddr;
 
-use holdfast_api::access::client_auth::{HostRule, Method};
-use holdfast_api::access::postgres::MEMBERS;
+use holdfast_api::database::access::client_auth::{HostRule, Method};
+use holdfast_api::database::access::postgres::MEMBERS;
 
 use super::REPLICATOR;
 use crate::fields::Fields;
@@ -246,7 +246,9 @@ mod tests {
         holdfast_fuzz::text(&samples, |text| {
             let line = parse(text).ok().filter(|line| check(line).is_ok())?;
             let Line::Rule(_, rule) = line else { return None };
-            assert!(rule.address.as_deref().is_none_or(holdfast_api::service::is_network));
+            assert!(
+                rule.address.as_deref().is_none_or(holdfast_api::database::service::is_network)
+            );
             assert!(!rule.replication || rule.databases.is_empty());
             Some(())
         });

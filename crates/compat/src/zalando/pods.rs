@@ -1,6 +1,6 @@
 //! What a manifest adds to the pods.
 
-use holdfast_api::access::postgres::SUPERUSER;
+use holdfast_api::database::access::postgres::SUPERUSER;
 use holdfast_api::names::CONTAINER;
 use serde_json::{Value, json};
 

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use holdfast_api::alias::Destination;
-use holdfast_api::service::is_network;
+use holdfast_api::database::alias::Destination;
+use holdfast_api::database::service::is_network;
 use serde_json::{Value, json};
 
 use crate::draft::{Draft, pod_template, tidy};

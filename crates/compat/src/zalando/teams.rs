@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use holdfast_api::access::postgres::TeamAccess;
+use holdfast_api::database::access::postgres::TeamAccess;
 use serde_json::{Value, json};
 
 use crate::draft::Draft;

@@ -1,4 +1,4 @@
-use holdfast_api::postgres::PostgresSpec;
+use holdfast_api::database::postgres::PostgresSpec;
 use holdfast_compat::OlderKind::{PostgresTeam, Postgresql};
 use holdfast_compat::{Surroundings, Translation, Weight};
 use proptest::prelude::*;

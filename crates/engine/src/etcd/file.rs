@@ -5,7 +5,7 @@ use std::io::{Read, Seek};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use holdfast_api::etcd::Release;
+use holdfast_api::database::etcd::Release;
 use holdfast_repo::store::Store;
 use sha2::{Digest as _, Sha256};
 

@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use holdfast_api::etcd::{Release, TlsMode};
+use holdfast_api::database::etcd::{Release, TlsMode};
 use holdfast_api::names::{Names, path};
-use holdfast_api::record::Ordinal;
+use holdfast_api::protocol::record::Ordinal;
 use holdfast_net::Identity;
 
 use super::{PEER_PORT, PORT};

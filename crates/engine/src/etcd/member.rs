@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
-use holdfast_api::etcd::{Release, TlsMode};
+use holdfast_api::database::etcd::{Release, TlsMode};
 use holdfast_api::names::path;
-use holdfast_api::record::Ordinal;
+use holdfast_api::protocol::record::Ordinal;
 use holdfast_net::Identity;
 use holdfast_plan::raft::{Listed, restored_revision};
 use jiff::Timestamp;

@@ -9,7 +9,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use holdfast_api::etcd::Release;
+use holdfast_api::database::etcd::Release;
 use prost::Message;
 use sha2::{Digest as _, Sha256};
 use twox_hash::XxHash3_128;

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use async_trait::async_trait;
-use holdfast_api::instance::Restart;
-use holdfast_api::record::{Epoch, Position};
+use holdfast_api::protocol::Restart;
+use holdfast_api::protocol::record::{Epoch, Position};
 use holdfast_net::Keyring;
 use holdfast_plan::recovery::History;
 use holdfast_repo::store::Store;

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use holdfast_api::access::mysql::Grant;
-use holdfast_api::access::{Login, Roster};
-use holdfast_api::mysql::{DATABASE_PRIVILEGES, ROOT, TABLE_PRIVILEGES};
+use holdfast_api::database::access::mysql::Grant;
+use holdfast_api::database::access::{Login, Roster};
+use holdfast_api::database::mysql::{DATABASE_PRIVILEGES, ROOT, TABLE_PRIVILEGES};
 
 use super::instance::Instance;
 use super::sql::{self, identifier, literal};

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 use futures::TryStreamExt;
-use holdfast_api::restore::Query;
+use holdfast_api::backup::restore::Query;
 use holdfast_plan::recovery::{self, Piece};
 use holdfast_repo::{Folder, Recovery, Repository};
 use jiff::Timestamp;

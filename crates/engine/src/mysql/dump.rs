@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail};
 use holdfast_api::database::Kind;
-use holdfast_api::record::Epoch;
+use holdfast_api::protocol::record::Epoch;
 use holdfast_repo::{BackupWriter, Description, Recovery};
 use tokio::process::Command;
 

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use holdfast_api::hazard::{Hazard, HazardKind};
+use holdfast_api::protocol::hazard::{Hazard, HazardKind};
 
 use super::instance::{Duty, Instance};
 use super::{backlog, events, replica};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use holdfast_api::record::Quorum;
+use holdfast_api::protocol::record::Quorum;
 use parking_lot::Mutex;
 use tokio::process::Command;
 

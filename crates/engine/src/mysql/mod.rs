@@ -35,8 +35,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use async_trait::async_trait;
+use holdfast_api::backup::restore::Goal;
 use holdfast_api::names::path;
-use holdfast_api::restore::Goal;
 use holdfast_repo::Recovery;
 use jiff::Timestamp;
 

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use holdfast_api::record::{Epoch, Ordinal, Position};
+use holdfast_api::protocol::record::{Epoch, Ordinal, Position};
 use holdfast_plan::recovery::History;
 use serde::{Deserialize, Serialize};
 

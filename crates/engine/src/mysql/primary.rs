@@ -6,7 +6,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use holdfast_api::record::{Epoch, Member, Position, Quorum};
+use holdfast_api::protocol::record::{Epoch, Member, Position, Quorum};
 use holdfast_net::INTERNAL_NAME;
 
 use super::instance::{Duty, Instance};

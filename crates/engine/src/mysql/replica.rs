@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use holdfast_api::record::Position;
+use holdfast_api::protocol::record::Position;
 
 use super::gtid::GtidSet;
 use super::instance::{Duty, Instance};

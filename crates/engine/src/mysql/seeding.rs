@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use holdfast_api::record::Epoch;
+use holdfast_api::protocol::record::Epoch;
 use tokio::process::Command;
 
 use super::instance::{self, Daemon, Instance, complaint};

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use async_trait::async_trait;
-use holdfast_api::access::Roster;
+use holdfast_api::database::access::Roster;
 use holdfast_api::database::is_of_series;
-use holdfast_api::hazard::Hazard;
-use holdfast_api::instance::{Pressure, Restart};
-use holdfast_api::record::{Epoch, Position, Quorum};
+use holdfast_api::protocol::hazard::Hazard;
+use holdfast_api::protocol::record::{Epoch, Position, Quorum};
+use holdfast_api::protocol::{Pressure, Restart};
 use holdfast_net::Keyring;
 use holdfast_plan::recovery::History;
 use holdfast_repo::{BackupWriter, Description, Recovery};

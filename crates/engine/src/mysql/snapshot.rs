@@ -1,7 +1,7 @@
 //! Volume snapshots of MySQL. One is what a power cut would leave, and a server must recover it.
 
 use anyhow::Result;
-use holdfast_api::record::Epoch;
+use holdfast_api::protocol::record::Epoch;
 use holdfast_repo::Recovery;
 
 use super::backup::{self, CARRIED, Label};

@@ -1,7 +1,7 @@
 //! Trying the spec's parameters, and giving them to a server that runs.
 
 use anyhow::{Result, anyhow};
-use holdfast_api::instance::Restart;
+use holdfast_api::protocol::Restart;
 use tokio::process::Command;
 
 use super::instance::{Instance, complaint};

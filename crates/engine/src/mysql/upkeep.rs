@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use holdfast_api::record::Quorum;
+use holdfast_api::protocol::record::Quorum;
 
 use super::instance::{Duty, Instance};
 use super::own::{self, EPOCHS};

@@ -6,7 +6,7 @@ use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result};
-use holdfast_api::instance::Pressure;
+use holdfast_api::protocol::Pressure;
 use holdfast_plan::recovery::History;
 
 use super::instance::Instance;

@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use futures::FutureExt;
 use holdfast_api::database::Kind;
-use holdfast_api::record::Position;
+use holdfast_api::protocol::record::Position;
 use holdfast_repo::{BackupWriter, Description};
 use walkdir::WalkDir;
 

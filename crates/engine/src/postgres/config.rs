@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use holdfast_api::record::{Epoch, Member, Ordinal, Quorum};
+use holdfast_api::protocol::record::{Epoch, Member, Ordinal, Quorum};
 use holdfast_net::INTERNAL_NAME;
 
 use super::preload::{self, Preload};

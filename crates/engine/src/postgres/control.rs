@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
-use holdfast_api::record::Epoch;
+use holdfast_api::protocol::record::Epoch;
 
 use super::config::CAPACITIES;
 use super::instance::Instance;

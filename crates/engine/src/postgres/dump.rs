@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use holdfast_api::database::Kind;
-use holdfast_api::record::Epoch;
+use holdfast_api::protocol::record::Epoch;
 use holdfast_repo::{BackupWriter, Description, Recovery};
 
 use super::config::Duty;

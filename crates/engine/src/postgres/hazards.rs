@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
-use holdfast_api::hazard::{Hazard, HazardKind};
+use holdfast_api::protocol::hazard::{Hazard, HazardKind};
 use tokio::time::timeout;
 
 use super::config::Duty;

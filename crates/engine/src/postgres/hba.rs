@@ -1,7 +1,7 @@
 //! The file `pg_hba.conf`.
 
-use holdfast_api::access::client_auth::{ClientAuth, HostRule, Method};
-use holdfast_api::access::postgres::POOLER;
+use holdfast_api::database::access::client_auth::{ClientAuth, HostRule, Method};
+use holdfast_api::database::access::postgres::POOLER;
 use holdfast_api::names::port;
 use holdfast_net::INTERNAL_NAME;
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, TryStreamExt};
-use holdfast_api::record::Position;
+use holdfast_api::protocol::record::Position;
 use holdfast_plan::recovery::History;
 use holdfast_repo::{ArchivedLog, BackupWriter, Description};
 

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
-use holdfast_api::access::Roster;
-use holdfast_api::postgres::Initdb;
+use holdfast_api::database::access::Roster;
+use holdfast_api::database::postgres::Initdb;
 use nix::sys::signal::Signal;
 use parking_lot::Mutex;
 use tokio::process::Command;

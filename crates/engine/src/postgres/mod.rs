@@ -36,15 +36,15 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use async_trait::async_trait;
+use holdfast_api::backup::restore::Goal;
 use holdfast_api::names::path;
-use holdfast_api::restore::Goal;
 use holdfast_repo::Recovery;
 use jiff::Timestamp;
 
 use crate::{Account, Engine, Home, Relational, Replicated, Server};
 
 const PORT: u16 = 5432;
-const SUPERUSER: &str = holdfast_api::access::postgres::SUPERUSER;
+const SUPERUSER: &str = holdfast_api::database::access::postgres::SUPERUSER;
 
 pub struct Postgres;
 

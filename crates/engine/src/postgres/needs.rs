@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result, ensure};
-use holdfast_api::upgrade::{Collation, Needs};
+use holdfast_api::protocol::upgrade::{Collation, Needs};
 use postgres_protocol::escape::escape_literal;
 use serde::de::DeserializeOwned;
 use tokio::process::Command;

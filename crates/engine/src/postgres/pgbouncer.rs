@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use holdfast_api::access::postgres::POOLER;
-use holdfast_api::pooler::{PoolMode, Pooling};
+use holdfast_api::database::access::postgres::POOLER;
+use holdfast_api::database::pooler::{PoolMode, Pooling};
 use holdfast_net::Keyring;
 use nix::sys::signal::Signal;
 use tokio::process::Command;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use holdfast_api::hazard::{Hazard, HazardKind};
+use holdfast_api::protocol::hazard::{Hazard, HazardKind};
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 

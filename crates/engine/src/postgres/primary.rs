@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use holdfast_api::record::{Epoch, Ordinal, Position, Quorum};
+use holdfast_api::protocol::record::{Epoch, Ordinal, Position, Quorum};
 use nix::sys::signal::Signal;
 
 use super::config::{self, Duty};

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use futures::TryStreamExt;
-use holdfast_api::record::Position;
+use holdfast_api::protocol::record::Position;
 use holdfast_repo::Recovery;
 use jiff::Timestamp;
 

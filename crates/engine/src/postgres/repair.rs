@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use holdfast_api::access::postgres::POOLER;
+use holdfast_api::database::access::postgres::POOLER;
 use holdfast_net::INTERNAL_NAME;
 use serde::Deserialize;
 use tokio_postgres::Client;

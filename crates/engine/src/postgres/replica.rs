@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use holdfast_api::record::Position;
+use holdfast_api::protocol::record::Position;
 use holdfast_plan::recovery::History;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;

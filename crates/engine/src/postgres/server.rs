@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use async_trait::async_trait;
-use holdfast_api::access::Roster;
-use holdfast_api::hazard::Hazard;
-use holdfast_api::instance::{Pressure, Restart, Slot};
-use holdfast_api::record::{Epoch, Ordinal, Position, Quorum};
+use holdfast_api::database::access::Roster;
+use holdfast_api::protocol::hazard::Hazard;
+use holdfast_api::protocol::record::{Epoch, Ordinal, Position, Quorum};
+use holdfast_api::protocol::{Pressure, Restart, Slot};
 use holdfast_net::{INTERNAL_NAME, Keyring};
 use holdfast_plan::recovery::History;
 use holdfast_repo::{BackupWriter, Damaged, Description, Recovery};

@@ -1,7 +1,7 @@
 //! Users' replication slots. From PostgreSQL 17 on, the server copies logical ones to the replicas.
 
 use anyhow::Result;
-use holdfast_api::instance::Slot;
+use holdfast_api::protocol::Slot;
 
 use super::archive;
 use super::config::Duty;

@@ -2,7 +2,7 @@
 //! power cut would leave, and the server needs no backup mode.
 
 use anyhow::{Result, ensure};
-use holdfast_api::record::Epoch;
+use holdfast_api::protocol::record::Epoch;
 use holdfast_repo::Recovery;
 
 use super::config::Duty;

@@ -16,7 +16,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use holdfast_api::record::{Epoch, Position};
+use holdfast_api::protocol::record::{Epoch, Position};
 use holdfast_plan::recovery::History;
 
 use crate::files;

@@ -4,9 +4,9 @@ use std::io::IsTerminal;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use holdfast_api::instance::RecordMap;
 use holdfast_api::names::{Names, key};
-use holdfast_api::record::{Cause, Ordinal, Record, Request};
+use holdfast_api::protocol::RecordMap;
+use holdfast_api::protocol::record::{Cause, Ordinal, Record, Request};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::{Patch, PatchParams};

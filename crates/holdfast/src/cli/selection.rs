@@ -1,6 +1,6 @@
 //! The options that choose stored data, and a moment in it.
 
-use holdfast_api::restore::{Choice, End};
+use holdfast_api::backup::restore::{Choice, End};
 use holdfast_api::scalar::{LogPosition, Moment, Scalar};
 
 #[derive(clap::Args)]

@@ -8,7 +8,7 @@ use anyhow::Result;
 use futures::future::join_all;
 use holdfast_api::condition::{self, HEALTHY};
 use holdfast_api::database::{InstanceStatus, Kind};
-use holdfast_api::{archive, quantity};
+use holdfast_api::{backup::archive, quantity};
 use kube::ResourceExt;
 
 use super::Format;

@@ -5,9 +5,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use holdfast_api::condition::READY;
 use holdfast_api::database::Kind;
-use holdfast_api::instance::{Activity, RecordMap};
 use holdfast_api::names::Names;
-use holdfast_api::record::{Cause, Epoch, Ordinal, Record, Request};
+use holdfast_api::protocol::record::{Cause, Epoch, Ordinal, Record, Request};
+use holdfast_api::protocol::{Activity, RecordMap};
 use serde_json::json;
 
 use super::agents::Agents;

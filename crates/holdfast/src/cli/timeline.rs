@@ -1,6 +1,6 @@
 //! Drawing the times to which a database can be restored.
 
-use holdfast_api::archive::{self, Window};
+use holdfast_api::backup::archive::{self, Window};
 use jiff::Timestamp;
 
 use super::status::one_line;
@@ -31,7 +31,7 @@ pub fn draw(windows: &[Window], backups: &[Timestamp], now: Timestamp) -> String
 
 #[cfg(test)]
 mod tests {
-    use holdfast_api::archive::whole_second;
+    use holdfast_api::backup::archive::whole_second;
 
     use super::*;
 

@@ -1,11 +1,11 @@
 //! Deleting the stored backup with its object, where `deletionPolicy` asks for that.
 
 use anyhow::Result;
+use holdfast_api::backup::retention::Scope;
 use holdfast_api::backup::{BackupStatus, Phase};
 use holdfast_api::condition::{self, PRUNED, Verdict};
 use holdfast_api::database::DeletionPolicy;
 use holdfast_api::names::FINALIZER;
-use holdfast_api::retention::Scope;
 use k8s_openapi::api::core::v1::{Namespace, Pod};
 use kube::ResourceExt;
 use serde_json::json;

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
+use holdfast_api::backup::restore::{Goal, Query};
 use holdfast_api::backup::{BackupStatus, Drill, DrillTask, Phase, Proof};
 use holdfast_api::condition::Verdict;
-use holdfast_api::restore::{Goal, Query};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;

@@ -4,7 +4,7 @@ use anyhow::Result;
 use holdfast_api::backup::{BackupStatus, ExternalTask, Phase, Stored, Target};
 use holdfast_api::condition::Verdict;
 use holdfast_api::database::Kind;
-use holdfast_api::etcd::External;
+use holdfast_api::database::etcd::External;
 use holdfast_api::names::label;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;

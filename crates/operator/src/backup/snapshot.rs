@@ -4,12 +4,14 @@
 //! is cut, vouches for its end. The VolumeSnapshot belongs to the Backup until that is Completed.
 
 use anyhow::{Context as _, Result};
+use holdfast_api::backup::snapshot::{
+    Contents, Extent, FORMAT, Note, Outcome, SnapshotStatus, Stage,
+};
 use holdfast_api::backup::{self, BackupStatus, Phase, Stored};
 use holdfast_api::condition::Verdict;
 use holdfast_api::database::DeletionPolicy;
-use holdfast_api::instance::RecordMap;
 use holdfast_api::names::{annotation, label};
-use holdfast_api::snapshot::{Contents, Extent, FORMAT, Note, Outcome, SnapshotStatus, Stage};
+use holdfast_api::protocol::RecordMap;
 use holdfast_api::{csi, quantity};
 use holdfast_plan::retention::LONGEST_BACKUP;
 use holdfast_plan::snapshot::Request;

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use holdfast_api::archive::whole_second;
+use holdfast_api::backup::archive::whole_second;
+use holdfast_api::backup::export::{Export, Exported};
+use holdfast_api::backup::repository::Location;
 use holdfast_api::condition::{COMPLETED, Verdict};
 use holdfast_api::database::Kind;
-use holdfast_api::export::{Export, Exported};
 use holdfast_api::fingerprint;
-use holdfast_api::repository::Location;
 use holdfast_compat::short_name;
 use holdfast_compat::status::is_spent;
 use holdfast_plan::schedule::Timetable;

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 use holdfast_api::GROUP;
-use holdfast_api::alias::{Alias, Destination};
 use holdfast_api::condition::Verdict;
-use holdfast_api::instance::Config;
+use holdfast_api::database::alias::{Alias, Destination};
 use holdfast_api::names::{annotation, label};
+use holdfast_api::protocol::Config;
 use k8s_openapi::api::core::v1::Service;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::ResourceExt;

@@ -1,11 +1,11 @@
 //! Having the archive's backups drilled where no schedule does that.
 
 use anyhow::Result;
+use holdfast_api::backup::schedule::BackupScheduleSpec;
 use holdfast_api::backup::{BackupSpec, Manner, Target};
 use holdfast_api::database::DeletionPolicy;
-use holdfast_api::instance::Unproven;
 use holdfast_api::names::annotation::ADOPTS;
-use holdfast_api::schedule::BackupScheduleSpec;
+use holdfast_api::protocol::Unproven;
 use holdfast_api::{Backup, BackupSchedule};
 use holdfast_plan::database::DatabaseView;
 use jiff::{SignedDuration, Timestamp};

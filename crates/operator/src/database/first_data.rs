@@ -2,12 +2,12 @@
 //! volume is made, so that they can be sized to fit and a mistake costs nothing.
 
 use anyhow::Result;
+use holdfast_api::backup::repository::Location;
+use holdfast_api::backup::restore::{Address, Finding, Found, Goal, IfMissing, Query, Search};
 use holdfast_api::condition::{Condition, Verdict};
 use holdfast_api::database::Kind;
 use holdfast_api::fingerprint;
-use holdfast_api::instance::{Bootstrap, Decision};
-use holdfast_api::repository::Location;
-use holdfast_api::restore::{Address, Finding, Found, Goal, IfMissing, Query, Search};
+use holdfast_api::protocol::{Bootstrap, Decision};
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
 

@@ -1,9 +1,9 @@
 //! Keeping a database off an image that sorts text differently than its indexes.
 
 use anyhow::Result;
-use holdfast_api::instance::Build;
 use holdfast_api::names::{CONTAINER, annotation, key};
-use holdfast_api::record::Ordinal;
+use holdfast_api::protocol::Build;
+use holdfast_api::protocol::record::Ordinal;
 use holdfast_plan::database::image::{self, Trial};
 use kube::ResourceExt;
 use serde_json::json;

@@ -1,8 +1,8 @@
 //! The Secret of each of a database's users, and the roster that follows from them.
 
 use anyhow::Result;
-use holdfast_api::access::{Holder, Login, Roster, SecretKey};
 use holdfast_api::condition::Verdict;
+use holdfast_api::database::access::{Holder, Login, Roster, SecretKey};
 use holdfast_api::fingerprint;
 use holdfast_api::names::{annotation, label};
 use holdfast_engine::{Account, Relational};

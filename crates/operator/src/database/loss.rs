@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use holdfast_api::instance::Report;
+use holdfast_api::protocol::Report;
 use k8s_openapi::api::core::v1::{Node, PersistentVolume};
 use kube::ResourceExt;
 use kube::api::DynamicObject;

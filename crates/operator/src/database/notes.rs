@@ -1,9 +1,9 @@
 //! Where a database differs from what its spec suggests, and why.
 
+use holdfast_api::backup::restore::Choice;
 use holdfast_api::database::OriginKind;
 use holdfast_api::names::INSTALLER;
-use holdfast_api::record::Record;
-use holdfast_api::restore::Choice;
+use holdfast_api::protocol::record::Record;
 use holdfast_plan::database::{self as plan, DatabaseView};
 use kube::ResourceExt;
 use kube::api::DynamicObject;

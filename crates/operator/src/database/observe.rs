@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use futures::future::try_join_all;
-use holdfast_api::instance::{self, Config, RecordMap};
 use holdfast_api::names::{Names, annotation, key, label};
-use holdfast_api::record::{Epoch, Ordinal};
-use holdfast_api::volumes::VolumeSet;
+use holdfast_api::protocol::record::{Epoch, Ordinal};
+use holdfast_api::protocol::volumes::VolumeSet;
+use holdfast_api::protocol::{self, Config, RecordMap};
 use k8s_openapi::Resource;
 use k8s_openapi::api::core::v1::{
     ConfigMap, PersistentVolumeClaim, Pod, Secret, Service, ServiceAccount,
@@ -176,7 +176,7 @@ impl Observed {
 
     /// What the agents were last told.
     pub fn last_config(&self, database: &Database) -> Option<Config> {
-        instance::decode(
+        protocol::decode(
             &parse(self.get::<ConfigMap>(&database.names().config())?).ok()?,
             key::CONFIG,
         )

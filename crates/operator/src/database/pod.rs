@@ -1,8 +1,8 @@
 //! The pod of one instance.
 
+use holdfast_api::database::pod_template::PodTemplate;
 use holdfast_api::names::{CONTAINER, Names, annotation, label, path, port};
-use holdfast_api::pod_template::PodTemplate;
-use holdfast_api::record::Ordinal;
+use holdfast_api::protocol::record::Ordinal;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use kube::api::DynamicObject;

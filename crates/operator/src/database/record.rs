@@ -1,9 +1,9 @@
 //! The operator's own entries in the record's ConfigMap.
 
 use anyhow::{Context, Result};
-use holdfast_api::instance::Build;
 use holdfast_api::names::key;
-use holdfast_api::volumes::VolumeSet;
+use holdfast_api::protocol::Build;
+use holdfast_api::protocol::volumes::VolumeSet;
 use holdfast_plan::database::image::proven;
 use holdfast_plan::storage::SIZE_STEP;
 use k8s_openapi::api::core::v1::ConfigMap;

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
-use holdfast_api::access::{APP, Roster};
 use holdfast_api::condition::Verdict;
-use holdfast_api::etcd::{Tls, TlsMode};
+use holdfast_api::database::access::{APP, Roster};
+use holdfast_api::database::etcd::{Tls, TlsMode};
 use holdfast_api::fingerprint;
 use holdfast_net::Identity;
 use jiff::Timestamp;

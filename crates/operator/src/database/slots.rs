@@ -1,8 +1,8 @@
 //! Remembering a primary's logical replication slots, to tell when its successor lacks one.
 
 use anyhow::Result;
-use holdfast_api::instance::SlotHistory;
 use holdfast_api::names::key;
+use holdfast_api::protocol::SlotHistory;
 use holdfast_plan::database::slots::{self, SLOT_LOST};
 use kube::api::DynamicObject;
 use serde_json::json;

@@ -3,9 +3,9 @@
 use anyhow::Result;
 use holdfast_api::Backup;
 use holdfast_api::backup::Phase;
+use holdfast_api::backup::restore::{Address, Choice, Found, Goal, Query};
+use holdfast_api::backup::snapshot::Note;
 use holdfast_api::condition::{self, COMPLETED, Verdict};
-use holdfast_api::restore::{Address, Choice, Found, Goal, Query};
-use holdfast_api::snapshot::Note;
 use serde::Serialize;
 
 use super::first_data::REFUSED;

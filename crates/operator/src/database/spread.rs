@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use holdfast_api::fingerprint;
-use holdfast_api::instance::Moves;
 use holdfast_api::names::key;
-use holdfast_api::record::Ordinal;
+use holdfast_api::protocol::Moves;
+use holdfast_api::protocol::record::Ordinal;
 use holdfast_plan::database::spread::{self, Relocation, SPREADING};
 use holdfast_plan::database::{Action, DatabaseView, Plan};
 use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod};

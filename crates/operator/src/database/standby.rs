@@ -1,11 +1,11 @@
 //! Telling the agents of a standby or a clone what to follow, which of them leads, and when to promote.
 
 use anyhow::Result;
+use holdfast_api::backup::restore::Query;
 use holdfast_api::condition::Verdict;
-use holdfast_api::instance::{Bootstrap, RecordMap};
+use holdfast_api::database::standby::{Source, Task};
 use holdfast_api::names::key;
-use holdfast_api::restore::Query;
-use holdfast_api::standby::{Source, Task};
+use holdfast_api::protocol::{Bootstrap, RecordMap};
 use holdfast_plan::database::{DatabaseView, standby};
 use serde_json::{Value, json};
 
@@ -68,7 +68,11 @@ pub async fn wanted(
             (Source::Server { .. }, Some(spec)) => spec.server.is_some(),
             (Source::Archive { query, .. }, Some(spec)) => {
                 let named = spec.source.as_deref().unwrap_or(&database.name);
-                let own = holdfast_api::restore::Address::new(namespace.name, database.kind, named);
+                let own = holdfast_api::backup::restore::Address::new(
+                    namespace.name,
+                    database.kind,
+                    named,
+                );
                 spec.repository.is_some()
                     && own.resolve(named) == query.database
                     && (spec.lineage.is_none() || spec.lineage == query.lineage)

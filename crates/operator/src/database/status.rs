@@ -1,16 +1,16 @@
 //! Writing a database's status, and the Event for each change of primary.
 
 use anyhow::Result;
+use holdfast_api::backup::repository::Location;
 use holdfast_api::condition::{
     self, Condition, DISK_PRESSURE, DURABLE, FOLLOWING, HEALTHY, PROGRESSING, READY, RECOVERABLE,
     SLOTS_SYNCED, Verdict,
 };
+use holdfast_api::database::replication::Durability;
+use holdfast_api::database::standby::StandbyStatus;
 use holdfast_api::database::{DatabaseStatus, InstanceStatus, Kind, Origin, OriginKind};
 use holdfast_api::names::annotation;
-use holdfast_api::record::Epoch;
-use holdfast_api::replication::Durability;
-use holdfast_api::repository::Location;
-use holdfast_api::standby::StandbyStatus;
+use holdfast_api::protocol::record::Epoch;
 use holdfast_plan::database::{self as plan, DatabaseView, Health};
 use jiff::Timestamp;
 use kube::ResourceExt;

@@ -4,7 +4,7 @@ use anyhow::Result;
 use holdfast_api::condition::Verdict;
 use holdfast_api::database::Storage;
 use holdfast_api::names::annotation;
-use holdfast_api::record::Ordinal;
+use holdfast_api::protocol::record::Ordinal;
 use holdfast_plan::database::{self as plan, DatabaseView};
 use holdfast_plan::storage::{self, PvcSize, Sizing, Wanted};
 use kube::ResourceExt;

@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use holdfast_api::instance::{Bootstrap, Config};
+use holdfast_api::backup::repository::Location;
+use holdfast_api::database::service::Exposure;
 use holdfast_api::names::{key, label};
-use holdfast_api::repository::Location;
-use holdfast_api::service::Exposure;
+use holdfast_api::protocol::{Bootstrap, Config};
 use holdfast_engine::etcd::PEER_PORT;
 use k8s_openapi::api::core::v1::{ConfigMap, Service, ServiceAccount};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;

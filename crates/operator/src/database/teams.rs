@@ -1,7 +1,7 @@
 //! Completing a database's teams with their members, and with the check of their tokens.
 
 use holdfast_api::condition::Verdict;
-use holdfast_api::instance::Config;
+use holdfast_api::protocol::Config;
 
 use super::spec::Database;
 use crate::Context;

@@ -1,9 +1,9 @@
 //! What the agents are asked to do, as their config.
 
 use anyhow::Result;
-use holdfast_api::instance::{ArchiveTask, BackupTask, Bootstrap, Config, PROTOCOL};
+use holdfast_api::backup::snapshot::{self, Stage};
 use holdfast_api::names::label;
-use holdfast_api::snapshot::{self, Stage};
+use holdfast_api::protocol::{ArchiveTask, BackupTask, Bootstrap, Config, PROTOCOL};
 use holdfast_api::{Backup, fingerprint};
 use kube::ResourceExt;
 use serde_json::json;

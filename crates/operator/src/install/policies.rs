@@ -2,7 +2,7 @@
 
 use holdfast_api::database::Kind;
 use holdfast_api::names::{annotation, key, label};
-use holdfast_api::{GROUP, pod_template, pooler};
+use holdfast_api::{GROUP, database::pod_template, database::pooler};
 use serde_json::{Value, json};
 
 use super::object;

@@ -1,10 +1,10 @@
 //! Trying a repository, whenever its settings or its Secrets change.
 
 use anyhow::Result;
+use holdfast_api::backup::repository::{Location, RepositoryStatus};
 use holdfast_api::condition::{self, READY, Verdict};
 use holdfast_api::fingerprint;
 use holdfast_api::names;
-use holdfast_api::repository::{Location, RepositoryStatus};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use serde_json::{Value, json};

@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use holdfast_api::Repository;
+use holdfast_api::backup::repository::{Location, RepositoryStatus, Room};
 use holdfast_api::condition::{self, DISK_PRESSURE, READY, Verdict};
 use holdfast_api::names::label;
-use holdfast_api::repository::{Location, RepositoryStatus, Room};
 use jiff::Timestamp;
 use kube::ResourceExt;
 

@@ -4,12 +4,12 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use holdfast_api::backup::repository::{RepositoryStatus, Room};
 use holdfast_api::condition::{self, DISK_PRESSURE, Verdict};
 use holdfast_api::database::{GrowingStorage, Storage};
-use holdfast_api::instance::{Disk, Pressure};
 use holdfast_api::names::port;
+use holdfast_api::protocol::{Disk, Pressure};
 use holdfast_api::quantity;
-use holdfast_api::repository::{RepositoryStatus, Room};
 use holdfast_api::scalar::Size;
 use holdfast_net::{Identity, web};
 use holdfast_plan::storage::{self, PvcSize, Wanted};

@@ -1,10 +1,10 @@
 //! The objects that serve a `volume` repository.
 
 use anyhow::Result;
+use holdfast_api::backup::repository::Location;
 use holdfast_api::condition::Verdict;
-use holdfast_api::instance::Disk;
 use holdfast_api::names::{self, annotation, path, port};
-use holdfast_api::repository::Location;
+use holdfast_api::protocol::Disk;
 use holdfast_net::{Authority, certificate};
 use holdfast_plan::certificates::AUTHORITY_RENEWAL;
 use jiff::Timestamp;

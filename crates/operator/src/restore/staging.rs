@@ -2,13 +2,13 @@
 
 use anyhow::Result;
 use holdfast_api::Restore;
+use holdfast_api::backup::restore::{Choice, RestoreStatus};
 use holdfast_api::condition::{self, HEALTHY};
+use holdfast_api::database::pod_template;
 use holdfast_api::database::{DatabaseStatus, Kind};
-use holdfast_api::instance::RecordMap;
 use holdfast_api::names::{Names, annotation, label};
-use holdfast_api::pod_template;
-use holdfast_api::record::Ordinal;
-use holdfast_api::restore::{Choice, RestoreStatus};
+use holdfast_api::protocol::RecordMap;
+use holdfast_api::protocol::record::Ordinal;
 use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim, Pod, Secret};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::ResourceExt;

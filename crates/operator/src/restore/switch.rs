@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use holdfast_api::names::{Names, key};
-use holdfast_api::record::{Record, Switch};
-use holdfast_api::volumes::{Kept, VolumeSet};
+use holdfast_api::protocol::record::{Record, Switch};
+use holdfast_api::protocol::volumes::{Kept, VolumeSet};
 use holdfast_api::{Restore, fingerprint};
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;

@@ -7,12 +7,12 @@ mod snapshots;
 use std::time::Duration;
 
 use anyhow::Result;
+use holdfast_api::backup::schedule::{BackupScheduleSpec, LastDrill, ScheduleStatus};
 use holdfast_api::backup::{BackupSpec, EXTERNAL_LINEAGE, Manner, Method, Phase, Target};
 use holdfast_api::condition::{self, COMPLETED, Condition, PRUNED, READY, VERIFIED, Verdict};
 use holdfast_api::database::{DatabaseStatus, DeletionPolicy};
 use holdfast_api::names::label;
 use holdfast_api::scalar::Age;
-use holdfast_api::schedule::{BackupScheduleSpec, LastDrill, ScheduleStatus};
 use holdfast_api::{Backup, BackupSchedule, fingerprint};
 use holdfast_plan::schedule::{self, Run, Start, Step, Timetable};
 use jiff::{SignedDuration, Timestamp};

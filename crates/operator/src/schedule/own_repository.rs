@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use holdfast_api::Repository;
-use holdfast_api::archive::whole_second;
+use holdfast_api::backup::archive::whole_second;
 use holdfast_api::condition::{self, READY, Verdict};
 use holdfast_api::names::{self, Names, label};
 use jiff::SignedDuration;

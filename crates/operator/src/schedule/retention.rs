@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use holdfast_api::backup::retention::{Policy, Pruned, Retention, Rules, Scope};
+use holdfast_api::backup::schedule::{BackupScheduleSpec, ScheduleStatus};
+use holdfast_api::backup::snapshot::Contents;
 use holdfast_api::condition::{READY, Verdict};
 use holdfast_api::database::{DatabaseStatus, DeletionPolicy};
 use holdfast_api::names::label;
-use holdfast_api::retention::{Policy, Pruned, Retention, Rules, Scope};
-use holdfast_api::schedule::{BackupScheduleSpec, ScheduleStatus};
-use holdfast_api::snapshot::Contents;
 use holdfast_api::{Backup, BackupSchedule, Restore, fingerprint};
 use holdfast_plan::retention::ABSENCE;
 use k8s_openapi::api::core::v1::Pod;

@@ -9,9 +9,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use holdfast_api::SnapshotController;
 use holdfast_api::condition::{AVAILABLE, DEGRADED, PROGRESSING, UPGRADEABLE, Verdict};
-use holdfast_api::snapshot_controller::{
-    ControllerStatus, ManagementState, SnapshotControllerSpec,
-};
+use holdfast_api::csi::controller::{ControllerStatus, ManagementState, SnapshotControllerSpec};
 use holdfast_plan::snapshot_controller::{self as plan, Rollout};
 use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::Deployment;

@@ -1,7 +1,7 @@
 //! The objects that run the upstream snapshot controller.
 
 use holdfast_api::csi;
-use holdfast_api::snapshot_controller::{DEFAULT_IMAGE, SnapshotControllerSpec};
+use holdfast_api::csi::controller::{DEFAULT_IMAGE, SnapshotControllerSpec};
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::ServiceAccount;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
-use holdfast_api::access::postgres::MOST_MEMBERS;
+use holdfast_api::database::access::postgres::MOST_MEMBERS;
 use holdfast_net::web;
 use reqwest::header::{AUTHORIZATION, HeaderValue};
 use reqwest::{Client, Url};

@@ -1,6 +1,6 @@
 //! Where teams and tokens are looked up. It is the same for every database.
 
-use holdfast_api::access::client_auth::{TokenCheck, TokenSource};
+use holdfast_api::database::access::client_auth::{TokenCheck, TokenSource};
 use reqwest::Url;
 
 use crate::settings::parse_name;

@@ -1,7 +1,7 @@
 //! The condition DiskPressure.
 
 use holdfast_api::condition::Verdict;
-use holdfast_api::instance::Pressure;
+use holdfast_api::protocol::Pressure;
 use holdfast_api::quantity;
 
 use super::DatabaseView;

@@ -1,8 +1,8 @@
 //! The condition Durable, and the notes on what the guarantee does not cover.
 
 use holdfast_api::condition::Verdict;
-use holdfast_api::hazard::{Hazard, HazardKind};
-use holdfast_api::record::{Member, Record};
+use holdfast_api::protocol::hazard::{Hazard, HazardKind};
+use holdfast_api::protocol::record::{Member, Record};
 
 use super::{DatabaseView, TOO_FEW_REPLICAS};
 

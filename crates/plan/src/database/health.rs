@@ -1,9 +1,9 @@
 //! A database's conditions.
 
 use holdfast_api::condition::Verdict;
-use holdfast_api::instance::{Activity, Report};
-use holdfast_api::record::Record;
-use holdfast_api::replication::Mode;
+use holdfast_api::database::replication::Mode;
+use holdfast_api::protocol::record::Record;
+use holdfast_api::protocol::{Activity, Report};
 
 use super::DatabaseView;
 use super::durable::durable;

@@ -1,6 +1,6 @@
 //! Which build is the database's, given that another may sort text differently.
 
-use holdfast_api::instance::{Activity, Build, RecordMap, RefusedImage, Report};
+use holdfast_api::protocol::{Activity, Build, RecordMap, RefusedImage, Report};
 
 /// What is known of the image in one pod.
 #[derive(Clone, Debug)]

@@ -16,10 +16,10 @@ mod vacating;
 
 use std::time::Duration;
 
-use holdfast_api::instance::{Activity, RecordMap, Report};
+use holdfast_api::database::replication::Mode;
 use holdfast_api::names::Names;
-use holdfast_api::record::{Epoch, Ordinal, Record};
-use holdfast_api::replication::Mode;
+use holdfast_api::protocol::record::{Epoch, Ordinal, Record};
+use holdfast_api::protocol::{Activity, RecordMap, Report};
 use jiff::Timestamp;
 
 pub use disks::disk_pressure;

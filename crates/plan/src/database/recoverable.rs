@@ -1,9 +1,9 @@
 //! The condition Recoverable.
 
-use holdfast_api::archive;
+use holdfast_api::backup::archive;
+use holdfast_api::backup::repository::Location;
 use holdfast_api::condition::Verdict;
-use holdfast_api::instance::ArchiveReport;
-use holdfast_api::repository::Location;
+use holdfast_api::protocol::ArchiveReport;
 
 /// `wanted` is the name in the spec, and `repository` what it stands for. `report` is the
 /// primary's, and `had_window` says whether the last one that there was had an open window.

@@ -1,7 +1,7 @@
 //! When an instance's volume may be deleted: to rebuild the instance, or to scale down.
 
 use holdfast_api::condition::Verdict;
-use holdfast_api::record::Record;
+use holdfast_api::protocol::record::Record;
 
 use super::rollout::{Action, ROLLING_OUT, hand_over, remove, volume_deleted};
 use super::{DatabaseView, Instance, standby};

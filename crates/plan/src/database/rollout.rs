@@ -1,8 +1,8 @@
 //! Creating, replacing and removing instances, with at most one taken down at a time.
 
 use holdfast_api::condition::Verdict;
-use holdfast_api::instance::{Activity, Pressure, Report, Restart};
-use holdfast_api::record::{Cause, Ordinal, Record, Request};
+use holdfast_api::protocol::record::{Cause, Ordinal, Record, Request};
+use holdfast_api::protocol::{Activity, Pressure, Report, Restart};
 use jiff::Timestamp;
 
 use super::removal::{self, is_replaceable, leave_deleted_volume, scale_down};

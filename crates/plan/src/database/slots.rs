@@ -1,7 +1,7 @@
 //! The condition SlotsSynced: whether logical replication flows, and would survive a failover.
 
 use holdfast_api::condition::Verdict;
-use holdfast_api::instance::{LostSlot, Slot, SlotHistory};
+use holdfast_api::protocol::{LostSlot, Slot, SlotHistory};
 use jiff::{SignedDuration, Timestamp};
 
 use super::{DatabaseView, Instance};

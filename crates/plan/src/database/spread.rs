@@ -1,8 +1,8 @@
 //! Moving a replica off a node that it shares, once another node could take it.
 
 use holdfast_api::condition::Verdict;
-use holdfast_api::hazard::HazardKind;
-use holdfast_api::instance::Moves;
+use holdfast_api::protocol::Moves;
+use holdfast_api::protocol::hazard::HazardKind;
 
 use super::removal::is_replaceable;
 use super::rollout::{self, Action, volume_deleted};

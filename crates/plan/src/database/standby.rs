@@ -2,9 +2,9 @@
 //! any of them can lead until one is promoted.
 
 use holdfast_api::condition::Verdict;
+use holdfast_api::database::standby::{Report, Task};
+use holdfast_api::protocol::record::Position;
 use holdfast_api::quantity;
-use holdfast_api::record::Position;
-use holdfast_api::standby::{Report, Task};
 
 use super::rollout::{self, Action, UP_TO_DATE, volume_deleted};
 use super::{DatabaseView, Instance};

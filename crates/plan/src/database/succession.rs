@@ -1,6 +1,6 @@
 //! What an Event may say of a new epoch.
 
-use holdfast_api::record::{Epoch, Succession};
+use holdfast_api::protocol::record::{Epoch, Succession};
 
 use super::DatabaseView;
 

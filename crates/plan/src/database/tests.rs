@@ -1,6 +1,6 @@
 use holdfast_api::database::Origin;
-use holdfast_api::instance::{Build, Disk, Pressure, Restart};
-use holdfast_api::record::{Cause, Member, Quorum, Request};
+use holdfast_api::protocol::record::{Cause, Member, Quorum, Request};
+use holdfast_api::protocol::{Build, Disk, Pressure, Restart};
 
 use super::*;
 use crate::founding::first_record;

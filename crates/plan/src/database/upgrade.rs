@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use holdfast_api::condition::Verdict;
-use holdfast_api::instance::Activity;
-use holdfast_api::record::Epoch;
-use holdfast_api::upgrade::Upgrade;
+use holdfast_api::protocol::Activity;
+use holdfast_api::protocol::record::Epoch;
+use holdfast_api::protocol::upgrade::Upgrade;
 
 use super::rollout::{self, Action, Plan, volume_deleted};
 use super::{DatabaseView, Instance};

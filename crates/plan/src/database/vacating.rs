@@ -4,7 +4,7 @@
 //! acknowledged write, which no report could prove: one of them may have stalled a moment ago.
 
 use holdfast_api::condition::Verdict;
-use holdfast_api::record::{Ordinal, Record};
+use holdfast_api::protocol::record::{Ordinal, Record};
 
 use super::removal::is_unneeded;
 use super::rollout::{Action, ROLLING_OUT, remove, volume_deleted};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use holdfast_api::record::{Cause, Epoch, Member, Position, Record};
+use holdfast_api::protocol::record::{Cause, Epoch, Member, Position, Record};
 use serde::{Deserialize, Serialize};
 
 use super::{Beat, Role, Vitals, Volume, Watch};

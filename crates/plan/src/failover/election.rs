@@ -1,9 +1,9 @@
 //! Claiming an epoch, sealing, and choosing its primary.
 
-use holdfast_api::record::{
+use holdfast_api::database::replication::Mode;
+use holdfast_api::protocol::record::{
     Cause, Election, Member, Ordinal, Position, Quorum, Record, Succession,
 };
-use holdfast_api::replication::Mode;
 
 use super::{Beat, Role, Step, View, Volume, Wait};
 

@@ -1,6 +1,6 @@
 //! The steps of a member that is not the primary.
 
-use holdfast_api::record::{Position, Record};
+use holdfast_api::protocol::record::{Position, Record};
 
 use super::{Beat, Lead, Role, Step, Stored, View, Volume, Wait, election, isolation};
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use holdfast_api::record::{Cause, Member, Record};
+use holdfast_api::protocol::record::{Cause, Member, Record};
 
 use super::{Role, Step, Stored, View, Volume, Wait, election};
 use crate::founding::{may_found, republished};

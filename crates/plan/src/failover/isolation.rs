@@ -3,7 +3,7 @@
 //! Kubernetes cannot take a pod that it does not reach out of a Service, so clients on that node
 //! would read old data for as long as the cut lasts.
 
-use holdfast_api::record::{Member, Record};
+use holdfast_api::protocol::record::{Member, Record};
 
 use super::{View, election};
 

@@ -1,6 +1,6 @@
 //! The steps of the recorded primary.
 
-use holdfast_api::record::{Cause, Member, Ordinal, Record};
+use holdfast_api::protocol::record::{Cause, Member, Ordinal, Record};
 
 use super::{Lead, Role, Step, Stored, View, Volume, Wait, election, isolation, voters};
 

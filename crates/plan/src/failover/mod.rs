@@ -14,7 +14,7 @@ mod vitals;
 mod voters;
 mod watch;
 
-use holdfast_api::record::{Epoch, Quorum, Record};
+use holdfast_api::protocol::record::{Epoch, Quorum, Record};
 
 use crate::founding::{Stored, Volume};
 use crate::wait::Wait;

@@ -1,8 +1,8 @@
 //! The choices that the model checker leaves open, and the steps that it does not model.
 
 use holdfast_api::database::Origin;
-use holdfast_api::record::{Cause, Election, Member, Position, Request};
-use holdfast_api::replication::Mode;
+use holdfast_api::database::replication::Mode;
+use holdfast_api::protocol::record::{Cause, Election, Member, Position, Request};
 
 use super::*;
 use crate::founding::first_record;

@@ -1,7 +1,9 @@
 //! What an agent knows when it decides.
 
-use holdfast_api::record::{Cause, Epoch, Member, Ordinal, Position, Quorum, Record, Request};
-use holdfast_api::replication::Mode;
+use holdfast_api::database::replication::Mode;
+use holdfast_api::protocol::record::{
+    Cause, Epoch, Member, Ordinal, Position, Quorum, Record, Request,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::founding::{Stored, Volume};

@@ -1,6 +1,6 @@
 //! A server's answer to a probe.
 
-use holdfast_api::record::{Member, Quorum};
+use holdfast_api::protocol::record::{Member, Quorum};
 
 #[derive(Clone, Debug, Default)]
 pub struct Vitals {

@@ -1,7 +1,7 @@
 //! Which replicas a primary's commits should wait for.
 
-use holdfast_api::record::{Member, Quorum, Record};
-use holdfast_api::replication::Mode;
+use holdfast_api::database::replication::Mode;
+use holdfast_api::protocol::record::{Member, Quorum, Record};
 
 use super::View;
 

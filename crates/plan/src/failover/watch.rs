@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use holdfast_api::record::Member;
+use holdfast_api::protocol::record::Member;
 
 use super::{Bulletin, Lead, LogProgress, ReplicaVitals, Role, Vitals};
 use crate::timers::{Stall, Stopwatch};

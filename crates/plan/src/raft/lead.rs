@@ -1,6 +1,8 @@
 //! What the leader's agent does: change the members one at a time, and keep the record true.
 
-use holdfast_api::record::{Cause, Member, Ordinal, Quorum, RaftCluster, Record, Succession};
+use holdfast_api::protocol::record::{
+    Cause, Member, Ordinal, Quorum, RaftCluster, Record, Succession,
+};
 
 use super::{Beat, Defragmentation, Lead, Listed, Step, View, is_due};
 use crate::founding::{Stored, Volume};

@@ -9,8 +9,8 @@ mod recovery;
 pub mod upkeep;
 mod view;
 
-use holdfast_api::etcd::Release;
-use holdfast_api::record::{Cause, Epoch, Ordinal, Record};
+use holdfast_api::database::etcd::Release;
+use holdfast_api::protocol::record::{Cause, Epoch, Ordinal, Record};
 
 use crate::founding::{Stored, Volume, may_found};
 use crate::wait::Wait;

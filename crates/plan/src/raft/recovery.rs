@@ -1,6 +1,6 @@
 //! Making a new cluster from the most advanced volume, once a person has asked for it.
 
-use holdfast_api::record::{Cause, Election, Quorum, RaftCluster, Record, Succession};
+use holdfast_api::protocol::record::{Cause, Election, Quorum, RaftCluster, Record, Succession};
 use jiff::Timestamp;
 
 use super::{Beat, Step, View, stopped};

@@ -1,8 +1,8 @@
 use std::time::Duration;
 
 use holdfast_api::database::Origin;
-use holdfast_api::record::{Member, Quorum, RaftCluster, Request};
-use holdfast_api::replication::Mode;
+use holdfast_api::database::replication::Mode;
+use holdfast_api::protocol::record::{Member, Quorum, RaftCluster, Request};
 use jiff::Timestamp;
 
 use super::upkeep::{History, Revisions, Space, is_outvoted};

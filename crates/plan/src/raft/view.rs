@@ -1,7 +1,7 @@
 //! What the agent of an etcd member knows when it decides.
 
-use holdfast_api::etcd::Release;
-use holdfast_api::record::{Cause, Epoch, Member, Ordinal, Record, Request};
+use holdfast_api::database::etcd::Release;
+use holdfast_api::protocol::record::{Cause, Epoch, Member, Ordinal, Record, Request};
 use serde::{Deserialize, Serialize};
 
 use crate::founding::{Stored, Volume};

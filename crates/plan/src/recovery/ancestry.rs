@@ -1,8 +1,8 @@
 //! Choosing among a database's lineages.
 
-use holdfast_api::archive;
+use holdfast_api::backup::archive;
+use holdfast_api::backup::restore::{Address, Goal, Query};
 use holdfast_api::database::Origin;
-use holdfast_api::restore::{Address, Goal, Query};
 use jiff::SignedDuration;
 
 use super::Lineage;

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use holdfast_api::archive::{Window, whole_second};
-use holdfast_api::record::{Epoch, Position};
+use holdfast_api::backup::archive::{Window, whole_second};
+use holdfast_api::protocol::record::{Epoch, Position};
 use jiff::{SignedDuration, Timestamp};
 
 #[derive(Clone, Debug, Default)]

@@ -9,8 +9,8 @@ mod tail;
 
 use std::ops::Range;
 
-use holdfast_api::archive;
-use holdfast_api::restore::{Goal, Query};
+use holdfast_api::backup::archive;
+use holdfast_api::backup::restore::{Goal, Query};
 use jiff::Timestamp;
 
 pub(crate) use ancestry::OVERLAP;

@@ -1,8 +1,8 @@
 //! A database and its archive, for tests of what is planned from that.
 
+use holdfast_api::backup::restore::Address;
 use holdfast_api::database::Kind;
-use holdfast_api::record::Position;
-use holdfast_api::restore::Address;
+use holdfast_api::protocol::record::Position;
 use jiff::SignedDuration;
 use proptest::prelude::*;
 

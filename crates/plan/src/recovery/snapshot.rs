@@ -1,9 +1,9 @@
 //! Planning a restore that starts from a volume snapshot. Only the snapshot tells where its log ends,
 //! so the plan has the log from the earliest such place on.
 
-use holdfast_api::record::Position;
-use holdfast_api::restore::{Goal, Query};
-use holdfast_api::snapshot::{Extent, Source};
+use holdfast_api::backup::restore::{Goal, Query};
+use holdfast_api::backup::snapshot::{Extent, Source};
+use holdfast_api::protocol::record::Position;
 
 use super::{Base, Lineage, Plan, Refusal, plan_in};
 

@@ -1,6 +1,6 @@
 //! The part of an archive that a standby has yet to replay.
 
-use holdfast_api::record::Position;
+use holdfast_api::protocol::record::Position;
 use jiff::Timestamp;
 
 use super::{History, Lineage, Piece, pieces};

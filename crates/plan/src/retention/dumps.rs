@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use holdfast_api::retention::Rules;
+use holdfast_api::backup::retention::Rules;
 
 use super::window_start;
 use crate::recovery::Base;
@@ -36,7 +36,7 @@ pub(super) fn expired<'a>(
 
 #[cfg(test)]
 mod tests {
-    use holdfast_api::retention::Policy;
+    use holdfast_api::backup::retention::Policy;
     use jiff::{SignedDuration, Timestamp};
 
     use super::*;

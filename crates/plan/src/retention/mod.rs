@@ -8,7 +8,7 @@ pub mod snapshots;
 
 use std::collections::BTreeSet;
 
-use holdfast_api::retention::{Policy, Rules};
+use holdfast_api::backup::retention::{Policy, Rules};
 use jiff::{SignedDuration, Timestamp};
 
 use crate::recovery::{Base, Chunk, History, Lineage, OVERLAP};

@@ -1,6 +1,6 @@
 //! Which of a schedule's volume snapshots have expired.
 
-use holdfast_api::retention::Policy;
+use holdfast_api::backup::retention::Policy;
 use jiff::Timestamp;
 
 #[derive(Clone, Debug)]

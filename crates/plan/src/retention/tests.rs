@@ -1,4 +1,4 @@
-use holdfast_api::restore::Goal;
+use holdfast_api::backup::restore::Goal;
 use proptest::prelude::*;
 
 use super::*;

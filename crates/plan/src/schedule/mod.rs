@@ -3,7 +3,7 @@
 mod timetable;
 
 use holdfast_api::backup::Phase;
-use holdfast_api::schedule::LastDrill;
+use holdfast_api::backup::schedule::LastDrill;
 use jiff::{SignedDuration, Timestamp};
 
 pub use timetable::Timetable;

@@ -1,4 +1,4 @@
-use holdfast_api::archive::whole_second;
+use holdfast_api::backup::archive::whole_second;
 use proptest::prelude::*;
 
 use super::*;

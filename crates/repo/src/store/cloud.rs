@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use holdfast_api::cloud::{Azure, Cloud, Gcs, Oss, S3, ServerSideEncryption};
+use holdfast_api::backup::cloud::{Azure, Cloud, Gcs, Oss, S3, ServerSideEncryption};
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Aws, Checksum};
 use object_store::azure::{AzureConfigKey, MicrosoftAzureBuilder};
 use object_store::gcp::{GcpCredential, GoogleCloudStorageBuilder};

@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Result, ensure};
 use async_trait::async_trait;
 use bytes::Bytes;
+use holdfast_api::backup::restore::Address;
 use holdfast_api::database::Kind;
-use holdfast_api::restore::Address;
 use holdfast_repo::Folder;
 use holdfast_repo::store::{Store, Visitor};
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use async_trait::async_trait;
-use holdfast_api::record::Ordinal;
+use holdfast_api::protocol::record::Ordinal;
 use holdfast_engine::etcd::proto::{Header, Status};
 use holdfast_engine::etcd::{Quota, RaftMember};
 use holdfast_plan::raft::Listed;

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_agent::Protocol;
-use holdfast_api::record::{Epoch, Position};
+use holdfast_api::protocol::record::{Epoch, Position};
 
 use crate::environment::Port;
 use crate::judge::Write;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_agent::Raft;
-use holdfast_api::record::{Epoch, Ordinal};
+use holdfast_api::protocol::record::{Epoch, Ordinal};
 use holdfast_engine::etcd::RaftMember;
 use holdfast_plan::raft::Listed;
 use rand::RngExt;

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
-use holdfast_api::access::Roster;
-use holdfast_api::record::{Epoch, Position, Quorum};
+use holdfast_api::database::access::Roster;
+use holdfast_api::protocol::record::{Epoch, Position, Quorum};
 use holdfast_engine::{LogLost, Passwords, ReplicaVitals, Replicated, Server, Upstream, Vitals};
 use holdfast_repo::Recovery;
 

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_agent::Failover;
-use holdfast_api::record::{Epoch, Member, Quorum};
-use holdfast_api::replication::Mode;
+use holdfast_api::database::replication::Mode;
+use holdfast_api::protocol::record::{Epoch, Member, Quorum};
 use holdfast_engine::{Replicated, Upstream};
 use rand::RngExt;
 

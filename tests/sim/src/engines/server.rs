@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use async_trait::async_trait;
-use holdfast_api::instance::Restart;
-use holdfast_api::record::Epoch;
+use holdfast_api::protocol::Restart;
+use holdfast_api::protocol::record::Epoch;
 use holdfast_engine::{Log, Server, Settings};
 use holdfast_net::Keyring;
 use holdfast_plan::recovery::History;

@@ -6,8 +6,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
 use holdfast_agent::environment::{Change, RecordStore, Route, Router, Seen};
-use holdfast_api::instance::{Config, RecordMap};
-use holdfast_api::record::Record;
+use holdfast_api::protocol::record::Record;
+use holdfast_api::protocol::{Config, RecordMap};
 use rand::RngExt;
 
 use super::Port;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use futures::StreamExt;
 use holdfast_api::backup::new_id;
-use holdfast_api::record::Position;
+use holdfast_api::protocol::record::Position;
 use holdfast_plan::recovery::History;
 use holdfast_repo::store::{self, Store};
 use holdfast_repo::{CHUNKS_PER_MERGE, Description, Folder, Key, Merger, Repository};

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use holdfast_api::backup::restore::Address;
 use holdfast_api::database::Kind;
-use holdfast_api::restore::Address;
 use holdfast_plan::recovery::History;
 use holdfast_repo::store::Patience;
 use holdfast_repo::{Contents, Key, Repository};

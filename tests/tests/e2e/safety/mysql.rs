@@ -2,8 +2,8 @@
 
 use anyhow::ensure;
 use holdfast_api::database::Kind;
-use holdfast_api::hazard::HazardKind;
-use holdfast_api::record::{Member, Ordinal};
+use holdfast_api::protocol::hazard::HazardKind;
+use holdfast_api::protocol::record::{Member, Ordinal};
 use holdfast_tests::faults::Signal;
 use holdfast_tests::{Database, Login, Sandbox, Session, assert_fails, eventually};
 use serde_json::json;

@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use futures::TryStreamExt;
+use holdfast_api::backup::repository::Location;
+use holdfast_api::backup::restore::{Goal, Query};
 use holdfast_api::database::Progress;
-use holdfast_api::record::Position;
-use holdfast_api::repository::Location;
-use holdfast_api::restore::{Goal, Query};
+use holdfast_api::protocol::record::Position;
 use holdfast_engine::Pause;
 use holdfast_repo::{Folder, Follower};
 use jiff::Timestamp;

@@ -11,11 +11,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use holdfast_api::archive::whole_second;
+use holdfast_api::backup::archive::whole_second;
 use holdfast_api::database::OriginKind;
-use holdfast_api::instance::Restart;
-use holdfast_api::record::Ordinal;
-use holdfast_api::standby::{Report, Source, Task};
+use holdfast_api::database::standby::{Report, Source, Task};
+use holdfast_api::protocol::Restart;
+use holdfast_api::protocol::record::Ordinal;
 use holdfast_engine::{Link, Pause, Standby, StandbyState, Vitals};
 use holdfast_plan::failover::Role;
 use holdfast_plan::founding::Volume;

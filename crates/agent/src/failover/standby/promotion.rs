@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use holdfast_api::database::standby::Source;
 use holdfast_api::database::{Kind, Origin, OriginKind};
-use holdfast_api::standby::Source;
 use holdfast_engine::{Link, Pause, Recovered, StandbyState};
 use holdfast_plan::failover::Role;
 use holdfast_plan::standby::{Contact, parting};

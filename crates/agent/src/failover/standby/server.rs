@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use holdfast_api::standby::Remote;
+use holdfast_api::database::standby::Remote;
 use holdfast_engine::Link;
 
 use super::promotion::Parting;

@@ -1,7 +1,7 @@
 //! A database, and inside it the schemas, the ready-made groups' privileges and the extensions.
 
 use anyhow::Result;
-use holdfast_api::access::postgres::Extension;
+use holdfast_api::database::access::postgres::Extension;
 use postgres_protocol::escape::{escape_identifier as quoted, escape_literal};
 use tokio_postgres::Client;
 

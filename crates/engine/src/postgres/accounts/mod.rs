@@ -6,9 +6,9 @@ mod verifier;
 mod wanted;
 
 use anyhow::{Error, Result};
-use holdfast_api::access::Roster;
-pub use holdfast_api::access::postgres::MEMBERS;
-use holdfast_api::access::postgres::POOLER;
+use holdfast_api::database::access::Roster;
+pub use holdfast_api::database::access::postgres::MEMBERS;
+use holdfast_api::database::access::postgres::POOLER;
 use tokio_postgres::Client;
 use tokio_postgres::error::{Severity, SqlState};
 

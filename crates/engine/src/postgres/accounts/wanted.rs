@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use holdfast_api::access::postgres::{
+use holdfast_api::database::access::postgres::{
     self as spec, AccessSpec, Attribute, Extension, POOLER, SUPERUSER, Team, TeamAccess,
     group_names,
 };

@@ -6,9 +6,9 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use holdfast_api::record::{Ordinal, Position};
-use holdfast_api::standby::Remote;
-use holdfast_api::upgrade::Needs;
+use holdfast_api::database::standby::Remote;
+use holdfast_api::protocol::record::{Ordinal, Position};
+use holdfast_api::protocol::upgrade::Needs;
 use holdfast_net::INTERNAL_NAME;
 use holdfast_plan::recovery::History;
 use holdfast_repo::store::Keys;

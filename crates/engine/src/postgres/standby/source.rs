@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use holdfast_api::database::standby::{Remote, SslMode};
+use holdfast_api::protocol::upgrade::Needs;
 use holdfast_api::quantity;
-use holdfast_api::standby::{Remote, SslMode};
-use holdfast_api::upgrade::Needs;
 use holdfast_net::INTERNAL_NAME;
 use holdfast_repo::store::Keys;
 use serde::Deserialize;

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use anyhow::{Context, Result, bail, ensure};
-use holdfast_api::record::Epoch;
+use holdfast_api::protocol::record::Epoch;
 use walkdir::WalkDir;
 
 use super::control::Control;

@@ -4,7 +4,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use holdfast_api::upgrade::UpgradeCheck;
+use holdfast_api::protocol::upgrade::UpgradeCheck;
 use holdfast_net::INTERNAL_NAME;
 
 use super::Upgrade;

@@ -50,7 +50,7 @@ impl Wal {
 
 #[cfg(test)]
 mod tests {
-    use holdfast_api::record::Position;
+    use holdfast_api::protocol::record::Position;
 
     use super::*;
 

@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result};
-use holdfast_api::record::Epoch;
+use holdfast_api::protocol::record::Epoch;
 
 use super::Wal;
 

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use holdfast_api::record::{Epoch, Position};
+use holdfast_api::protocol::record::{Epoch, Position};
 use holdfast_plan::recovery::History;
 
 use super::reader::{Reader, Record, field};

@@ -6,9 +6,9 @@ use std::fmt::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use holdfast_api::archive::{self, whole_second};
+use holdfast_api::backup::archive::{self, whole_second};
+use holdfast_api::backup::restore::{Address, Goal, Query};
 use holdfast_api::quantity;
-use holdfast_api::restore::{Address, Goal, Query};
 use holdfast_engine::{engine, files};
 use holdfast_plan::recovery::{self, Refusal};
 use holdfast_repo::{Contents, Meter, Repository};

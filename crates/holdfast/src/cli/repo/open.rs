@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use holdfast_api::cloud::{Access, Azure, Cloud, Gcs, Oss, S3};
+use holdfast_api::backup::cloud::{Access, Azure, Cloud, Gcs, Oss, S3};
 use holdfast_repo::store::{self, KeySource, Keys, Patience, Store};
 use holdfast_repo::{Key, Repository};
 

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use holdfast_api::backup::Phase;
 use holdfast_api::condition::{self, HEALTHY};
 use holdfast_api::database::Kind;
-use holdfast_api::etcd::Release;
+use holdfast_api::database::etcd::Release;
 use holdfast_api::names::{Names, label};
 use holdfast_api::{Backup, Repository};
 use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim};

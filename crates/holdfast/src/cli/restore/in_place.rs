@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use holdfast_api::backup::restore::RestoreSpec;
 use holdfast_api::backup::{Phase, Target};
 use holdfast_api::condition::{self, COMPLETED};
-use holdfast_api::instance::RecordMap;
 use holdfast_api::names::Names;
-use holdfast_api::restore::RestoreSpec;
+use holdfast_api::protocol::RecordMap;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
 use kube::api::PostParams;

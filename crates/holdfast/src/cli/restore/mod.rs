@@ -6,8 +6,8 @@ pub mod in_place;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use holdfast_api::archive;
-use holdfast_api::restore::Choice;
+use holdfast_api::backup::archive;
+use holdfast_api::backup::restore::Choice;
 
 use super::selection::Selection;
 use super::session::{self, Database, Session};

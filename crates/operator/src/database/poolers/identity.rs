@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use holdfast_api::access::postgres::POOLER;
-use holdfast_api::alias::Destination;
+use holdfast_api::database::access::postgres::POOLER;
+use holdfast_api::database::alias::Destination;
 use holdfast_api::names::Names;
 use holdfast_net::{Keyring, certificate};
 use k8s_openapi::ByteString;

@@ -1,5 +1,5 @@
-use holdfast_api::hazard::{Hazard, HazardKind};
-use holdfast_api::record::Succession;
+use holdfast_api::protocol::hazard::{Hazard, HazardKind};
+use holdfast_api::protocol::record::Succession;
 
 use super::*;
 
@@ -67,7 +67,8 @@ fn durable_outlasts_new_pods_a_switchover_and_hibernation() {
     let mut case = Case::new();
     *case.pod(3) = Pod { uid: "next".into(), ..Pod::default() };
     assert_eq!(case.reasons(), ["Serving", "Replicated"]);
-    let claim = holdfast_api::record::Pvc { epoch: 2, cause: Cause::Rollout, prefer: None };
+    let claim =
+        holdfast_api::protocol::record::Pvc { epoch: 2, cause: Cause::Rollout, prefer: None };
     case.record_map.record.as_mut().unwrap().claim = Some(claim);
     case.report(1).streaming.clear();
     assert_eq!(case.reasons(), ["ChoosingPrimary", "Replicated"]);

@@ -1,4 +1,4 @@
-use holdfast_api::instance::RefusedImage;
+use holdfast_api::protocol::RefusedImage;
 
 use super::*;
 use crate::database::image::{Trial, last_good, proven, refused};

@@ -1,7 +1,7 @@
-use holdfast_api::instance::Slot;
-use holdfast_api::record::Position;
-use holdfast_api::standby::{self as api, Remote, Source, Task};
-use holdfast_api::upgrade::{Stage, Upgrade};
+use holdfast_api::database::standby::{self as api, Remote, Source, Task};
+use holdfast_api::protocol::Slot;
+use holdfast_api::protocol::record::Position;
+use holdfast_api::protocol::upgrade::{Stage, Upgrade};
 
 use super::*;
 

@@ -1,4 +1,4 @@
-use holdfast_api::instance::Moves;
+use holdfast_api::protocol::Moves;
 
 use super::*;
 use crate::database::spread::{fruitless, is_worth_trying, notes};
@@ -53,7 +53,7 @@ fn of_two_instances_none_loses_its_volume() {
 
 #[test]
 fn no_volume_is_given_up_while_a_clone_would_lack_some_of_its_data() {
-    use holdfast_api::hazard::{Hazard, HazardKind};
+    use holdfast_api::protocol::hazard::{Hazard, HazardKind};
     let mut case = Case::crowded(Relocation::Volume);
     assert_eq!(case.actions(), [Action::Vacate(Some(2))]);
     case.report(1).hazards = vec![Hazard { kind: HazardKind::UncopiedData, message: "t".into() }];

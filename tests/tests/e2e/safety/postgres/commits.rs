@@ -86,7 +86,7 @@ async fn a_cancelled_commit_neither_succeeds_nor_shows_before_the_quorum_has_it(
 
 mod long_tail {
     use anyhow::ensure;
-    use holdfast_api::hazard::HazardKind;
+    use holdfast_api::protocol::hazard::HazardKind;
     use holdfast_tests::eventually;
     use nix::sys::signal::Signal;
 

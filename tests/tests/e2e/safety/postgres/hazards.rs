@@ -1,7 +1,7 @@
 //! What gives up the guarantee for a part of the data is named for as long as it lasts.
 
 mod long_tail {
-    use holdfast_api::hazard::HazardKind::{Notice, UnguardedCommits};
+    use holdfast_api::protocol::hazard::HazardKind::{Notice, UnguardedCommits};
     use holdfast_tests::Sandbox;
     use serde_json::json;
 

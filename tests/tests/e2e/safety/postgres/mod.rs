@@ -7,7 +7,7 @@ mod repairs;
 mod tablespaces;
 
 use anyhow::ensure;
-use holdfast_api::hazard::HazardKind;
+use holdfast_api::protocol::hazard::HazardKind;
 use holdfast_tests::{Database, eventually};
 
 /// Waits until a query of the superuser's gives this answer.

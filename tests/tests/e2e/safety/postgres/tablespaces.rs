@@ -1,7 +1,7 @@
 //! Tablespaces, on every path that data takes.
 
 mod long_tail {
-    use holdfast_api::hazard::HazardKind;
+    use holdfast_api::protocol::hazard::HazardKind;
     use holdfast_tests::faults::Signal;
     use holdfast_tests::legacy::Legacy;
     use holdfast_tests::{Database, Sandbox, eventually};

@@ -8,7 +8,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::database::Origin;
-use crate::etcd::Release;
+use crate::database::etcd::Release;
 
 /// The number in an instance's name.
 pub type Ordinal = u8;

@@ -4,12 +4,12 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::access::client_auth::HostRule;
-use crate::access::postgres::AccessSpec;
+use crate::database::access::client_auth::HostRule;
+use crate::database::access::postgres::AccessSpec;
+use crate::database::pooler::Pooler;
+use crate::database::replication::ReplicationSpec;
+use crate::database::standby::{Remote, StandbySpec};
 use crate::database::{DatabaseSpec, DatabaseStatus, Reserved};
-use crate::pooler::Pooler;
-use crate::replication::ReplicationSpec;
-use crate::standby::{Remote, StandbySpec};
 
 /// The database to run.
 #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -29,8 +29,8 @@ use crate::standby::{Remote, StandbySpec};
     validation = Rule::new(PROMOTION_RULE).message("the standby has not found its source, so there is nothing to promote: see its status, or delete it")
 )]
 #[schemars(extend("x-kubernetes-validations" = [
-    crate::replication::strict_rule(),
-    crate::replication::file_rule(),
+    crate::database::replication::strict_rule(),
+    crate::database::replication::file_rule(),
     {
         "rule": "!has(self.readPooler) || self.instances > 1",
         "fieldPath": ".readPooler",

@@ -6,10 +6,11 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::cloud::{Azure, Cloud, Gcs, Oss, S3};
+use crate::backup::cloud::{Azure, Cloud, Gcs, Oss, S3};
 use crate::condition::Condition;
-use crate::database::{GrowingStorage, ObjectName};
+use crate::database::GrowingStorage;
 use crate::names;
+use crate::scalar::ObjectName;
 
 /// Where the backups are stored.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

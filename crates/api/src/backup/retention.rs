@@ -6,8 +6,8 @@ use jiff::{SignedDuration, Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::record::Epoch;
-use crate::restore::Address;
+use crate::backup::restore::Address;
+use crate::protocol::record::Epoch;
 use crate::scalar::Age;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]

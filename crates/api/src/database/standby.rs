@@ -4,10 +4,10 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::database::ObjectName;
-use crate::record::{Ordinal, Position};
-use crate::repository::Location;
-use crate::restore::{Query, SourceName};
+use crate::backup::repository::Location;
+use crate::backup::restore::{Query, SourceName};
+use crate::protocol::record::{Ordinal, Position};
+use crate::scalar::ObjectName;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[schemars(extend("x-kubernetes-validations" = [

@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::database::pod_template::PodTemplate;
+use crate::database::service::Exposure;
 use crate::database::{Kind, Reserved, Resources, SET_BY_HOLDFAST};
-use crate::pod_template::PodTemplate;
-use crate::record::{Epoch, Ordinal};
+use crate::protocol::record::{Epoch, Ordinal};
 use crate::scalar::Scalar;
-use crate::service::Exposure;
 
 pub const DEFAULT_IMAGE: &str = "ghcr.io/cloudnative-pg/pgbouncer:1.25.2";
 

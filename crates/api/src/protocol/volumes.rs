@@ -4,7 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::record::{Ordinal, Record};
+use crate::protocol::record::{Ordinal, Record};
 
 const STRIDE: Ordinal = 10;
 const SETS: Ordinal = 25;

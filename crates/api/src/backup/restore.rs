@@ -7,11 +7,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::backup::snapshot::Source;
 use crate::backup::{Phase, Target};
 use crate::condition::Condition;
-use crate::database::{Kind, ObjectName, Origin, Progress};
-use crate::scalar::{LogPosition, Moment};
-use crate::snapshot::Source;
+use crate::database::{Kind, Origin, Progress};
+use crate::scalar::{LogPosition, Moment, ObjectName};
 
 // Which data, and as of when.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -304,7 +304,7 @@ pub struct Found {
     /// The same query, with the lineage and the backup named.
     pub query: Query,
     pub version: String,
-    pub image: crate::instance::Build,
+    pub image: crate::protocol::Build,
     /// The size of a volume that the data fits.
     pub volume_bytes: u64,
     #[serde(default)]

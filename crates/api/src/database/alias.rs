@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::pod_template::Metadata;
-use crate::service::{Exposure, ranges_rule};
+use crate::database::pod_template::Metadata;
+use crate::database::service::{Exposure, ranges_rule};
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]

@@ -5,13 +5,12 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::backup::retention::Retention;
 use crate::backup::{
     Manner, Target, chain_rule, claim_rule, class_rule, external_rule, logical_rule, snapshot_rule,
 };
 use crate::condition::Condition;
-use crate::database::ObjectName;
-use crate::retention::Retention;
-use crate::scalar::Age;
+use crate::scalar::{Age, ObjectName};
 
 /// What to back up, when, and for how long to keep it.
 #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]

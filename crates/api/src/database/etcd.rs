@@ -7,9 +7,9 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::database::{DatabaseSpec, DatabaseStatus, ObjectName, Reserved};
-use crate::scalar::Period;
-use crate::tls::Rotation;
+use crate::database::tls::Rotation;
+use crate::database::{DatabaseSpec, DatabaseStatus, Reserved};
+use crate::scalar::{ObjectName, Period};
 
 /// The cluster to run.
 #[derive(CustomResource, Clone, Debug, Serialize, Deserialize, JsonSchema)]

@@ -54,7 +54,7 @@ pub struct Grant {
     #[schemars(length(min = 1, max = 64))]
     pub table: Option<String>,
     /// Such as SELECT. ALL stands for those that apply to a database, or to a table.
-    #[schemars(length(min = 1, max = 32), extend("items" = {"type": "string", "enum": crate::mysql::privileges()}))]
+    #[schemars(length(min = 1, max = 32), extend("items" = {"type": "string", "enum": crate::database::mysql::privileges()}))]
     pub privileges: Vec<String>,
 }
 

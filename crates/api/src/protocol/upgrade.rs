@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::instance::Build;
-use crate::postgres::Initdb;
-use crate::record::Epoch;
+use crate::database::postgres::Initdb;
+use crate::protocol::Build;
+use crate::protocol::record::Epoch;
 
 /// An upgrade that has passed its check. It stands beside the record until that has its version.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

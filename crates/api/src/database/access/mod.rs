@@ -9,9 +9,8 @@ use std::collections::BTreeSet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::database::ObjectName;
 use crate::names::Names;
-use crate::scalar::Age;
+use crate::scalar::{Age, ObjectName};
 
 /// The login that every database has, and the database inside the server that it owns.
 pub const APP: &str = "app";

@@ -4,10 +4,10 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::access::SecretKey;
-use crate::access::mysql::AccessSpec;
+use crate::database::access::SecretKey;
+use crate::database::access::mysql::AccessSpec;
+use crate::database::replication::ReplicationSpec;
 use crate::database::{DatabaseSpec, DatabaseStatus, Reserved};
-use crate::replication::ReplicationSpec;
 
 /// The login that `rootPasswordSecret` asks for.
 pub const ROOT: &str = "root";
@@ -26,8 +26,8 @@ pub const ROOT: &str = "root";
     validation = Rule::new(crate::database::NAME_RULE).message(crate::database::NAME_MEND)
 )]
 #[schemars(extend("x-kubernetes-validations" = [
-    crate::replication::strict_rule(),
-    crate::replication::file_rule(),
+    crate::database::replication::strict_rule(),
+    crate::database::replication::file_rule(),
     {
         "rule": "!string(self.version).matches('^([0-7]|8[.][0-3])([.-]|$)')",
         "fieldPath": ".version",

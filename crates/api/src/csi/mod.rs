@@ -3,6 +3,8 @@
 //! The upstream controller and the drivers' sidecars run on these schemas, so every field and rule
 //! is as in release 8.6 of the external snapshotter. Only the words are Holdfast's.
 
+pub mod controller;
+
 use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};

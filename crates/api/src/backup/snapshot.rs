@@ -5,8 +5,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::backup::TargetKind;
-use crate::instance::Build;
-use crate::record::Epoch;
+use crate::protocol::Build;
+use crate::protocol::record::Epoch;
 
 pub const FORMAT: u32 = 1;
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::service::{Network, is_network};
+use crate::database::service::{Network, is_network};
 
 /// What every instance needs to know, and not only the primary.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -3,8 +3,8 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::backup::schedule::{CronLine, Zone};
 use crate::scalar::Age;
-use crate::schedule::{CronLine, Zone};
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]

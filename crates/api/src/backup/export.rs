@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::etcd::External;
+use crate::database::etcd::External;
 
 /// What the pod that writes one is asked to do.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -5,7 +5,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::database::ObjectName;
+use crate::scalar::ObjectName;
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Archiving {

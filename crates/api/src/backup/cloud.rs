@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::database::ObjectName;
+use crate::scalar::ObjectName;
 
 #[derive(Clone, Copy)]
 pub enum Cloud<'a> {

@@ -5,9 +5,9 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::database::service::Exposure;
+use crate::database::tls::ServerTls;
 use crate::scalar::Period;
-use crate::service::Exposure;
-use crate::tls::ServerTls;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]

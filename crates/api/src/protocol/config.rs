@@ -1,0 +1,154 @@
+//! What the operator wants of the agents.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::Build;
+use super::record::Ordinal;
+use crate::backup::repository::Location;
+use crate::backup::restore::Query;
+use crate::backup::snapshot;
+use crate::database::access::Roster;
+use crate::database::access::client_auth::ClientAuth;
+use crate::database::postgres::Initdb;
+use crate::database::replication::Mode;
+use crate::database::{Kind, standby};
+
+/// What the operator wants of the agents: the content of `NAME-config`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Config {
+    pub protocol: u32,
+    /// A fingerprint of the fields down to `accounts`.
+    pub revision: String,
+    pub kind: Kind,
+    /// The instances that the database should have.
+    pub instances: Vec<Ordinal>,
+    /// Those, and the ones that are on their way out.
+    pub peers: Vec<Ordinal>,
+    pub mode: Mode,
+    pub failover_after_millis: u64,
+    /// How long etcd keeps old revisions.
+    pub keep_history_millis: Option<u64>,
+    pub volume_bytes: u64,
+    pub parameters: BTreeMap<String, String>,
+    #[serde(default)]
+    pub initdb: Initdb,
+    #[serde(default)]
+    pub allow_collation_change: bool,
+    #[serde(default, rename = "admission")]
+    pub client_auth: ClientAuth,
+    #[serde(default)]
+    pub roster: Roster,
+    /// The major version that the primary is to convert its data to. It keeps its place meanwhile.
+    #[serde(default)]
+    pub upgrade: Option<u32>,
+    /// Changes whenever the roster or a password does.
+    pub accounts: String,
+    /// The last parameters that the primary ran with, for a volume that has none of its own.
+    #[serde(default)]
+    pub proven_parameters: BTreeMap<String, String>,
+    /// A fingerprint of what `NAME-tls` holds.
+    #[serde(default)]
+    pub certificates: String,
+    /// The aliases that are this database's, and those of them whose selector the primary owns.
+    #[serde(default)]
+    pub aliases: Vec<String>,
+    #[serde(default)]
+    pub routes: Vec<String>,
+    /// The poolers that are wanted, or not yet removed.
+    #[serde(default)]
+    pub poolers: Vec<String>,
+    /// The node of each instance whose pod has one.
+    #[serde(default)]
+    pub nodes: BTreeMap<Ordinal, String>,
+    /// The UIDs of the pods that have a report, and no longer exist. Their agents may still run.
+    #[serde(default)]
+    pub departed: Vec<String>,
+    /// Where the first data comes from. With none, no database may be created.
+    #[serde(rename = "seed")]
+    pub bootstrap: Option<Bootstrap>,
+    /// Where it came from, if the replicas' volumes are made from the same snapshot.
+    #[serde(default, rename = "sharedSeed")]
+    pub shared_bootstrap: Option<Bootstrap>,
+    /// In place of a bootstrap.
+    #[serde(default)]
+    pub standby: Option<standby::Task>,
+    pub backups: Vec<BackupTask>,
+    #[serde(default)]
+    pub snapshot: Option<snapshot::Task>,
+    /// With one, every instance keeps the log that has not been archived.
+    pub archive: Option<ArchiveTask>,
+}
+
+impl Config {
+    pub fn failover_after(&self) -> Duration {
+        Duration::from_millis(self.failover_after_millis)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Bootstrap {
+    Empty,
+    Restore {
+        /// A snapshot needs none to be restored to its own end.
+        repository: Option<Box<Location>>,
+        query: Query,
+        /// Also read all of the data back, and test it.
+        check: bool,
+    },
+}
+
+impl Bootstrap {
+    pub fn snapshot(&self) -> Option<&snapshot::Source> {
+        match self {
+            Bootstrap::Empty => None,
+            Bootstrap::Restore { query, .. } => query.snapshot.as_deref(),
+        }
+    }
+}
+
+/// What a look into a repository decided about the first data.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Decision {
+    /// Fingerprints of the spec's request, and of what that stood for.
+    pub request: String,
+    pub inputs: String,
+    #[serde(rename = "seed")]
+    pub bootstrap: Bootstrap,
+    /// The build that wrote the backup.
+    pub image: Option<Build>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ArchiveTask {
+    /// `None` while it does not exist.
+    pub repository: Option<Location>,
+    /// Changes whenever one of its Secrets does.
+    pub revision: Option<String>,
+    pub image: Build,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct BackupTask {
+    pub id: String,
+    /// The run of the agent that was given the task.
+    pub agent: String,
+    pub repository: Location,
+    pub image: Build,
+    /// How many incremental backups may follow a full one. With 0, this one is full.
+    pub max_incrementals: u8,
+    #[serde(default)]
+    pub logical: bool,
+    /// The BackupSchedule whose retention it falls under.
+    pub schedule: Option<String>,
+    /// Nobody asked for it: the database takes it for its archive.
+    #[serde(default)]
+    pub automatic: bool,
+    /// A drill will follow, so the server is asked for what that compares with.
+    pub verify: bool,
+}
