@@ -65,6 +65,8 @@ tests:
       - {series: 'holdfast_database_condition{namespace="a",kind="Etcd",database="well",condition="DiskPressure"}', values: 0+0x130}
       - {series: 'holdfast_database_condition{namespace="a",kind="Etcd",database="sick",condition="Recoverable"}', values: 0+0x130}
       - {series: 'holdfast_database_condition{namespace="a",kind="Etcd",database="well",condition="Recoverable"}', values: 0+0x130}
+      - {series: 'holdfast_database_change_refused{namespace="a",kind="Etcd",database="sick"}', values: 1+0x130}
+      - {series: 'holdfast_database_change_refused{namespace="a",kind="Etcd",database="well"}', values: 0+0x130}
       - {series: 'holdfast_database_archived{namespace="a",kind="Etcd",database="sick"}', values: 1+0x130}
       - {series: 'holdfast_database_archived{namespace="a",kind="Etcd",database="well"}', values: 0+0x130}
       - {series: 'holdfast_replication_lag_seconds{namespace="a",kind="Etcd",database="sick"}', values: 61+0x130}
@@ -89,4 +91,4 @@ tests:
     promql_expr_test:
       - expr: count by (database) (count by (database, alertname) (ALERTS{alertstate="firing"}))
         eval_time: 125m
-        exp_samples: [{labels: '{database="sick"}', value: 12}]
+        exp_samples: [{labels: '{database="sick"}', value: 13}]

@@ -80,6 +80,17 @@ impl Sandbox {
         self.disturb(move || install.run()).await;
     }
 
+    /// Goes back to the last release, its CRDs included, until the test ends.
+    pub async fn install_release(&self) {
+        let binary = xtask::released::binary().unwrap();
+        self.restore_install_afterwards();
+        self.disturb(move || {
+            let image = lab::load_operator(&binary)?;
+            cmd!(binary, "install", "--image", image).args(lab::INSTALL_OPTIONS).run()
+        })
+        .await;
+    }
+
     /// Returns the operator's image.
     pub fn restore_install_afterwards(&self) -> String {
         let image = operator_image().unwrap();

@@ -42,12 +42,15 @@ pub fn build<const N: usize>(programs: [&str; N], release: bool) -> Result<[Path
     let messages = messages(cargo)?;
     let mut paths = programs.map(PathBuf::from);
     for (path, program) in paths.iter_mut().zip(programs) {
-        *path = messages
-            .iter()
-            .filter(|message| message["target"]["name"] == program)
-            .find_map(|message| message["executable"].as_str())
-            .with_context(|| format!("cargo did not build {program}"))?
-            .into();
+        *path = executable(&messages, program)?;
     }
     Ok(paths)
+}
+
+pub fn executable(messages: &[Value], program: &str) -> Result<PathBuf> {
+    messages
+        .iter()
+        .filter(|message| message["target"]["name"] == program)
+        .find_map(|message| message["executable"].as_str().map(PathBuf::from))
+        .with_context(|| format!("cargo did not build {program}"))
 }

@@ -4,5 +4,6 @@ pub mod cargo;
 pub mod fuzz;
 pub mod lab;
 pub mod oci;
+pub mod released;
 pub mod shell;
 pub mod test;

@@ -9,7 +9,7 @@ use clap::{Parser, Subcommand};
 use xtask::lab::{self, Host, Node};
 use xtask::shell::{Run, xtask_as_root};
 use xtask::test::Tier;
-use xtask::{cargo, fuzz, oci};
+use xtask::{cargo, fuzz, oci, released};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -135,7 +135,12 @@ fn run(task: Task) -> Result<ExitCode> {
             let [program] = cargo::build(["sim"], true)?;
             std::process::Command::new(program).args(&arguments[1..]).show()?;
         }
-        Task::Bench { arguments } => run_on_lab("bench", &arguments, Build::Release)?,
+        Task::Bench { arguments } => {
+            if arguments[0] == "scale" {
+                released::build()?;
+            }
+            run_on_lab("bench", &arguments, Build::Release)?;
+        }
         Task::Test { unit: true, filters, .. } => xtask::test::run(Tier::Unit, &filters)?,
         Task::Test { all, filters, .. } => test(all, &filters)?,
         Task::Fuzz { seconds, filter } => fuzz::run(&filter.unwrap_or_default(), seconds)?,

@@ -6,10 +6,12 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::cargo;
-use crate::shell::xtask_as_root;
+use crate::shell::{Run, xtask_as_root};
+use crate::{cargo, released};
 
 const END_TO_END: &str = "e2e";
+/// The module of the tests that need the last release, which takes minutes to build.
+const FROM_THE_RELEASE: &str = "::released::";
 /// More than there are end-to-end tests, which take their turns by themselves.
 const EVERY_TEST: u32 = 1000;
 
@@ -40,6 +42,10 @@ pub fn run(tier: Tier, filters: &[String]) -> Result<()> {
                 .map(|text| text.as_str().unwrap_or_default());
         let mut command = Command::new(executable);
         if name == END_TO_END {
+            let chosen = command.arg("--list").args(filters).read()?;
+            if tier == Tier::All && chosen.contains(FROM_THE_RELEASE) {
+                released::build()?;
+            }
             command = xtask_as_root()?;
             command.args([
                 "lab",

@@ -114,6 +114,7 @@ namespaced:
   - endpointslices
   verbs:
   - get
+  - list
   - create
   - patch
   - delete
@@ -128,6 +129,7 @@ namespaced:
   resources:
   - events
   verbs:
+  - list
   - create
 - apiGroups:
   - apps

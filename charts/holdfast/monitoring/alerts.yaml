@@ -61,6 +61,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A change of {{ $labels.namespace }}/{{ $labels.database }} has not finished in two hours"
+      - alert: HoldfastChangeRefused
+        expr: holdfast_database_change_refused == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A change of {{ $labels.namespace }}/{{ $labels.database }} is not applied, and its status says why"
       - alert: HoldfastFailover
         expr: increase(holdfast_failovers_total{planned="false"}[15m]) > 0
         labels: {severity: warning}

@@ -9,8 +9,8 @@ use holdfast_api::backup::export::{Export, Exported};
 use holdfast_api::backup::repository::Location;
 use holdfast_api::backup::restore::Address;
 use holdfast_api::backup::{self, EXTERNAL_LINEAGE, ExternalTask, Stored};
+use holdfast_api::database::Origin;
 use holdfast_api::database::etcd::{External, Release};
-use holdfast_api::database::{Kind, Origin};
 use holdfast_api::names::path;
 use holdfast_engine::etcd::external::{self, Snapshot};
 use holdfast_net::Identity;
@@ -89,7 +89,7 @@ async fn take(location: &Location, namespace: &str, task: ExternalTask) -> Resul
     let identity = identity(&external)?;
     let repository = repository::open_with_mounts(location, namespace, Patience::Long)?;
     let folder = Folder {
-        database: Address::new(namespace, Kind::Etcd, &name),
+        database: Address::new(namespace, External::KIND, &name),
         lineage: EXTERNAL_LINEAGE.into(),
     };
     repository.begin_lineage(&folder, &Origin::default(), &[]).await?;
@@ -101,7 +101,7 @@ async fn take(location: &Location, namespace: &str, task: ExternalTask) -> Resul
                 .await?;
         let release = taken.version.parse().unwrap_or(Release::OLDEST).max(Release::OLDEST);
         let image = external.image.unwrap_or_else(|| {
-            holdfast_engine::engine(Kind::Etcd).official_image(&release.to_string())
+            holdfast_engine::engine(External::KIND).official_image(&release.to_string())
         });
         Ok(Description { requested_image: image.clone(), image, schedule, ..taken })
     };

@@ -5,11 +5,11 @@ use std::fmt::Debug;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
 use futures::StreamExt;
 use holdfast_api::names::{Names, key, path};
-use holdfast_api::protocol::{self, Config, RecordMap};
+use holdfast_api::protocol::{Config, Entry, RecordMap};
 use holdfast_engine::files;
 use holdfast_net::Keyring;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret, Service};
@@ -66,17 +66,31 @@ impl KubeApi {
     }
 
     /// The config, or with the API server down, the one from before the agent restarted.
-    pub async fn first_config(&self) -> Config {
+    /// `tell` is given the cause while there is one that this build cannot read.
+    pub async fn first_config(&self, tell: impl AsyncFn(String)) -> Config {
         let name = self.names().config();
         loop {
-            let fetched = self.read_config().await;
-            let fetched = fetched.inspect_err(|error| tracing::warn!("{error:#}")).ok();
-            if let Some(config) = fetched.or_else(|| protocol::decode(&recall(&name)?, key::CONFIG))
-            {
-                return config;
+            let entry = match call(self.maps.get(&name)).await {
+                Ok(map) => Config::read(&map),
+                Err(error) => {
+                    tracing::warn!("cannot read {name}: {error:#}");
+                    recall(&name).as_ref().map_or(Entry::Absent, Config::read)
+                }
+            };
+            match entry {
+                Entry::Present(config) => return config,
+                Entry::Unreadable(why) => tell(self.unreadable(&why)).await,
+                Entry::Absent => {}
             }
             tokio::time::sleep(POLL).await;
         }
+    }
+
+    fn unreadable(&self, why: &str) -> String {
+        format!(
+            "{} {why}: replace this pod, so that it gets the operator's own agent",
+            self.names().config()
+        )
     }
 
     pub async fn watch_object<K>(&self, api: Api<K>, name: String, mut seen: impl FnMut(Option<K>))
@@ -155,11 +169,14 @@ impl RecordStore for KubeApi {
 
     async fn watch(&self, config: Seen<'_, Config>, record_map: Seen<'_, RecordMap>) {
         let configs = self.watch_object(self.maps.clone(), self.names().config(), |map| {
-            if let Some((decoded, map)) =
-                map.and_then(|map| Some((protocol::decode(&map, key::CONFIG)?, map)))
-            {
-                remember(&map);
-                config(decoded);
+            let Some(map) = map else { return };
+            match Config::read(&map) {
+                Entry::Present(decoded) => {
+                    remember(&map);
+                    config(decoded);
+                }
+                Entry::Unreadable(why) => tracing::warn!("{}", self.unreadable(&why)),
+                Entry::Absent => {}
             }
         });
         let seen = |map: Option<ConfigMap>| record_map(note_record_map(map.as_ref()));
@@ -179,7 +196,11 @@ impl RecordStore for KubeApi {
         let name = self.names().config();
         let map =
             call(self.maps.get(&name)).await.with_context(|| format!("cannot read {name}"))?;
-        protocol::decode(&map, key::CONFIG).with_context(|| format!("cannot decode {name}"))
+        match Config::read(&map) {
+            Entry::Present(config) => Ok(config),
+            Entry::Unreadable(why) => bail!(self.unreadable(&why)),
+            Entry::Absent => bail!("{name} is empty"),
+        }
     }
 
     async fn write(&self, change: Change<'_>) -> Result<RecordMap> {

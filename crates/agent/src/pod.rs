@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use holdfast_api::names::{Names, path};
 use holdfast_api::protocol::Config;
-use holdfast_engine::etcd::{LocalMember, RaftMember};
+use holdfast_engine::Topology;
 use holdfast_engine::{Home, Server, Site};
 use holdfast_net::Keyring;
 use jiff::Timestamp;
@@ -35,7 +35,9 @@ pub fn run(options: Options) -> Result<()> {
                 let mount = Mount { root: path::VOLUME.into(), data: Default::default() };
                 return Err(report::unusable(&options, &*api, &mount, error).await);
             }
-            anyhow::Ok(api.first_config().await)
+            anyhow::Ok(
+                api.first_config(async |why| report::stalled(&options, &*api, &why).await).await,
+            )
         };
         let config = tokio::select! {
             config = prepare => config?,
@@ -44,12 +46,11 @@ pub fn run(options: Options) -> Result<()> {
         let keys = Keyring::from_mount(Path::new(path::TLS))?;
         let home = home(&options, keys.clone());
         let pod = Pod { options, api, config, keys };
-        match holdfast_engine::relational(pod.config.kind) {
-            Some(engine) => pod.work::<Failover>(engine.replicated(home)?, told_to_stop).await,
-            None => {
-                let server: Arc<dyn RaftMember> = Arc::new(LocalMember::new(home)?);
-                pod.work::<Raft>(server, told_to_stop).await
+        match holdfast_engine::engine(pod.config.kind).topology() {
+            Topology::Primary(engine) => {
+                pod.work::<Failover>(engine.replicated(home)?, told_to_stop).await
             }
+            Topology::Raft(engine) => pod.work::<Raft>(engine.member(home)?, told_to_stop).await,
         }
     })
 }

@@ -20,7 +20,7 @@ use crate::{Agent, Options, metrics, record_map};
 
 /// States that pass more quickly are not worth a write.
 const SETTLE: Duration = Duration::from_millis(150);
-const LOCKED_OUT_PACE: Duration = Duration::from_secs(2);
+const STALLED_PACE: Duration = Duration::from_secs(2);
 const LONGEST_MESSAGE: usize = 1000;
 
 pub async fn publish<P: Protocol>(agent: &Agent<P>) {
@@ -117,7 +117,14 @@ pub async fn unusable(
 
 /// Tells that an earlier pod still has the volume. That pod's agent may report too, so this never ends.
 pub async fn locked_out(options: &Options, store: &dyn RecordStore) -> Infallible {
-    let why = "waiting for the processes of an earlier pod to leave the volume";
+    loop {
+        stalled(options, store, "waiting for the processes of an earlier pod to leave the volume")
+            .await;
+    }
+}
+
+/// Tells why the agent cannot begin yet, and pauses.
+pub async fn stalled(options: &Options, store: &dyn RecordStore, why: &str) {
     tracing::warn!("{why}");
     let tell = async || {
         let last = store.read().await?.reports.remove(&options.ordinal).unwrap_or_default();
@@ -136,12 +143,10 @@ pub async fn locked_out(options: &Options, store: &dyn RecordStore) -> Infallibl
         };
         store.write(Change::Report(options.ordinal, &report)).await
     };
-    loop {
-        if let Err(error) = tell().await {
-            tracing::debug!("cannot report: {error:#}");
-        }
-        tokio::time::sleep(LOCKED_OUT_PACE).await;
+    if let Err(error) = tell().await {
+        tracing::debug!("cannot report: {error:#}");
     }
+    tokio::time::sleep(STALLED_PACE).await;
 }
 
 /// Why the last step failed, or else the server's last start.

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use holdfast_api::database::Kind;
 use holdfast_api::protocol::record::{Epoch, Member, Ordinal, Position, Record};
 use holdfast_api::protocol::{
     ArchiveReport, BackupOutcome, Config, Disk, PROTOCOL, RecordMap, Restart,
@@ -82,7 +81,7 @@ pub struct Achievements {
     pub archive: Option<ArchiveReport>,
     /// The log is being archived, and an agent that is leaving has yet to ship the last of it.
     pub shipping: bool,
-    pub measured: Option<database::Achievements>,
+    pub measured: Option<database::Progress>,
 }
 
 impl<P: Protocol> World<P> {
@@ -94,7 +93,7 @@ impl<P: Protocol> World<P> {
     ) -> Self {
         World {
             ordinal: options.ordinal,
-            major: options.series.parse().ok().filter(|_| config.kind == Kind::Postgres),
+            major: config.kind.major(&options.series),
             config,
             record_map,
             stored: Stored::Unreachable,

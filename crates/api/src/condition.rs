@@ -4,6 +4,8 @@ use jiff::Timestamp;
 pub use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
+pub use crate::reason::Reason;
+
 pub const READY: &str = "Ready";
 pub const HEALTHY: &str = "Healthy";
 pub const DURABLE: &str = "Durable";
@@ -23,16 +25,16 @@ pub const UPGRADEABLE: &str = "Upgradeable";
 #[derive(Clone, Debug, PartialEq)]
 pub struct Verdict {
     pub holds: bool,
-    pub reason: &'static str,
+    pub reason: Reason,
     pub message: String,
 }
 
 impl Verdict {
-    pub fn yes(reason: &'static str, message: impl Into<String>) -> Self {
+    pub fn yes(reason: Reason, message: impl Into<String>) -> Self {
         Verdict { holds: true, reason, message: message.into() }
     }
 
-    pub fn no(reason: &'static str, message: impl Into<String>) -> Self {
+    pub fn no(reason: Reason, message: impl Into<String>) -> Self {
         Verdict { holds: false, reason, message: message.into() }
     }
 
@@ -71,13 +73,59 @@ impl Verdict {
         Condition {
             type_: name.into(),
             status: status.into(),
-            reason: self.reason.into(),
+            reason: self.reason.name().into(),
             message: self.message.clone(),
             observed_generation: generation,
             last_transition_time: unchanged
                 .map_or(Time(now), |old| old.last_transition_time.clone()),
         }
     }
+}
+
+/// Something that is ready, or why it is not.
+pub type Readiness<T> = Result<T, Unready>;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Unready {
+    /// It may yet become ready.
+    Waiting(Verdict),
+    /// This try is over, for this cause.
+    Failed(String),
+}
+
+impl Unready {
+    pub fn waiting(reason: Reason, message: impl Into<String>) -> Self {
+        Unready::Waiting(Verdict::no(reason, message))
+    }
+
+    pub fn failed(why: impl Into<String>) -> Self {
+        Unready::Failed(why.into())
+    }
+
+    /// `failure` is the reason to give if it has failed.
+    pub fn into_verdict(self, failure: Reason) -> Verdict {
+        match self {
+            Unready::Waiting(verdict) => verdict,
+            Unready::Failed(why) => Verdict::no(failure, why),
+        }
+    }
+}
+
+impl From<Verdict> for Unready {
+    fn from(verdict: Verdict) -> Self {
+        Unready::Waiting(verdict)
+    }
+}
+
+/// The reason of the condition `name`.
+pub fn reason(conditions: &[Condition], name: &str) -> Option<Reason> {
+    Reason::of(find(conditions, name)?)
+}
+
+/// The verdict that a `condition` still gives, if it has one of these reasons.
+pub fn standing(condition: Option<&Condition>, reasons: &[Reason]) -> Option<Verdict> {
+    let reason = Reason::of(condition?).filter(|reason| reasons.contains(reason))?;
+    Some(Verdict::no(reason, &condition?.message))
 }
 
 pub fn find<'a>(conditions: &'a [Condition], name: &str) -> Option<&'a Condition> {

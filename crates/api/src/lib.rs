@@ -8,6 +8,7 @@ pub mod database;
 pub mod names;
 pub mod protocol;
 pub mod quantity;
+pub mod reason;
 pub mod scalar;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
@@ -27,14 +28,15 @@ pub const GROUP: &str = "holdfast.dev";
 pub const API_VERSION: &str = "holdfast.dev/v1";
 
 pub fn crds() -> Vec<CustomResourceDefinition> {
-    let with_columns = |mut crd: CustomResourceDefinition, primary| {
-        crd.spec.versions[0].additional_printer_columns = Some(database::columns(primary));
+    let with_columns = |mut crd: CustomResourceDefinition, kind: database::Kind| {
+        crd.spec.versions[0].additional_printer_columns =
+            Some(database::columns(kind.primary_title()));
         crd
     };
     vec![
-        with_columns(Postgres::crd(), "Primary"),
-        with_columns(MySQL::crd(), "Primary"),
-        with_columns(Etcd::crd(), "Leader"),
+        with_columns(Postgres::crd(), database::Kind::Postgres),
+        with_columns(MySQL::crd(), database::Kind::MySQL),
+        with_columns(Etcd::crd(), database::Kind::Etcd),
         Repository::crd(),
         Backup::crd(),
         BackupSchedule::crd(),

@@ -1,11 +1,10 @@
 //! The status of an older manifest, in its own shape, from that of the resource that it became.
 
 use holdfast_api::condition::{
-    self, AVAILABLE, COMPLETED, Condition, FOLLOWING, HEALTHY, PROGRESSING, READY, Verdict,
+    self, AVAILABLE, COMPLETED, Condition, FOLLOWING, HEALTHY, PROGRESSING, READY, Reason, Verdict,
 };
 use holdfast_api::database::DatabaseStatus;
 use holdfast_api::names::Names;
-use holdfast_plan::database::{HIBERNATED, WAITING_FOR_WINDOW};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
@@ -19,23 +18,16 @@ pub const SERVED: &str = "Served";
 pub const HONOURED: &str = "Honoured";
 pub const BACKED_UP: &str = "BackedUp";
 
-/// Reasons of Served.
-pub const REFUSED: &str = "Refused";
-pub const OLDER_OPERATOR: &str = "OlderOperator";
-
-/// A reason of Honoured.
-pub const CHANGED: &str = "FieldsChanged";
-
 /// The reasons for which a database that has never run will not, until someone acts.
-const FAILURES: [&str; 8] = [
-    "ApplyFailed",
-    "CreationFailed",
-    "DataInRepository",
-    "InvalidSpec",
-    "NameTaken",
-    "RepositoryUnreadable",
-    "RestoreRefused",
-    "SourceUnusable",
+const FAILURES: [Reason; 8] = [
+    Reason::ApplyFailed,
+    Reason::CreationFailed,
+    Reason::DataInRepository,
+    Reason::InvalidSpec,
+    Reason::NameTaken,
+    Reason::RepositoryUnreadable,
+    Reason::RestoreRefused,
+    Reason::SourceUnusable,
 ];
 
 pub struct Outcome<'a> {
@@ -56,7 +48,7 @@ pub fn conditions_in(status: &Value) -> Vec<Condition> {
 
 /// A refusal is told in the same fields as a failure, and ends once the manifest is corrected.
 fn is_refused(status: &Value) -> bool {
-    condition::find(&conditions_in(status), SERVED).is_some_and(|one| one.reason == REFUSED)
+    condition::reason(&conditions_in(status), SERVED) == Some(Reason::Refused)
 }
 
 /// Whether a run that must not be repeated has begun or ended, under either operator.
@@ -127,17 +119,17 @@ impl Outcome<'_> {
             .reduce(|all, more| all + "; " + &more)
         {
             Some(fields) => Verdict::no(
-                "FieldsLeftOut",
+                Reason::FieldsLeftOut,
                 fields + &changed.map_or(String::new(), |more| format!(". {more}")),
             ),
-            None if let Some(changed) = changed => Verdict::yes(CHANGED, changed),
-            None => Verdict::yes("Honoured", "every field means what it did"),
+            None if let Some(changed) = changed => Verdict::yes(Reason::FieldsChanged, changed),
+            None => Verdict::yes(Reason::Honoured, "every field means what it did"),
         };
         let mut conditions =
             vec![self.condition(SERVED, &self.served), self.condition(HONOURED, &honoured)];
         conditions.extend(
             of(Weight::Unprotected)
-                .map(|why| self.condition(BACKED_UP, &Verdict::no("NoBackups", why))),
+                .map(|why| self.condition(BACKED_UP, &Verdict::no(Reason::NoBackups, why))),
         );
         conditions
     }
@@ -148,7 +140,7 @@ impl Outcome<'_> {
         let mut conditions = self.own_conditions();
         let (fields, borrowed): (_, &[&str]) = match self.kind {
             // What that says of its own objects stands.
-            _ if self.served.reason == OLDER_OPERATOR => (json!({}), &[]),
+            _ if self.served.reason == Reason::OlderOperator => (json!({}), &[]),
             OlderKind::EtcdCluster => (self.etcd(&mut conditions), &[HEALTHY, PROGRESSING]),
             OlderKind::Postgresql => (self.zalando(), &[READY, HEALTHY, FOLLOWING, PROGRESSING]),
             OlderKind::MySQLCluster => (json!({}), &[READY, HEALTHY, PROGRESSING]),
@@ -157,7 +149,7 @@ impl Outcome<'_> {
             OlderKind::EtcdRestore => (self.restore(), &[COMPLETED]),
             OlderKind::CSISnapshotController => (self.snapshot_controller(&mut conditions), &[]),
             OlderKind::EtcdBackup
-                if self.served.reason == REFUSED && self.before()["succeeded"] != true =>
+                if self.served.reason == Reason::Refused && self.before()["succeeded"] != true =>
             {
                 (json!({"succeeded": false, "Reason": self.served.message}), &[])
             }
@@ -165,8 +157,9 @@ impl Outcome<'_> {
         };
         conditions.extend(borrowed.iter().filter_map(|name| self.borrowed(name, name)));
         let mut conditions = Vec::from_iter(conditions.iter().map(|one| json!(one)));
-        let theirs =
-            self.before()["conditions"].as_array().filter(|_| self.served.reason == OLDER_OPERATOR);
+        let theirs = self.before()["conditions"]
+            .as_array()
+            .filter(|_| self.served.reason == Reason::OlderOperator);
         let is_ours =
             |one: &Value| [SERVED, HONOURED, BACKED_UP].iter().any(|name| one["type"] == *name);
         conditions.extend(theirs.into_iter().flatten().filter(|one| !is_ours(one)).cloned());
@@ -189,25 +182,42 @@ impl Outcome<'_> {
 
     /// The database runs on, but not as its spec now says.
     fn is_held_back(&self) -> bool {
-        self.borrowed(PROGRESSING, "").is_some_and(|one| {
-            one.reason != "AccessRefused"
-                && ["Refused", "Failed"].iter().any(|end| one.reason.ends_with(end))
-        })
+        use Reason::*;
+        matches!(
+            condition::reason(&self.database().conditions, PROGRESSING),
+            Some(
+                ApplyFailed
+                    | CertificateRefused
+                    | ParametersRefused
+                    | PodRefused
+                    | SourceRefused
+                    | UpgradeFailed
+                    | UpgradeRefused
+                    | VersionRefused
+                    | RestoreRefused
+                    | CreationFailed
+            )
+        )
     }
 
     /// `has_run` is what the last status said.
     fn stage(&self, has_run: bool) -> Stage {
         let DatabaseStatus { conditions, primary, standby, .. } = self.database();
         let is = |name| condition::is_true(&conditions, name);
-        let reason = condition::find(&conditions, READY).map_or("", |ready| &ready.reason);
-        let is_resting = is(FOLLOWING) || reason == HIBERNATED;
+        let reason = condition::reason(&conditions, READY);
+        let is_resting = is(FOLLOWING) || reason == Some(Reason::Hibernated);
         let is_changing = is(PROGRESSING) || !self.is_current();
         match has_run && (primary.is_some() || standby.is_some()) {
             true if is_changing => Stage::Changing,
             true if is(READY) || is_resting => Stage::Running,
             true => Stage::Down,
             false if (is(HEALTHY) || is_resting) && !is_changing => Stage::Running,
-            false if FAILURES.contains(&reason) || !self.served.holds => Stage::CreationFailed,
+            false
+                if reason.is_some_and(|reason| FAILURES.contains(&reason))
+                    || !self.served.holds =>
+            {
+                Stage::CreationFailed
+            }
             false => Stage::Creating,
         }
     }
@@ -218,7 +228,7 @@ impl Outcome<'_> {
             .iter()
             .any(|state| self.before()[FIELD] == *state);
         let state = match self.stage(has_run) {
-            _ if self.served.reason == REFUSED && self.native.is_none() => "Invalid",
+            _ if self.served.reason == Reason::Refused && self.native.is_none() => "Invalid",
             Stage::CreationFailed => "CreateFailed",
             _ if !self.served.holds => "UpdateFailed",
             Stage::Running if has_run && self.is_held_back() => "UpdateFailed",
@@ -237,7 +247,7 @@ impl Outcome<'_> {
             Stage::Running
                 if self
                     .borrowed(PROGRESSING, "")
-                    .is_some_and(|one| one.reason != WAITING_FOR_WINDOW)
+                    .is_some_and(|one| !Reason::WaitingForWindow.is_in(&one))
                     && !self.is_held_back() =>
             {
                 &spec["version"]
@@ -301,7 +311,7 @@ impl Outcome<'_> {
             Some("Failed") => {
                 (false, self.borrowed(COMPLETED, "").map(|one| one.message).unwrap_or_default())
             }
-            _ if self.served.reason == REFUSED => (false, self.served.message.clone()),
+            _ if self.served.reason == Reason::Refused => (false, self.served.message.clone()),
             _ => (false, String::new()),
         };
         json!({"succeeded": succeeded, "reason": reason})

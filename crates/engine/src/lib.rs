@@ -1,6 +1,5 @@
-//! What differs between the databases that Holdfast runs: [`Engine`] and [`Relational`] for the
-//! operator and the command line, [`Server`] and [`Replicated`] for the agent. etcd replicates by
-//! itself, and its agent uses [`etcd::LocalMember`].
+//! What differs between the databases that Holdfast runs: [`Engine`] and its [`Topology`] for the
+//! operator and the command line, and for the agent [`Server`] with [`Replicated`] or [`etcd::RaftMember`].
 
 mod dump;
 pub mod etcd;
@@ -13,6 +12,9 @@ mod process;
 mod replicated;
 mod reserve;
 mod server;
+mod standby;
+mod topology;
+mod upgrade;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -21,6 +23,8 @@ use anyhow::Result;
 use async_trait::async_trait;
 use holdfast_api::backup::restore::Goal;
 use holdfast_api::database::Kind;
+use holdfast_api::names::Names;
+use holdfast_api::protocol::RecordMap;
 use holdfast_repo::Recovery;
 use jiff::Timestamp;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -29,13 +33,16 @@ pub use dump::extract_dump;
 pub use log::{Log, lay_out, plan, unpack};
 pub use postgres::hba::BIND_PREFIX;
 pub use postgres::pgbouncer::PgBouncer;
-pub use postgres::standby::{Link, Standby, StandbyState};
-pub use postgres::upgrade::{Upgrade, check_upgrade, copy_server};
+pub use postgres::upgrade::{check_upgrade, copy_server};
 pub use process::Pause;
 use replicated::FORKS_TOLD;
 pub use replicated::{LogLost, Passwords, ReplicaVitals, Replicated, Upstream, Vitals};
 pub use server::{Home, Recovered, Server, Settings, Site};
+pub use standby::{Link, Standby, StandbyState};
+pub use topology::{Backends, Consensus, Relational, Topology};
+pub use upgrade::{MajorUpgrade, VersionChange};
 
+/// The one place that picks an engine.
 pub fn engine(kind: Kind) -> &'static dyn Engine {
     match kind {
         Kind::Postgres => &postgres::Postgres,
@@ -44,17 +51,13 @@ pub fn engine(kind: Kind) -> &'static dyn Engine {
     }
 }
 
-pub fn relational(kind: Kind) -> Option<&'static dyn Relational> {
-    match kind {
-        Kind::Postgres => Some(&postgres::Postgres),
-        Kind::MySQL => Some(&mysql::MySql),
-        Kind::Etcd => None,
-    }
-}
-
 /// Facts about a kind of database, its official image and its files.
 #[async_trait]
 pub trait Engine: Sync {
+    fn topology(&self) -> Topology;
+    /// The Services that its instances' certificate names. Its volumes are named after `volumes`.
+    fn certified_services(&self, names: Names, volumes: Names) -> Vec<String>;
+    fn version_change(&self, record_map: &RecordMap, version: &str) -> VersionChange;
     fn official_image(&self, version: &str) -> String;
     /// The user and group that the image's server runs as.
     fn user_id(&self) -> i64;
@@ -89,15 +92,6 @@ pub trait Engine: Sync {
     ) -> Result<u64>;
     /// Adds the log to an unpacked backup, for the database's own server to replay. Returns its end.
     async fn add_log(&self, data: &Path, recovery: &Recovery) -> Result<u64>;
-}
-
-/// A kind of database that has logins, and one primary.
-pub trait Relational: Engine {
-    fn uri(&self, host: &str, account: &Account) -> String;
-    /// The image's interactive client, signed in as `user`.
-    fn client(&self, user: &str, database: &str) -> Vec<String>;
-    fn superuser(&self) -> &'static str;
-    fn replicated(&self, home: Home) -> Result<Arc<dyn Replicated>>;
 }
 
 /// A login, and the database that its sessions start in.

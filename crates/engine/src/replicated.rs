@@ -13,7 +13,7 @@ use holdfast_api::protocol::record::{Epoch, Member, Ordinal, Position, Quorum};
 pub use holdfast_plan::failover::{ReplicaVitals, Vitals};
 use holdfast_repo::Recovery;
 
-use crate::{Server, Standby, Upgrade};
+use crate::{MajorUpgrade, Server, Standby};
 
 /// By the user's name.
 pub type Passwords = BTreeMap<String, String>;
@@ -98,10 +98,10 @@ pub trait Replicated: Server {
     async fn hazards(&self) -> Result<Vec<Hazard>> {
         Ok(Vec::new())
     }
-    fn standby(&self) -> Option<Standby<'_>> {
+    fn standby(&self) -> Option<Box<dyn Standby + '_>> {
         None
     }
-    fn upgrade(&self) -> Option<Upgrade<'_>> {
+    fn upgrade(&self) -> Option<Box<dyn MajorUpgrade + '_>> {
         None
     }
 }

@@ -108,7 +108,6 @@ fn run(Arguments { global, command }: Arguments) -> Result<()> {
         tracing_subscriber::fmt()
             .json()
             .flatten_event(true)
-            .with_current_span(false)
             .with_span_list(false)
             .with_target(false)
             .finish()

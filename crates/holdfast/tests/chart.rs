@@ -22,7 +22,7 @@ fn yaml(mut value: Value) -> String {
 
 #[test]
 fn the_generated_files_are_current() {
-    let parts = holdfast_operator::install::fixed_parts().unwrap();
+    let parts = holdfast_operator::install::fixed_parts();
     let policies: Vec<_> =
         parts["policies"].as_array().unwrap().iter().cloned().map(yaml).collect();
     let mut files = BTreeMap::from([

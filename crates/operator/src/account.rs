@@ -6,12 +6,11 @@ use anyhow::Result;
 use holdfast_api::database::Kind;
 use holdfast_api::fingerprint;
 use holdfast_api::names::label;
-use k8s_openapi::api::core::v1::ServiceAccount;
+use k8s_openapi::api::core::v1::{Pod, ServiceAccount};
 use kube::ResourceExt;
-use kube::api::DynamicObject;
 use serde_json::json;
 
-use crate::kube_api::{Namespace, resource};
+use crate::kube_api::Namespace;
 
 /// The annotations that make a cloud's webhook change new pods, and the label that it also needs on them.
 const WEBHOOKS: [(&str, Option<(&str, &str)>); 3] = [
@@ -20,7 +19,7 @@ const WEBHOOKS: [(&str, Option<(&str, &str)>); 3] = [
     ("pod-identity.alibabacloud.com/", Some(("pod-identity.alibabacloud.com/injection", "on"))),
 ];
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Account {
     pub name: String,
     annotations: BTreeMap<String, String>,
@@ -33,16 +32,16 @@ impl Account {
 
     /// Only one that is labelled as this database's, since users choose the name.
     pub async fn find(namespace: Namespace<'_>, kind: Kind, name: &str) -> Result<Option<Self>> {
-        let is_its = |live: &DynamicObject| {
+        let is_its = |live: &ServiceAccount| {
             [(label::KIND, &*kind.to_string()), (label::DATABASE, name)]
                 .iter()
                 .all(|(key, value)| live.labels().get(*key).is_some_and(|own| own == value))
         };
-        let live = namespace.get(&resource::<ServiceAccount>(), name).await?;
+        let live = namespace.get(name).await?;
         Ok(live.filter(is_its).as_ref().map(Self::of))
     }
 
-    pub fn of(live: &DynamicObject) -> Self {
+    pub fn of(live: &ServiceAccount) -> Self {
         let mut annotations = live.annotations().clone();
         annotations.retain(|name, _| WEBHOOKS.iter().any(|(prefix, _)| name.starts_with(prefix)));
         Account { name: live.name_any(), annotations }
@@ -53,8 +52,8 @@ impl Account {
         (!self.annotations.is_empty()).then(|| fingerprint(json!(self.annotations).to_string()))
     }
 
-    pub fn assign(&self, pod: &mut DynamicObject) {
-        pod.data["spec"]["serviceAccountName"] = json!(self.name);
+    pub fn assign(&self, pod: &mut Pod) {
+        pod.spec.get_or_insert_default().service_account_name = Some(self.name.clone());
         let used = WEBHOOKS
             .iter()
             .filter(|(prefix, _)| self.annotations.keys().any(|name| name.starts_with(prefix)));

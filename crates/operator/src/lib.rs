@@ -1,32 +1,29 @@
 //! Holdfast's controllers. Each observes, asks for a plan, and applies it.
 //!
-//! Watches only say when to look. What a decision rests on is read from the API server at that
-//! moment, so no copy of an object is kept, to be stale or to take memory.
+//! What is decided on is read from the API server at that moment, but for small objects that seldom
+//! change, which come from a cache. A plan that would delete anything is made again without that.
 
 mod account;
 mod backup;
-mod claims;
 mod compat;
 mod controllers;
 mod database;
-mod events;
 pub mod install;
 mod kube_api;
 mod leader;
 mod metrics;
 mod objects;
-mod pod_state;
 mod pruning;
+mod render;
 mod repository;
 mod restore;
 mod schedule;
-mod scheduling;
-mod server_pod;
 mod settings;
 mod snapshot_controller;
-mod snapshots;
 mod task_pod;
 mod teams;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 
@@ -54,31 +51,36 @@ pub struct Options {
     pub settings: Settings,
 }
 
-struct Context {
-    cluster: KubeApi,
+/// All that a plan knows of the operator itself.
+struct Install {
     image: String,
     /// The operator's own.
     namespace: String,
-    metrics: Metrics,
     settings: Settings,
-    controllers: Controllers,
-    running: backup::Running,
-    shortages: database::Shortages,
-    teams: teams::Directory,
-    /// Held from counting what runs until one more is recorded as running.
-    admitting: tokio::sync::Mutex<()>,
 }
 
-impl Context {
+impl Install {
     fn snapshot_namespace(&self) -> &str {
         self.settings.snapshot_controller_namespace.as_ref().unwrap_or(&self.namespace)
     }
+}
 
+struct Context {
+    api: KubeApi,
+    install: Install,
+    metrics: Metrics,
+    controllers: Controllers,
+    turns: backup::Turns,
+    stopwatches: database::Stopwatches,
+    teams: teams::Directory,
+}
+
+impl Context {
     /// Each namespace that it serves, or one that stands for them all.
     fn scopes(&self) -> Vec<Namespace<'_>> {
-        let listed = self.settings.namespaces.iter().map(String::as_str);
-        let all = (!self.settings.is_confined()).then_some("");
-        listed.chain(all).map(|name| self.cluster.namespace(name)).collect()
+        let listed = self.install.settings.namespaces.iter().map(String::as_str);
+        let all = (!self.install.settings.is_confined()).then_some("");
+        listed.chain(all).map(|name| self.api.namespace(name)).collect()
     }
 }
 
@@ -92,16 +94,17 @@ impl Operator {
         let leadership =
             Arc::new(Leadership::new(client.clone(), &options.lease_namespace, options.identity));
         let context = Arc::new(Context {
-            cluster: KubeApi::new(client, leadership.clone()),
-            image: options.image,
+            api: KubeApi::new(client, leadership.clone()),
+            install: Install {
+                image: options.image,
+                namespace: options.lease_namespace,
+                settings: options.settings,
+            },
             metrics: Metrics::new(),
-            settings: options.settings,
-            namespace: options.lease_namespace,
             controllers: Controllers::new(),
-            running: backup::Running::default(),
-            shortages: database::Shortages::default(),
+            turns: backup::Turns::default(),
+            stopwatches: database::Stopwatches::default(),
             teams: teams::Directory::default(),
-            admitting: tokio::sync::Mutex::new(()),
         });
         Operator { context, leadership }
     }

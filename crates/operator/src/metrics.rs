@@ -7,10 +7,9 @@ use std::time::Duration;
 use anyhow::Result;
 use axum::{Router, routing};
 use holdfast_api::backup::TargetKind;
-use holdfast_api::condition::Condition;
+use holdfast_api::condition::{self, Condition, PROGRESSING, Reason};
 use holdfast_api::names::port;
 use holdfast_net::metrics::{Labels, Page};
-use holdfast_plan::database::HIBERNATED;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
@@ -35,6 +34,7 @@ pub struct Facts {
     conditions: Vec<(String, i8)>,
     /// `None` unless it is a database.
     hibernated: Option<bool>,
+    change_refused: Option<bool>,
     pub archived: Option<bool>,
     pub replicated: Option<bool>,
     /// In seconds since 1970, and 0 for never.
@@ -50,7 +50,9 @@ impl Facts {
             _ => (one.type_.clone(), -1),
         };
         self.conditions = conditions.iter().map(holds).collect();
-        self.hibernated = Some(conditions.iter().any(|one| one.reason == HIBERNATED));
+        self.hibernated = Some(conditions.iter().any(|one| Reason::Hibernated.is_in(one)));
+        self.change_refused =
+            Some(condition::reason(conditions, PROGRESSING).is_some_and(Reason::refuses_change));
     }
 
     pub fn backed_up(&mut self, at: Option<&Time>) {
@@ -100,7 +102,7 @@ impl Metrics {
     }
 }
 
-fn page(Context { metrics, controllers, settings, .. }: &Context) -> Page {
+fn page(Context { metrics, controllers, install, .. }: &Context) -> Page {
     let mut page = Page::new(Vec::new());
     page.add("operator_leader", "Whether this replica holds the Lease", metrics.leader.clone());
     page.add(
@@ -117,7 +119,7 @@ fn page(Context { metrics, controllers, settings, .. }: &Context) -> Page {
     page.gauges(
         "operator_backlog",
         "Objects that wait their turn",
-        Subject::served(settings).map(backlog),
+        Subject::served(&install.settings).map(backlog),
     );
 
     let targets = metrics.targets.lock();
@@ -135,6 +137,13 @@ fn page(Context { metrics, controllers, settings, .. }: &Context) -> Page {
     let hibernated =
         labelled().filter_map(|(labels, facts)| Some((labels, facts.hibernated?.into())));
     page.gauges("database_hibernated", "Whether it is stopped on purpose", hibernated);
+    let refused =
+        labelled().filter_map(|(labels, facts)| Some((labels, facts.change_refused?.into())));
+    page.gauges(
+        "database_change_refused",
+        "Whether a change to it is refused, or has failed",
+        refused,
+    );
     let archived = labelled().filter_map(|(labels, facts)| Some((labels, facts.archived?.into())));
     page.gauges("database_archived", "Whether its spec names a repository for the log", archived);
     let replicated =

@@ -4,10 +4,10 @@ use anyhow::{Result, ensure};
 use holdfast_api::database::Kind;
 use holdfast_api::{csi::controller as snapshot_controller, database::pooler};
 use holdfast_compat::Family;
-use serde_json::{Value, json};
+use k8s_openapi::api::core::v1::{LocalObjectReference, PodSpec};
 
 use crate::compat::OlderSettings;
-use crate::objects;
+use crate::render::pod::verbatim;
 use crate::teams::TeamSettings;
 
 #[derive(Clone, clap::Args)]
@@ -91,30 +91,24 @@ impl Settings {
         ];
         values
             .filter(|(_, value)| !value.is_empty())
-            .map(|(flag, value)| objects::verbatim(&format!("--{flag}={value}")))
+            .map(|(flag, value)| verbatim(&format!("--{flag}={value}")))
             .chain(switches.into_iter().filter(|(_, is_on)| *is_on).map(|(flag, _)| flag.into()))
             .collect()
     }
 
     /// Fits the spec of a new pod to this cluster. Status and backups keep the images' usual names,
     /// so they hold in any other, and a new prefix restarts nothing.
-    pub(crate) fn localise(&self, spec: &mut Value) {
-        for list in ["initContainers", "containers"] {
-            for container in spec.get_mut(list).and_then(Value::as_array_mut).into_iter().flatten()
-            {
-                if let Some(image) = container["image"].as_str().and_then(|one| self.mirrored(one))
-                {
-                    container["image"] = image.into();
-                }
-            }
+    pub(crate) fn localise(&self, spec: &mut PodSpec) {
+        for container in spec.init_containers.iter_mut().flatten().chain(&mut spec.containers) {
+            container.image =
+                container.image.take().map(|image| self.mirrored(&image).unwrap_or(image));
         }
-        if !self.image_pull_secrets.is_empty() {
-            let secrets = self.image_pull_secrets.iter().map(|name| json!({"name": name}));
-            objects::merge(spec, &json!({"imagePullSecrets": Vec::from_iter(secrets)}));
+        for name in self.image_pull_secrets.iter().cloned() {
+            spec.image_pull_secrets.get_or_insert_default().push(LocalObjectReference { name });
         }
     }
 
-    fn mirrored(&self, image: &str) -> Option<String> {
+    pub(crate) fn mirrored(&self, image: &str) -> Option<String> {
         let repository = |image: &str| image.split([':', '@']).next().map(str::to_owned);
         let engines = Kind::ALL.map(|kind| holdfast_engine::engine(kind).official_image(""));
         let mut official = engines
@@ -130,6 +124,7 @@ impl Settings {
 #[cfg(test)]
 mod tests {
     use clap::Parser;
+    use serde_json::{Value, json};
 
     use super::*;
 
@@ -146,7 +141,9 @@ mod tests {
     #[test]
     fn only_the_official_images_move_to_the_registry() {
         let settings = parse(&["--registry=mirror:5000/hub/", "--image-pull-secrets=a"]).unwrap();
-        let pod = |images: [&str; 4], secrets: Value| json!({"containers": images.map(|image| json!({"image": image})), "imagePullSecrets": secrets});
+        let pod = |images: [&str; 4], secrets: Value| -> PodSpec {
+            serde_json::from_value(json!({"containers": images.map(|image| json!({"image": image})), "imagePullSecrets": secrets})).unwrap()
+        };
         let others = ["docker.io/library/postgres-tools:1", "example.com/postgres:17"];
         let official =
             ["docker.io/library/postgres@sha256:a", "gcr.io/etcd-development/etcd:v3.6.0"];

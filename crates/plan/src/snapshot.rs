@@ -2,6 +2,13 @@
 
 use std::time::Duration;
 
+use holdfast_api::backup::snapshot::Note;
+use holdfast_api::csi::{SnapshotStatus, VolumeSnapshot};
+use holdfast_api::names::annotation;
+use kube::ResourceExt;
+
+use crate::kubernetes::is_deleted;
+
 const ERROR_PATIENCE: Duration = Duration::from_secs(20);
 const LONG_PATIENCE: Duration = Duration::from_secs(600);
 const CUT_PATIENCE: Duration = Duration::from_secs(3600);
@@ -47,6 +54,29 @@ impl Request<'_> {
             _ => Ok(Some("waits for the driver to cut it".into())),
         }
     }
+}
+
+/// What a snapshot is a backup of, once Holdfast has vouched for it.
+pub fn note(snapshot: &VolumeSnapshot) -> Option<Result<Note, String>> {
+    snapshot.annotations().get(annotation::BACKUP).map(|text| Note::read(text))
+}
+
+pub fn is_usable(snapshot: &VolumeSnapshot) -> bool {
+    snapshot.status.as_ref().is_some_and(SnapshotStatus::is_ready) && !is_deleted(snapshot)
+}
+
+/// What the snapshot `name` is a backup of, or why it cannot be restored. It must be the backup `id`, if that is given.
+pub fn usable(live: Option<&VolumeSnapshot>, name: &str, id: Option<&str>) -> Result<Note, String> {
+    let note = match live {
+        None => Err("it is gone".into()),
+        Some(live) if !is_usable(live) => Err("it is not ready, or is being deleted".into()),
+        Some(live) => note(live).unwrap_or(Err("no Backup has completed with it".into())),
+    };
+    let note = note.and_then(|note| match id.is_none_or(|id| id == note.id) {
+        true => Ok(note),
+        false => Err("another has taken its name".into()),
+    });
+    note.map_err(|why| format!("the VolumeSnapshot {name} cannot be restored: {why}"))
 }
 
 #[cfg(test)]

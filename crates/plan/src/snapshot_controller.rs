@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use holdfast_api::condition::Verdict;
+use holdfast_api::condition::{Reason, Verdict};
 use holdfast_api::csi;
 use serde_json::Value;
 
@@ -93,22 +93,23 @@ impl Rollout {
     pub fn available(&self) -> Verdict {
         match self.available {
             0 => Verdict::no(
-                "NoPod",
+                Reason::NoPod,
                 "no pod of the controller is available, so no snapshot is taken",
             ),
-            count => {
-                Verdict::yes("Running", format!("{count} of {} pods are available", self.wanted))
-            }
+            count => Verdict::yes(
+                Reason::Running,
+                format!("{count} of {} pods are available", self.wanted),
+            ),
         }
     }
 
     pub fn progressing(&self) -> Verdict {
         if self.is_complete() {
-            return Verdict::no("UpToDate", "every pod runs the present spec");
+            return Verdict::no(Reason::UpToDate, "every pod runs the present spec");
         }
         let done = if self.observed { self.updated.min(self.available) } else { 0 };
         Verdict::yes(
-            "RollingOut",
+            Reason::RollingOut,
             format!("{done} of {} pods are up to date and available", self.wanted),
         )
     }

@@ -137,13 +137,13 @@ mod tests {
         assert_eq!(next(&view(&record)), Step::Convert);
         assert_eq!(next(&View { phase: converted, ..view(&record) }), Step::Commit);
 
-        let claim = Some(Election { epoch: 5, cause: Cause::Silent, prefer: None });
-        let (claimed, later) = (Record { claim, ..old() }, Record { epoch: 5, ..old() });
+        let election = Some(Election { epoch: 5, cause: Cause::Silent, prefer: None });
+        let (electing, later) = (Record { election, ..old() }, Record { epoch: 5, ..old() });
         for view in [
             View { me: REPLICA, ..view(&record) },
             View { ordered: None, ..view(&record) },
             View { led: None, ..view(&record) },
-            view(&claimed),
+            view(&electing),
             view(&later),
         ] {
             for phase in [None, converted] {

@@ -90,7 +90,7 @@ fn ensure_config(state: &mut State) {
     config.peers = ordinals(state).into_iter().collect();
     config.mode = state.spec.mode();
     config.revision = format!("{:?}{:?}{}", config.instances, config.peers, config.mode);
-    config.seed = state.api.record_map.record.is_none().then_some(Bootstrap::Empty);
+    config.bootstrap = state.api.record_map.record.is_none().then_some(Bootstrap::Empty);
     let listed = state.pods.iter().filter(|pod| pod.listed);
     let uids = Vec::from_iter(listed.clone().map(|pod| pod.uid.to_string()));
     config.departed = state.api.record_map.departed(&uids);

@@ -1,5 +1,7 @@
 //! What the lab installs in its cluster.
 
+use std::path::Path;
+
 use anyhow::Result;
 use serde_json::json;
 
@@ -47,15 +49,20 @@ pub(super) fn snapshot_controller_images() -> Result<()> {
     Ok(std::fs::remove_file(layer)?)
 }
 
-/// Installs the current build, under a tag that only it has.
-pub(super) fn operator() -> Result<()> {
-    let binary = program("holdfast");
-    let tag = &oci::file_digest(&binary)?[..12];
+/// Loads an image of this `holdfast` onto every node, under a name that only it has.
+pub fn load_operator(binary: &Path) -> Result<String> {
+    let tag = &oci::file_digest(binary)?[..12];
     let archive = state_dir().join(format!("holdfast-{tag}.tar"));
-    oci::write_operator_image(&binary, OPERATOR_IMAGE, tag, &archive)?;
+    oci::write_operator_image(binary, OPERATOR_IMAGE, tag, &archive)?;
     in_parallel(&Node::ALL, |node| images::load(*node, &archive))?;
     std::fs::remove_file(archive)?;
-    let image = format!("{OPERATOR_IMAGE}:{tag}");
+    Ok(format!("{OPERATOR_IMAGE}:{tag}"))
+}
+
+/// Installs the current build.
+pub(super) fn operator() -> Result<()> {
+    let binary = program("holdfast");
+    let image = load_operator(&binary)?;
     eprintln!("lab: installing {image}");
     Host::Hub.on_network(binary).args(["install", "--image", &image]).args(INSTALL_OPTIONS).run()
 }

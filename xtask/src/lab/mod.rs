@@ -23,7 +23,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::cmd;
 use crate::shell::{Run, in_parallel, wait_for};
-pub use deploy::INSTALL_OPTIONS;
+pub use deploy::{INSTALL_OPTIONS, load_operator};
 pub use host::{Host, Node};
 pub use hub::{
     S3_ACCESS_KEY, S3_BUCKET, S3_DOMAIN, S3_ENDPOINT, S3_SECRET_KEY, s3_server, start_api_server,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use holdfast_api::names::key;
 use holdfast_api::protocol::record::Record;
-use holdfast_engine::Upgrade;
+use holdfast_engine::MajorUpgrade;
 use holdfast_plan::failover::Role;
 use holdfast_plan::founding::{Stored, Volume};
 use holdfast_plan::upgrade::{self, Phase, Step, View};
@@ -86,7 +86,7 @@ impl World {
     }
 }
 
-fn server(agent: &Agent) -> Result<Upgrade<'_>> {
+fn server(agent: &Agent) -> Result<Box<dyn MajorUpgrade + '_>> {
     agent.server.upgrade().context("this kind of database has no major upgrades")
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use holdfast_api::backup::restore::{Address, Goal, Query};
-use holdfast_api::database::{Kind, Origin, OriginKind};
+use holdfast_api::database::{Origin, OriginKind};
 use holdfast_api::fingerprint;
 use holdfast_api::protocol::record::{Cause, Record, Switch};
 use holdfast_plan::raft::Seat;
@@ -55,7 +55,11 @@ async fn from_the_newest(
     lineage: Option<String>,
     stored: Result<u64>,
 ) -> Result<(Origin, Option<String>)> {
-    let database = Address::new(&agent.options.namespace, Kind::Etcd, &agent.options.database);
+    let database = Address::new(
+        &agent.options.namespace,
+        agent.read(|world| world.config.kind),
+        &agent.options.database,
+    );
     let query = Query { lineage, ..Query::new(database, Goal::EndOfLog) };
     let is_further =
         |recovery: &Recovery| !stored.as_ref().is_ok_and(|revision| *revision >= recovery.plan.end);

@@ -282,6 +282,10 @@ pub struct ExternalTask {
 }
 
 impl Backup {
+    pub fn phase(&self) -> Phase {
+        self.status.as_ref().map(|status| status.phase).unwrap_or_default()
+    }
+
     /// It takes no backup, and is there to drill one that the archive has.
     pub fn is_adoption(&self) -> bool {
         let annotations = self.metadata.annotations.as_ref();

@@ -143,6 +143,11 @@ pub struct Release {
     pub patch: u16,
 }
 
+impl External {
+    /// The one kind that is backed up where Holdfast does not run it.
+    pub const KIND: super::Kind = super::Kind::Etcd;
+}
+
 impl Release {
     /// The oldest that Holdfast runs. Backups of an earlier one are drilled and restored on this.
     pub const OLDEST: Release = Release::new(5, 16);

@@ -9,8 +9,9 @@ use serde::{Deserialize, Serialize};
 use crate::database::etcd::Release;
 use crate::{Etcd, MySQL, Postgres};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub enum Kind {
+    #[default]
     Postgres,
     MySQL,
     Etcd,
@@ -69,14 +70,61 @@ impl Kind {
         )
     }
 
+    /// The version to restore a backup of `version` into.
+    pub fn version_for(self, version: String) -> String {
+        match self {
+            Kind::Etcd if version.parse().is_ok_and(|own| Release::OLDEST > own) => {
+                Release::OLDEST.to_string()
+            }
+            Kind::Postgres | Kind::MySQL | Kind::Etcd => version,
+        }
+    }
+
+    /// The major version that the record keeps of data of this `series`, where upgrades convert the data.
+    pub fn major(self, series: &str) -> Option<u32> {
+        match self {
+            Kind::Postgres => series.parse().ok(),
+            Kind::MySQL | Kind::Etcd => None,
+        }
+    }
+
+    /// What its users call the instance that takes writes.
+    pub fn primary_title(self) -> &'static str {
+        match self {
+            Kind::Postgres | Kind::MySQL => "Primary",
+            Kind::Etcd => "Leader",
+        }
+    }
+
     /// Whether a replica takes the backups, where there is one.
     pub fn backs_up_replicas(self) -> bool {
-        self == Kind::MySQL
+        match self {
+            Kind::MySQL => true,
+            Kind::Postgres | Kind::Etcd => false,
+        }
+    }
+
+    pub fn has_poolers(self) -> bool {
+        match self {
+            Kind::Postgres => true,
+            Kind::MySQL | Kind::Etcd => false,
+        }
+    }
+
+    /// Whether `restore.file` can name a file that another tool has written.
+    pub fn restores_files(self) -> bool {
+        match self {
+            Kind::Etcd => true,
+            Kind::Postgres | Kind::MySQL => false,
+        }
     }
 
     /// Removes from a spec what holds only for the database of that name, or only for now.
     pub fn leave_out_of_copy(self, spec: &mut serde_json::Value) {
-        let certificate = (self != Kind::Etcd).then_some("tls");
+        let certificate = match self {
+            Kind::Postgres | Kind::MySQL => Some("tls"),
+            Kind::Etcd => None,
+        };
         let fields = ["service", "readService", "pooler", "readPooler", "paused", "hibernated"]
             .into_iter()
             .chain(["standby", "clone", "aliases", "roleLabels"])

@@ -2,6 +2,7 @@
 
 pub mod access;
 pub mod alias;
+mod checked;
 pub mod etcd;
 mod kind;
 pub mod maintenance;
@@ -18,6 +19,7 @@ pub mod tls;
 
 use std::collections::BTreeMap;
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -28,6 +30,7 @@ use crate::database::maintenance::MaintenanceWindow;
 use crate::database::pod_template::PodTemplate;
 use crate::database::service::Exposure;
 use crate::scalar::{Scalar, Size, Version};
+pub use checked::{CheckedSpec, ClientTls};
 pub use kind::{Kind, is_of_series};
 pub use parameters::Reserved;
 pub(crate) use parameters::SET_BY_HOLDFAST;
@@ -93,6 +96,30 @@ pub struct DatabaseSpec {
     /// applying the resource again adopts them. Delete removes them. Backups are always kept.
     #[serde(default)]
     pub deletion_policy: DeletionPolicy,
+}
+
+/// A database of any kind, with the fields that all kinds have.
+#[derive(Clone, Debug, Deserialize)]
+pub struct AnyDatabase {
+    pub metadata: ObjectMeta,
+    pub spec: DatabaseSpec,
+    #[serde(default)]
+    pub status: DatabaseStatus,
+}
+
+impl AnyDatabase {
+    /// Why no work can be done on it for now, to follow its name in a sentence.
+    pub fn suspension(&self) -> Option<&'static str> {
+        let states = [(self.spec.paused, "is paused"), (self.spec.hibernated, "is hibernated")];
+        states.into_iter().find(|(holds, _)| *holds).map(|(_, state)| state)
+    }
+}
+
+impl DatabaseSpec {
+    /// The name of the Repository that its log goes to.
+    pub fn archive(&self) -> Option<&str> {
+        self.backup.as_ref().map(|backup| &*backup.repository)
+    }
 }
 
 fn default_instances() -> u8 {

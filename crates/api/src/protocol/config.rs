@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use k8s_openapi::api::core::v1::ConfigMap;
 use serde::{Deserialize, Serialize};
 
-use super::Build;
 use super::record::Ordinal;
+use super::{Build, Entry};
 use crate::backup::repository::Location;
 use crate::backup::restore::Query;
 use crate::backup::snapshot;
@@ -15,6 +16,10 @@ use crate::database::access::client_auth::ClientAuth;
 use crate::database::postgres::Initdb;
 use crate::database::replication::Mode;
 use crate::database::{Kind, standby};
+use crate::names::key;
+
+/// A ConfigMap holds 1 MiB. The rest is left for the work on repositories, which comes and goes.
+const MOST_BYTES: usize = 900 << 10;
 
 /// What the operator wants of the agents: the content of `NAME-config`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -84,6 +89,31 @@ pub struct Config {
 }
 
 impl Config {
+    pub fn read(map: &ConfigMap) -> Entry<Config> {
+        Entry::read_message(map, key::CONFIG, |config| config.protocol)
+    }
+
+    /// Names the fields to shorten, if it would not fit in a ConfigMap.
+    pub fn check_size(&self) -> Result<(), String> {
+        fn bytes(part: &impl Serialize) -> usize {
+            serde_json::to_vec(part).map_or(0, |json| json.len())
+        }
+        let parts = [
+            ("spec.pgHba", bytes(&self.client_auth)),
+            ("spec.users, spec.databases and spec.teams", bytes(&self.roster)),
+            ("spec.parameters", bytes(&self.parameters) + bytes(&self.proven_parameters)),
+        ];
+        if parts.iter().map(|(_, bytes)| bytes).sum::<usize>() <= MOST_BYTES {
+            return Ok(());
+        }
+        let sizes =
+            parts.map(|(fields, bytes)| format!("{} KiB for {fields}", bytes >> 10)).join(", ");
+        Err(format!(
+            "the agents' config has room for {} KiB, and would need {sizes}: shorten them",
+            MOST_BYTES >> 10
+        ))
+    }
+
     pub fn failover_after(&self) -> Duration {
         Duration::from_millis(self.failover_after_millis)
     }

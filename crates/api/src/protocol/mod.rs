@@ -10,6 +10,7 @@ pub mod upgrade;
 pub mod volumes;
 
 use k8s_openapi::api::core::v1::ConfigMap;
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 pub use config::{ArchiveTask, BackupTask, Bootstrap, Config, Decision};
@@ -23,9 +24,54 @@ pub use report::{
 /// operator is upgraded, so a field may only be added, with a default, and none may change its meaning.
 pub const PROTOCOL: u32 = 1;
 
-/// The JSON under one key of a ConfigMap, if it is there and well formed.
-pub fn decode<T: DeserializeOwned>(map: &ConfigMap, key: &str) -> Option<T> {
-    serde_json::from_str(map.data.as_ref()?.get(key)?).ok()
+/// What a ConfigMap has under one key.
+#[derive(Debug, PartialEq)]
+pub enum Entry<T> {
+    Absent,
+    /// With why, as the end of a sentence.
+    Unreadable(String),
+    Present(T),
+}
+
+impl<T: DeserializeOwned> Entry<T> {
+    fn read(map: &ConfigMap, key: &str) -> Self {
+        match map
+            .data
+            .as_ref()
+            .and_then(|data| data.get(key))
+            .map(|text| serde_json::from_str(text))
+        {
+            None => Entry::Absent,
+            Some(Ok(value)) => Entry::Present(value),
+            Some(Err(error)) => Entry::Unreadable(format!("is damaged ({error})")),
+        }
+    }
+
+    /// For a message that says which version of the protocol it is in.
+    fn read_message(map: &ConfigMap, key: &str, version: fn(&T) -> u32) -> Self {
+        #[derive(Deserialize)]
+        struct Header {
+            protocol: u32,
+        }
+        let entry = Self::read(map, key);
+        let version = match &entry {
+            Entry::Present(message) => Some(version(message)),
+            _ => Entry::<Header>::read(map, key).present().map(|header| header.protocol),
+        };
+        match version.filter(|version| *version > PROTOCOL) {
+            Some(version) => Entry::Unreadable(format!(
+                "is in protocol {version}, and this build speaks {PROTOCOL}"
+            )),
+            None => entry,
+        }
+    }
+
+    pub fn present(self) -> Option<T> {
+        match self {
+            Entry::Present(value) => Some(value),
+            Entry::Absent | Entry::Unreadable(_) => None,
+        }
+    }
 }
 
 #[cfg(test)]
@@ -58,6 +104,28 @@ mod tests {
         assert!(record.is_voter(Member { ordinal: 1, nonce: 10 }));
         assert_eq!(record.election.unwrap().epoch, 3);
         assert_eq!(record_map.reports.keys().collect::<Vec<_>>(), [&2]);
+    }
+
+    #[test]
+    fn a_message_that_cannot_be_read_is_not_taken_for_none() {
+        let data = [
+            ("report-1", r#"{"protocol":2}"#),
+            ("report-2", r#"{"protocol":2,"epoch":"reshaped"}"#),
+            ("report-3", "{"),
+            ("volumes", "[]"),
+            ("config", r#"{"protocol":2}"#),
+        ];
+        let map = ConfigMap {
+            data: Some(data.map(|(key, text)| (key.into(), text.into())).into()),
+            ..Default::default()
+        };
+        let RecordMap { reports, unreadable_reports, unreadable_note, .. } = RecordMap::read(&map);
+        let newer = "is in protocol 2, and this build speaks 1";
+        assert!(reports.is_empty() && unreadable_reports[&3].starts_with("is damaged"));
+        assert_eq!([&unreadable_reports[&1], &unreadable_reports[&2]], [newer; 2]);
+        assert!(unreadable_note.unwrap().starts_with("volumes is damaged"));
+        assert_eq!(Config::read(&map), Entry::Unreadable(newer.into()));
+        assert_eq!(Config::read(&ConfigMap::default()), Entry::Absent);
     }
 
     #[test]

@@ -107,6 +107,11 @@ impl Record {
         self.switch.as_ref().map_or(&self.lineage, |switch| &switch.lineage)
     }
 
+    /// Whether the members decide by Raft, and the record only follows them.
+    pub fn follows_raft(&self) -> bool {
+        self.cluster.is_some()
+    }
+
     pub fn founded(&self) -> Epoch {
         self.cluster.map_or(0, |cluster| cluster.founded)
     }

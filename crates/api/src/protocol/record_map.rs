@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::ConfigMap;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::record::{self, Epoch, Expiry, Member, Ordinal, Record, Request};
 use super::upgrade::Upgrade;
 use super::volumes::{Kept, VolumeSet};
-use super::{Build, Decision, RefusedImage, Report, decode};
+use super::{Build, Decision, Entry, RefusedImage, Report};
 use crate::database::standby;
 use crate::names::key;
 
@@ -68,7 +69,11 @@ pub struct RecordMap {
     pub vacating: Option<Ordinal>,
     pub slots: SlotHistory,
     pub kept: Vec<Kept>,
+    /// An entry of the operator's that it cannot do without and cannot read, and why.
+    pub unreadable_note: Option<String>,
     pub reports: BTreeMap<Ordinal, Report>,
+    /// With why, as the end of a sentence.
+    pub unreadable_reports: BTreeMap<Ordinal, String>,
 }
 
 impl RecordMap {
@@ -88,37 +93,96 @@ impl RecordMap {
         self
     }
 
+    /// Whether the database has ever had data.
+    pub fn has_data(&self) -> bool {
+        self.is_bootstrapped
+            || self.record.is_some()
+            || self.reports.values().any(|report| report.has_data)
+    }
+
+    /// Whether an instance of a standby has a copy of its source.
+    pub fn has_copy(&self) -> bool {
+        self.reports
+            .values()
+            .flat_map(|report| &report.standby)
+            .any(|report| report.position.is_some())
+    }
+
+    /// The major version of the data, once there is some and if its kind has such versions.
+    pub fn major(&self) -> Option<u32> {
+        match &self.record {
+            Some(record) => record.major,
+            None => self.standby.as_ref().filter(|_| self.has_copy()).map(|task| task.major),
+        }
+    }
+
+    /// The last report of the instance that the record names as the primary.
+    pub fn primary_report(&self) -> Option<&Report> {
+        self.reports.get(&self.record.as_ref()?.primary.ordinal)
+    }
+
+    /// The upgrade that has the pods to itself.
+    pub fn converting(&self) -> Option<&Upgrade> {
+        self.upgrade.as_ref().filter(|upgrade| upgrade.is_converting())
+    }
+
     pub fn read(map: &ConfigMap) -> RecordMap {
         let text = |name: &str| map.data.as_ref()?.get(name).cloned();
         let record = text(key::RECORD).map(|text| read_record(&text)).transpose();
         let names = map.data.iter().flat_map(BTreeMap::keys);
         let kept = names.clone().filter(|name| name.starts_with(key::KEPT_PREFIX));
-        let ordinals = names.filter_map(|name| name.strip_prefix(key::REPORT_PREFIX)?.parse().ok());
+        let (mut reports, mut unreadable_reports) = (BTreeMap::new(), BTreeMap::new());
+        for ordinal in names.filter_map(|name| name.strip_prefix(key::REPORT_PREFIX)?.parse().ok())
+        {
+            match Entry::read_message(map, &key::report(ordinal), |report: &Report| report.protocol)
+            {
+                Entry::Present(report) => drop(reports.insert(ordinal, report)),
+                Entry::Unreadable(why) => drop(unreadable_reports.insert(ordinal, why)),
+                Entry::Absent => {}
+            }
+        }
+        let mut notes = Notes { map, unreadable: None };
         RecordMap {
             unreadable: record.as_ref().err().cloned(),
             record: record.unwrap_or(None),
             generation: text(key::GENERATION),
-            request: decode(map, key::REQUEST),
-            request_expiry: decode(map, key::REQUEST),
-            founder: decode(map, key::FOUNDER),
+            // These are asked for or worked out again, so a damaged one is as good as none.
+            request: Entry::read(map, key::REQUEST).present(),
+            request_expiry: Entry::read(map, key::REQUEST).present(),
+            founder: Entry::read(map, key::FOUNDER).present(),
+            moves: Entry::read(map, key::MOVES).present(),
+            vacating: Entry::read(map, key::VACATING).present(),
+            slots: Entry::read(map, key::SLOTS).present().unwrap_or_default(),
             created_for: text(key::CREATED_FOR),
-            build: decode(map, key::IMAGE),
-            refused_image: decode(map, key::REFUSED_IMAGE),
-            decision: decode(map, key::DECISION),
+            build: notes.read(key::IMAGE),
+            refused_image: notes.read(key::REFUSED_IMAGE),
+            decision: notes.read(key::DECISION),
             is_bootstrapped: text(key::BOOTSTRAPPED).is_some(),
-            standby: decode(map, key::STANDBY),
-            upgrade: decode(map, key::UPGRADE),
-            volumes: decode(map, key::VOLUMES),
+            standby: notes.read(key::STANDBY),
+            upgrade: notes.read(key::UPGRADE),
+            volumes: notes.read(key::VOLUMES),
             switched_by: text(key::SWITCHED_BY),
             pruned: text(key::PRUNED),
-            moves: decode(map, key::MOVES),
-            vacating: decode(map, key::VACATING),
-            slots: decode(map, key::SLOTS).unwrap_or_default(),
-            kept: kept.filter_map(|name| decode(map, name)).collect(),
-            reports: ordinals
-                .filter_map(|ordinal| Some((ordinal, decode(map, &key::report(ordinal))?)))
-                .collect(),
+            kept: kept.filter_map(|name| notes.read(name)).collect(),
+            unreadable_note: notes.unreadable,
+            reports,
+            unreadable_reports,
         }
+    }
+}
+
+struct Notes<'a> {
+    map: &'a ConfigMap,
+    unreadable: Option<String>,
+}
+
+impl Notes<'_> {
+    fn read<T: DeserializeOwned>(&mut self, key: &str) -> Option<T> {
+        let entry = Entry::read(self.map, key);
+        if let Entry::Unreadable(why) = &entry {
+            self.unreadable = Some(format!("{key} {why}"));
+        }
+        entry.present()
     }
 }
 

@@ -1,7 +1,7 @@
-use holdfast_api::condition::Verdict;
+use holdfast_api::condition::{Reason, Verdict};
 use holdfast_compat::OlderKind::{self, EtcdRestore, Postgresql};
 use holdfast_compat::Translation;
-use holdfast_compat::status::{OLDER_OPERATOR, Outcome, REFUSED, is_spent};
+use holdfast_compat::status::{Outcome, is_spent};
 use serde_json::{Value, json};
 
 /// Each condition is such as `Ready=False:Creating`.
@@ -13,8 +13,8 @@ fn native(conditions: &str) -> Value {
     json!({"metadata": {"generation": 1}, "status": {"observedGeneration": 1, "primary": "a-1", "conditions": Vec::from_iter(conditions.split(' ').map(condition))}})
 }
 
-fn status(kind: OlderKind, before: Value, served: &'static str, native: Option<Value>) -> Value {
-    let served = Verdict { holds: served == "Served", reason: served, message: "why".into() };
+fn status(kind: OlderKind, before: Value, served: Reason, native: Option<Value>) -> Value {
+    let served = Verdict { holds: served == Reason::Served, reason: served, message: "why".into() };
     let (manifest, translation) = (&json!({"status": before}), &Translation::default());
     Outcome {
         kind,
@@ -30,17 +30,22 @@ fn status(kind: OlderKind, before: Value, served: &'static str, native: Option<V
 #[test]
 fn zalandos_state_follows_the_database() {
     for (before, served, conditions, expected) in [
-        ("", "Served", Some("Ready=True Healthy=False Progressing=True"), "Creating"),
-        ("Creating", "Served", Some("Ready=True Healthy=True"), "Running"),
-        ("Creating", "Served", Some("Ready=False:SourceUnusable"), "CreateFailed"),
-        ("Creating", "Served", Some("Ready=False:Standby Following=True"), "Running"),
-        ("Running", "Served", Some("Ready=True Healthy=False"), "Running"),
-        ("Running", "Served", Some("Ready=True Progressing=True"), "Updating"),
-        ("Running", "Served", Some("Ready=False:NoPrimary"), "SyncFailed"),
-        ("Running", "Served", Some("Ready=True Progressing=False:UpgradeRefused"), "UpdateFailed"),
-        ("Running", REFUSED, Some("Ready=True"), "UpdateFailed"),
-        ("", REFUSED, None, "Invalid"),
-        ("Running", OLDER_OPERATOR, None, "Running"),
+        ("", Reason::Served, Some("Ready=True Healthy=False Progressing=True"), "Creating"),
+        ("Creating", Reason::Served, Some("Ready=True Healthy=True"), "Running"),
+        ("Creating", Reason::Served, Some("Ready=False:SourceUnusable"), "CreateFailed"),
+        ("Creating", Reason::Served, Some("Ready=False:Standby Following=True"), "Running"),
+        ("Running", Reason::Served, Some("Ready=True Healthy=False"), "Running"),
+        ("Running", Reason::Served, Some("Ready=True Progressing=True"), "Updating"),
+        ("Running", Reason::Served, Some("Ready=False:NoPrimary"), "SyncFailed"),
+        (
+            "Running",
+            Reason::Served,
+            Some("Ready=True Progressing=False:UpgradeRefused"),
+            "UpdateFailed",
+        ),
+        ("Running", Reason::Refused, Some("Ready=True"), "UpdateFailed"),
+        ("", Reason::Refused, None, "Invalid"),
+        ("Running", Reason::OlderOperator, None, "Running"),
     ] {
         let status = status(
             Postgresql,
@@ -55,21 +60,21 @@ fn zalandos_state_follows_the_database() {
 #[test]
 fn a_refusal_does_not_bring_back_a_backup_that_has_succeeded() {
     let kind = OlderKind::EtcdBackup;
-    assert!(is_spent(kind, &status(kind, json!({"succeeded": true}), REFUSED, None)));
+    assert!(is_spent(kind, &status(kind, json!({"succeeded": true}), Reason::Refused, None)));
 }
 
 #[test]
 fn a_restore_that_has_ended_stays_so_and_one_that_was_refused_does_not() {
-    let refused = status(EtcdRestore, Value::Null, REFUSED, None);
+    let refused = status(EtcdRestore, Value::Null, Reason::Refused, None);
     assert!(refused["reason"] == "why" && !is_spent(EtcdRestore, &refused));
     let mut failed = native("Completed=False");
     failed["status"]["phase"] = json!("Failed");
     for ended in [
-        status(EtcdRestore, refused, "Served", Some(failed)),
+        status(EtcdRestore, refused, Reason::Served, Some(failed)),
         json!({"succeeded": true}),
         json!({"reason": "theirs"}),
     ] {
-        let later = status(EtcdRestore, ended.clone(), "Served", None);
+        let later = status(EtcdRestore, ended.clone(), Reason::Served, None);
         assert!(is_spent(EtcdRestore, &later) && later["reason"] == ended["reason"], "{later}");
     }
 }

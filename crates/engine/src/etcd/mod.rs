@@ -21,13 +21,16 @@ use std::sync::Arc;
 use anyhow::Result;
 use async_trait::async_trait;
 use holdfast_api::backup::restore::Goal;
+use holdfast_api::names::Names;
+use holdfast_api::protocol::RecordMap;
 use holdfast_api::protocol::record::Epoch;
+use holdfast_plan::raft::check_upgrade;
 use holdfast_repo::Recovery;
 use jiff::Timestamp;
 
-use crate::{Engine, Home, Server};
+use crate::{Backends, Consensus, Engine, Home, Server, Topology, VersionChange};
 pub use client::Client;
-pub use member::LocalMember;
+use member::LocalMember;
 pub use raft_member::{Quota, RaftMember};
 
 /// The image's own client, which the pod's environment points at the server.
@@ -43,8 +46,43 @@ const SNAPSHOT: &str = "snapshot.db";
 
 pub struct Etcd;
 
+impl Consensus for Etcd {
+    fn peers(&self) -> Backends {
+        Backends::Peers { name: "etcd-server", port: PEER_PORT }
+    }
+
+    fn client(&self) -> Vec<String> {
+        vec![CLIENT.into()]
+    }
+
+    fn member(&self, home: Home) -> Result<Arc<dyn RaftMember>> {
+        Ok(Arc::new(LocalMember::new(home)?))
+    }
+}
+
 #[async_trait]
 impl Engine for Etcd {
+    fn topology(&self) -> Topology {
+        Topology::Raft(&Etcd)
+    }
+
+    fn certified_services(&self, names: Names, volumes: Names) -> Vec<String> {
+        vec![names.client_service(), format!("*.{}", volumes.peer_service())]
+    }
+
+    fn version_change(&self, record_map: &RecordMap, version: &str) -> VersionChange {
+        let refusal = || {
+            let running = record_map.record.as_ref()?.cluster?.version?;
+            let why = check_upgrade(running, version.parse().ok()?).err()?;
+            Some(VersionChange::Refused {
+                running: running.to_string(),
+                series: running.series(),
+                why,
+            })
+        };
+        refusal().unwrap_or(VersionChange::Rolling)
+    }
+
     fn official_image(&self, version: &str) -> String {
         format!("gcr.io/etcd-development/etcd:v{version}")
     }

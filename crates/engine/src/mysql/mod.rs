@@ -36,11 +36,12 @@ use std::sync::Arc;
 use anyhow::Result;
 use async_trait::async_trait;
 use holdfast_api::backup::restore::Goal;
-use holdfast_api::names::path;
+use holdfast_api::names::{Names, path};
+use holdfast_api::protocol::RecordMap;
 use holdfast_repo::Recovery;
 use jiff::Timestamp;
 
-use crate::{Account, Engine, Home, Relational, Replicated, Server};
+use crate::{Account, Engine, Home, Relational, Replicated, Server, Topology, VersionChange};
 pub use chunk::locate;
 
 const PORT: u16 = 3306;
@@ -56,6 +57,19 @@ pub struct MySql;
 
 #[async_trait]
 impl Engine for MySql {
+    fn topology(&self) -> Topology {
+        Topology::Primary(&MySql)
+    }
+
+    fn certified_services(&self, names: Names, _: Names) -> Vec<String> {
+        vec![names.write_service(), names.read_service()]
+    }
+
+    /// The API server refuses a change of series.
+    fn version_change(&self, _: &RecordMap, _: &str) -> VersionChange {
+        VersionChange::Rolling
+    }
+
     fn official_image(&self, version: &str) -> String {
         format!("docker.io/library/mysql:{version}")
     }

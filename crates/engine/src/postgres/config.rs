@@ -10,7 +10,7 @@ use holdfast_api::protocol::record::{Epoch, Member, Ordinal, Quorum};
 use holdfast_net::INTERNAL_NAME;
 
 use super::preload::{self, Preload};
-use super::standby::Link;
+use crate::Link;
 use crate::{Settings, Upstream};
 
 /// Changes with every rewrite, so that a session can tell when it has reloaded.

@@ -31,17 +31,20 @@ mod tablespaces;
 pub mod upgrade;
 mod wal;
 
+use std::cmp::Ordering;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
 use async_trait::async_trait;
 use holdfast_api::backup::restore::Goal;
-use holdfast_api::names::path;
+use holdfast_api::database::Kind;
+use holdfast_api::names::{Names, path};
+use holdfast_api::protocol::RecordMap;
 use holdfast_repo::Recovery;
 use jiff::Timestamp;
 
-use crate::{Account, Engine, Home, Relational, Replicated, Server};
+use crate::{Account, Engine, Home, Relational, Replicated, Server, Topology, VersionChange};
 
 const PORT: u16 = 5432;
 const SUPERUSER: &str = holdfast_api::database::access::postgres::SUPERUSER;
@@ -50,6 +53,34 @@ pub struct Postgres;
 
 #[async_trait]
 impl Engine for Postgres {
+    fn topology(&self) -> Topology {
+        Topology::Primary(&Postgres)
+    }
+
+    fn certified_services(&self, names: Names, _: Names) -> Vec<String> {
+        [[names.write_service(), names.read_service()], names.poolers()].concat()
+    }
+
+    fn version_change(&self, record_map: &RecordMap, version: &str) -> VersionChange {
+        let wanted = Kind::Postgres.major(&Kind::Postgres.series(version));
+        let Some((held, wanted)) = record_map.major().zip(wanted) else {
+            return VersionChange::Rolling;
+        };
+        let why = match wanted.cmp(&held) {
+            Ordering::Equal => return VersionChange::Rolling,
+            Ordering::Less => "data cannot go back to an earlier major version",
+            Ordering::Greater if record_map.record.is_none() => {
+                "a standby has its source's major version until it is promoted"
+            }
+            Ordering::Greater => return VersionChange::Major { held, wanted },
+        };
+        VersionChange::Refused {
+            running: held.to_string(),
+            series: held.to_string(),
+            why: why.into(),
+        }
+    }
+
     fn official_image(&self, version: &str) -> String {
         format!("docker.io/library/postgres:{version}")
     }

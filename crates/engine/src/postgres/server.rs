@@ -20,14 +20,15 @@ use tokio::process::Command;
 use super::config::{CAPACITIES, Config, Duty};
 use super::control::Control;
 use super::instance::Instance;
-use super::standby::Standby;
-use super::upgrade::{self, Upgrade};
+use super::standby::PostgresStandby;
+use super::upgrade::{self, PgUpgrade};
 use super::{
     accounts, archive, backup, checksums, drill, dump, hazards, needs, preload, primary, readers,
     recovery, repair, replica, slots, snapshot,
 };
 use crate::{
-    Log, Passwords, Recovered, Replicated, Server, Settings, Upstream, Vitals, files, process,
+    Log, MajorUpgrade, Passwords, Recovered, Replicated, Server, Settings, Standby, Upstream,
+    Vitals, files, process,
 };
 
 #[async_trait]
@@ -396,12 +397,12 @@ impl Replicated for Instance {
         hazards::list(self).await
     }
 
-    fn standby(&self) -> Option<Standby<'_>> {
-        Some(Standby(self))
+    fn standby(&self) -> Option<Box<dyn Standby + '_>> {
+        Some(Box::new(PostgresStandby(self)))
     }
 
-    fn upgrade(&self) -> Option<Upgrade<'_>> {
-        Some(Upgrade(self))
+    fn upgrade(&self) -> Option<Box<dyn MajorUpgrade + '_>> {
+        Some(Box::new(PgUpgrade(self)))
     }
 }
 

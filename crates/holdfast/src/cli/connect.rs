@@ -7,6 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use holdfast_api::condition::READY;
 use holdfast_api::names::CONTAINER;
+use holdfast_engine::Topology;
 
 use super::session::Session;
 use super::{Format, Global};
@@ -57,17 +58,17 @@ impl Connect {
                     .with_context(|| format!("{} has no primary: {why}", self.name))?
             }
         };
-        let client = match holdfast_engine::relational(database.kind) {
-            Some(engine) => {
+        let client = match holdfast_engine::engine(database.kind).topology() {
+            Topology::Primary(engine) => {
                 let user = if self.superuser { engine.superuser() } else { "app" };
                 engine.client(user, self.database.as_deref().unwrap_or("app"))
             }
-            None => {
+            Topology::Raft(engine) => {
                 ensure!(
                     !self.superuser && self.database.is_none(),
                     "etcd has no logins or databases: leave out --superuser and --database"
                 );
-                vec![holdfast_engine::etcd::CLIENT.into()]
+                engine.client()
             }
         };
 

@@ -5,6 +5,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use holdfast_operator::Settings;
 use holdfast_operator::install::{self, NAME, resource_of};
+use holdfast_plan::kubernetes::{deployment_problem, is_deleted, is_rolled_out, pod};
+use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::rbac::v1::ClusterRoleBinding;
 use kube::api::{DeleteParams, DynamicObject, ListParams, Patch, PatchParams};
@@ -48,8 +50,8 @@ impl Install {
         );
         let namespace = global.namespace.as_deref().unwrap_or("holdfast-system");
         session::check_name(namespace)?;
-        let crds = install::crds()?;
-        let operator = install::operator(&install::Install {
+        let crds = install::crds();
+        let operator = install::operator(&install::Options {
             image: &self.image,
             namespace,
             replicas: self.replicas,
@@ -95,25 +97,23 @@ impl Install {
         if self.settings.is_confined() {
             revoke_cluster_wide(&session, namespace).await?;
         }
-        let deployment = operator.last().context("there is nothing to install")?;
-        wait::until(self.timeout, async || rolled_out(&session, deployment, namespace).await)
-            .await?;
+        wait::until(self.timeout, async || rolled_out(&session, namespace).await).await?;
         global.output.print(&list, &format!("Holdfast is running in the namespace {namespace}."))
     }
 }
 
-fn api(session: &Session, object: &DynamicObject) -> Result<Api<DynamicObject>> {
-    let (client, resource) = (session.client.clone(), resource_of(object)?);
-    Ok(match object.namespace() {
+fn api(session: &Session, object: &DynamicObject) -> Api<DynamicObject> {
+    let (client, resource) = (session.client.clone(), resource_of(object));
+    match object.namespace() {
         Some(namespace) => Api::namespaced_with(client, &namespace, &resource),
         None => Api::all_with(client, &resource),
-    })
+    }
 }
 
 async fn apply(session: &Session, object: &DynamicObject) -> Result<()> {
     let (name, params) = (object.name_any(), PatchParams::apply("holdfast-install").force());
-    let kind = resource_of(object)?.kind;
-    let applied = api(session, object)?.patch(&name, &params, &Patch::Apply(object)).await;
+    let kind = resource_of(object).kind;
+    let applied = api(session, object).patch(&name, &params, &Patch::Apply(object)).await;
     applied.map(drop).with_context(|| format!("cannot apply the {kind} {name}"))
 }
 
@@ -129,39 +129,27 @@ async fn revoke_cluster_wide(session: &Session, namespace: &str) -> Result<()> {
 
 async fn established(session: &Session, crd: &DynamicObject) -> Result<Check<()>> {
     let name = crd.name_any();
-    let live = api(session, crd)?.get_opt(&name).await?;
+    let live = api(session, crd).get_opt(&name).await?;
     let live = live.with_context(|| {
         format!("the CRD {name} is missing: install it first, or leave out --skip-crds")
     })?;
-    Ok(match install::condition(&live, "Established")["status"] == "True" {
+    Ok(match install::is_established(&live) {
         true => Check::Done(()),
         false => Check::Waiting(format!("waiting for the CRD {name}")),
     })
 }
 
-async fn rolled_out(
-    session: &Session,
-    deployment: &DynamicObject,
-    namespace: &str,
-) -> Result<Check<()>> {
-    let live = api(session, deployment)?.get(NAME).await?;
-    let pods = Api::<DynamicObject>::namespaced_with(
-        session.client.clone(),
-        namespace,
-        &kube::api::ApiResource::erase::<Pod>(&()),
-    );
+async fn rolled_out(session: &Session, namespace: &str) -> Result<Check<()>> {
+    let live = Api::<Deployment>::namespaced(session.client.clone(), namespace).get(NAME).await?;
+    let pods = Api::<Pod>::namespaced(session.client.clone(), namespace);
     let pods = pods
         .list(&ListParams::default().labels(&format!("app.kubernetes.io/name={NAME}")))
         .await?
         .items;
     // An old pod that is still ready may still be the leader.
-    let outgoing = |pod: &DynamicObject| {
-        pod.metadata.deletion_timestamp.is_some()
-            && install::condition(pod, "Ready")["status"] == "True"
-    };
-    let done = install::is_rolled_out(&live) && !pods.iter().any(outgoing);
-    let problem =
-        install::deployment_problem(&live, &pods).map_or(String::new(), |why| format!(": {why}"));
+    let outgoing = |one: &Pod| is_deleted(one) && pod::is_ready(one);
+    let done = is_rolled_out(&live) && !pods.iter().any(outgoing);
+    let problem = deployment_problem(&live, &pods).map_or(String::new(), |why| format!(": {why}"));
     Ok(if done {
         Check::Done(())
     } else {

@@ -6,12 +6,11 @@ use anyhow::{Context, Result, bail, ensure};
 use holdfast_api::Restore;
 use holdfast_api::backup::Target;
 use holdfast_api::backup::restore::{Choice, RestoreSpec};
-use holdfast_api::condition::{self, READY};
-use holdfast_api::database::Kind;
+use holdfast_api::condition::{self, READY, Reason};
 use holdfast_api::names::Names;
 use holdfast_api::protocol::record::{Cause, Epoch, Record, Request, Switch};
 use holdfast_api::protocol::{Activity, RecordMap};
-use holdfast_plan::database::{QUOTA_FULL, TOO_FEW_REPLICAS, VOLUMES_LOST};
+use holdfast_engine::Topology;
 use holdfast_plan::wait::Wait;
 use kube::ResourceExt;
 use kube::api::PostParams;
@@ -38,24 +37,32 @@ impl Recover {
     pub async fn run(self, session: &Session) -> Result<()> {
         let (database, name) = (session.database(&self.name).await?, &self.name);
         ensure!(
-            database.kind == Kind::Etcd,
+            matches!(holdfast_engine::engine(database.kind).topology(), Topology::Raft(_)),
             "this is for etcd: for a {}, see `holdfast switchover --force`",
             database.kind
         );
         let agents = Agents { session, names: Names(name) };
         let record_map = agents.record_map().await?;
-        let reason =
-            condition::find(&database.status.conditions, READY).map_or("", |ready| &ready.reason);
+        let reason = condition::reason(&database.status.conditions, READY);
         ensure!(
-            !["Serving", QUOTA_FULL, TOO_FEW_REPLICAS].contains(&reason)
-                || is_leader_refuted(&record_map),
+            !matches!(
+                reason,
+                Some(
+                    Reason::Serving
+                        | Reason::WaitingForService
+                        | Reason::QuotaFull
+                        | Reason::TooFewReplicas
+                )
+            ) || is_leader_refuted(&record_map),
             "{name} has a quorum, and replaces lost members by itself: see `holdfast status {name}`"
         );
         ensure!(
             !record_map.reports.is_empty(),
             "no member has said what it holds yet: see `holdfast status {name}`"
         );
-        if reason == VOLUMES_LOST || !record_map.reports.values().any(|report| report.has_data) {
+        if reason == Some(Reason::VolumesLost)
+            || !record_map.reports.values().any(|report| report.has_data)
+        {
             return self.restore(&agents, &database).await;
         }
 
@@ -102,7 +109,7 @@ impl Recover {
         let choice = Choice { repository: Some(repository), ..Choice::default() };
         let mut request = Restore::new(
             "",
-            RestoreSpec { target: Target::new(Kind::Etcd, &self.name), choice, undo: None },
+            RestoreSpec { target: Target::new(database.kind, &self.name), choice, undo: None },
         );
         request.metadata = session::named_or_dated(None, &self.name);
         let created = session.api().create(&PostParams::default(), &request).await?;

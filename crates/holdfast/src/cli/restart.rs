@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use holdfast_api::condition::{self, HEALTHY, PROGRESSING};
+use holdfast_api::condition::{self, HEALTHY, PROGRESSING, Reason};
 use holdfast_api::names::annotation;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
@@ -50,7 +50,10 @@ impl Restart {
         let progressing = condition::find(&database.status.conditions, PROGRESSING);
         match progressing {
             Some(one)
-                if ["PodRefused", "ParametersRefused", "InvalidSpec"].contains(&&*one.reason) =>
+                if matches!(
+                    Reason::of(one),
+                    Some(Reason::PodRefused | Reason::ParametersRefused | Reason::InvalidSpec)
+                ) =>
             {
                 bail!("{}. The restart follows once that is mended", one_line(&one.message))
             }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use futures::future::join_all;
 use holdfast_api::condition::{self, HEALTHY};
-use holdfast_api::database::{InstanceStatus, Kind};
+use holdfast_api::database::InstanceStatus;
 use holdfast_api::{backup::archive, quantity};
 use kube::ResourceExt;
 
@@ -91,7 +91,7 @@ pub async fn render(
         return format.render(object, "");
     }
     let mut text = format!("{kind} {} in {}\n\n", object.name_any(), session.namespace);
-    let title = if *kind == Kind::Etcd { "Leader" } else { "Primary" };
+    let title = kind.primary_title();
     writeln!(text, "{title}:\t{}", or_dash(&status.primary))?;
     writeln!(text, "Durability:\t{}", or_dash(&status.durability))?;
     writeln!(text, "Image:\t{}", or_dash(&status.image))?;

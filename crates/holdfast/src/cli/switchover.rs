@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use holdfast_api::condition::READY;
-use holdfast_api::database::Kind;
 use holdfast_api::names::Names;
 use holdfast_api::protocol::record::{Cause, Epoch, Ordinal, Record, Request};
 use holdfast_api::protocol::{Activity, RecordMap};
+use holdfast_engine::Topology;
 use serde_json::json;
 
 use super::agents::Agents;
@@ -37,7 +37,11 @@ impl Switchover {
         let database = session.database(&self.name).await?;
         let names = Names(&self.name);
         ensure!(
-            !self.force || database.kind != Kind::Etcd,
+            !self.force
+                || matches!(
+                    holdfast_engine::engine(database.kind).topology(),
+                    Topology::Primary(_)
+                ),
             "etcd elects its own leader while it has a quorum: without one, run `holdfast recover {}`",
             self.name
         );

@@ -1,242 +1,133 @@
-//! The Backup controller: it has the backup taken, then drilled, and in the end perhaps deleted.
+//! The Backup controller. Its steps are in `holdfast_plan::backup`.
 
-mod deletion;
-mod drill;
-pub mod external;
-mod running;
-mod snapshot;
+mod observe;
+mod pods;
 mod snapshot_class;
-mod taking;
+mod turns;
+mod writes;
 
 use std::time::Duration;
 
 use anyhow::Result;
 use holdfast_api::Backup;
 use holdfast_api::backup::{BackupStatus, Phase};
-use holdfast_api::condition::{self, COMPLETED, Condition, PRUNED, VERIFIED, Verdict};
-use holdfast_api::names::{Names, label};
-use holdfast_api::protocol::RecordMap;
+use holdfast_api::condition::{self, VERIFIED};
+use holdfast_api::names::Names;
+use holdfast_plan::backup::{self as steps, Stage, View};
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{ConfigMap, Pod};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use kube::ResourceExt;
-use kube::api::{DynamicObject, ListParams};
-use serde_json::json;
 
-use crate::controllers::{self, Recheck, Subject};
-use crate::events::{self, Event};
-use crate::kube_api::{Namespace, has_code, parse, resource};
-use crate::objects::Owner;
-use crate::{Context, task_pod};
-pub use running::Running;
+use crate::Context;
+use crate::controllers::{Round, Subject, pace};
+use crate::kube_api::{Namespace, is_race, is_refusal};
+pub use observe::external_obstacle;
+use observe::{Observed, observe};
+pub use turns::Turns;
 
-const QUEUED: &str = "Queued";
-/// A running one is woken by its agent. If queued ones differed, the newest would get each free place.
-const STEADY_PACE: Duration = Duration::from_secs(3);
+/// A running one is woken by its agent.
+const RUNNING_PACE: Duration = Duration::from_secs(3);
+/// One that is queued is woken when its turn comes.
+const QUEUED_PACE: Duration = Duration::from_secs(300);
 
-struct Run<'a> {
-    context: &'a Context,
-    namespace: Namespace<'a>,
-    object: DynamicObject,
-    backup: Backup,
-    database: Option<DynamicObject>,
+pub async fn reconcile(context: &Context, namespace: &str, name: &str) -> Result<Round> {
+    context.turns.leave_queue(namespace, name);
+    let round = look(context, context.api.namespace(namespace), name).await;
+    for key in context.turns.due(&context.install.settings) {
+        context.controllers.remind(Subject::Backup, key);
+    }
+    round
 }
 
-#[derive(Clone, Copy)]
-enum Work {
-    Backup,
-    Drill,
-}
-
-pub async fn reconcile(context: &Context, namespace: &str, name: &str) -> Result<Recheck> {
-    let depend = |topics| context.controllers.depend(Subject::Backup, namespace, name, topics);
-    let namespace = context.cluster.namespace(namespace);
-    let Some(object) = namespace.get(&resource::<Backup>(), name).await? else {
+async fn look(context: &Context, namespace: Namespace<'_>, name: &str) -> Result<Round> {
+    let (install, turns) = (&context.install, &context.turns);
+    let depend = |topics| context.controllers.depend(Subject::Backup, namespace.name, name, topics);
+    // Most Backups have long finished, and the cache is enough to show that they need nothing.
+    if let Some(backup) = namespace
+        .cached()
+        .get::<Backup>(name)
+        .await?
+        .filter(|one| steps::stage(one) == Stage::Resting)
+    {
+        let (observed, now) =
+            (observe(context, namespace.cached(), backup).await?, Timestamp::now());
+        let step = steps::next(&observed.view, now);
+        if step.status == observed.view.backup.status
+            && writes::of_actions(install, &observed, &step.actions).is_empty()
+        {
+            depend(Vec::new());
+            turns.forget(namespace.name, name);
+            note_success(context, namespace, &observed.view);
+            return Ok(Round::default());
+        }
+    }
+    let Some(backup) = namespace.get::<Backup>(name).await? else {
         depend(Vec::new());
-        context.running.remove(namespace.name, name);
-        return Ok(None);
+        turns.forget(namespace.name, name);
+        return Ok(Round::default());
     };
-    let backup: Backup = parse(&object)?;
-    let (target, mut status) =
-        (backup.spec.target.clone(), backup.status.clone().unwrap_or_default());
-    if status.phase.is_finished() {
-        context.running.remove(namespace.name, name);
-    }
-    let database = match target.kind.database().filter(|_| target.external.is_none()) {
-        Some(kind) => namespace.get(&kind.resource(), &target.name).await?,
-        None => None,
-    };
-    let is_snapshot = backup.spec.manner.is_snapshot();
-    let mut run = Run { context, namespace, object, backup, database };
-    if target.external.is_some() && status.phase.is_finished() {
-        run.dismiss(external::JOB).await?;
-    }
-    if !deletion::keep_finalizer(&mut run).await? {
-        return Ok(None);
-    }
-    if is_snapshot && status.phase.is_finished() {
-        snapshot::tidy(&run, &status).await?;
-    }
-    // These wake the database's controller whenever the backup changes.
-    let labels = json!({label::DATABASE: target.name, label::KIND: target.kind});
-    if run.database.is_some() && !run.object.labels().contains_key(label::KIND) {
-        run.object = namespace.merge(&run.object, json!({"metadata": {"labels": labels}})).await?;
-    }
-
-    let deleted_at = run.object.metadata.deletion_timestamp.as_ref();
-    let drills = run.backup.spec.verify && deleted_at.is_none();
-    let queues = match status.phase {
-        Phase::Completed => {
-            drills && status.drill.as_ref().is_none_or(|drill| drill.phase == Phase::Pending)
-        }
-        phase => phase == Phase::Pending,
-    };
-    let _turn = if queues { Some(context.admitting.lock().await) } else { None };
-
-    let mut verdicts = Vec::new();
-    if !status.phase.is_finished() {
-        let verdict = match &target.external {
-            None if is_snapshot => snapshot::advance(&run, &mut status).await?,
-            None => taking::advance(&run, &mut status).await?,
-            Some(external) => external::advance(&run, external, &mut status).await?,
-        };
-        if status.phase.is_finished() {
-            status.finished_at.get_or_insert(Time(Timestamp::now()));
-        }
-        verdicts.push((COMPLETED, verdict));
-    } else if !drills && status.drill.is_some() {
-        run.dismiss(drill::JOB).await?;
-        status.drill = None;
-        status.conditions.retain(|condition| condition.type_ != VERIFIED);
-    } else if drills && status.phase == Phase::Completed {
-        verdicts
-            .extend(drill::advance(&run, &mut status).await?.map(|verdict| (VERIFIED, verdict)));
-    } else if deleted_at.is_some() {
-        verdicts.extend(deletion::advance(&run, &status).await?.map(|verdict| (PRUNED, verdict)));
-    }
-
-    match deletion::refusal(&run) {
-        Some(refusal) => verdicts.push((PRUNED, refusal)),
-        None => status.conditions.retain(|condition| condition.reason != deletion::CONFINED),
-    }
-
-    let (generation, now) = (run.object.metadata.generation, Timestamp::now());
-    let open_drill = status.drill.as_ref().filter(|drill| !drill.phase.is_finished());
-    for (name, verdict) in verdicts {
-        let condition = match open_drill.filter(|_| name == VERIFIED) {
-            Some(_) => verdict.to_unknown(name, &status.conditions, generation, now),
-            None => verdict.to_condition(name, &status.conditions, generation, now),
-        };
-        condition::set(&mut status.conditions, condition);
-    }
-    // What a finished run has found holds for any later spec.
-    status.conditions.iter_mut().for_each(|condition| condition.observed_generation = generation);
-    status.observed_generation = generation;
     // An agent reports on a backup in its database's record.
-    let record = ("ConfigMap", Names(&target.name).record());
-    depend(Vec::from_iter((status.phase == Phase::Running).then_some(record)));
-    if status.phase == Phase::Running {
-        context.running.add(namespace.name, &run.backup);
-    }
-    run.announce(&status).await;
-    namespace.set_status(&resource::<Backup>(), &run.object, &status).await?;
+    let record = ("ConfigMap", Names(&backup.spec.target.name).record());
+    depend(Vec::from_iter((backup.phase() == Phase::Running).then_some(record)));
+    turns.note(&backup, backup.status.as_ref());
+    let mut observed = observe(context, namespace, backup).await?;
 
-    let created_at = run.object.metadata.creation_timestamp.as_ref();
-    let drill_since = open_drill.and(condition::find(&status.conditions, VERIFIED));
-    let since = drill_since.map(|condition| &condition.last_transition_time).or(deleted_at);
-    let since = since.or(created_at.filter(|_| !status.phase.is_finished()));
-    let is_steady = status.phase == Phase::Running && !is_snapshot
-        || status.conditions.iter().any(|condition| condition.reason == QUEUED);
-    Ok(since.map(|since| if is_steady { STEADY_PACE } else { controllers::pace(Some(since)) }))
+    // Nothing is awaited from asking for its turn until it has taken that.
+    observed.view.queued = turns.obstacle(&observed.view.backup, &install.settings);
+    let (observed @ Observed { view, .. }, now) = (&observed, Timestamp::now());
+    let step = steps::next(view, now);
+    turns.note(&view.backup, step.status.as_ref().or(view.backup.status.as_ref()));
+
+    let done = namespace.apply(&writes::of_actions(install, observed, &step.actions)).await;
+    let status = match &done {
+        Err(error) if is_race(error) => None,
+        Err(error) => {
+            Some(steps::after_failure(view, &format!("{error:#}"), is_refusal(error), now))
+        }
+        Ok(()) => step.status,
+    };
+    let stored = namespace
+        .apply(
+            &status
+                .as_ref()
+                .map(|status| writes::of_status(&view.backup, status, now))
+                .unwrap_or_default(),
+        )
+        .await;
+    let status = status.as_ref().filter(|_| stored.is_ok()).or(view.backup.status.as_ref());
+    turns.note(&view.backup, status);
+    note_success(context, namespace, view);
+    Ok(Round::polling(
+        status.map_or(Some(pace(None, now)), |status| poll(&view.backup, status, now)),
+    )
+    .after(done)
+    .after(stored))
 }
 
-impl Run<'_> {
-    /// What it has to wait for before it may begin `work`.
-    async fn queued(&self, work: Work) -> Result<Option<Verdict>> {
-        let caps = &self.context.settings;
-        let (field, what, cap, flag) = match work {
-            Work::Backup => ("status.phase", "backup", caps.max_backups, "--max-backups"),
-            Work::Drill => ("status.drill.phase", "drill", caps.max_drills, "--max-drills"),
-        };
-        let selection = ListParams::default().fields(&format!("{field}=Running"));
-        let mut running = Vec::new();
-        for scope in self.context.scopes() {
-            match scope.list_as::<Backup>(&selection).await {
-                // A namespace that is deleted takes the operator's Role with it.
-                Err(error) if has_code(&error, 403) && scope.name != self.namespace.name => {}
-                listed => running.extend(listed?),
-            }
-        }
-        let is_rival = |other: &&Backup| {
-            other.namespace() == self.backup.namespace()
-                && other.spec.target.is(&self.backup.spec.target)
-        };
-        let why = match running.iter().find(is_rival) {
-            Some(rival) => format!(
-                "a database has one {what} at a time, and that of {} is running",
-                rival.name_any()
-            ),
-            None if running.len() < cap.into() => return Ok(None),
-            None => format!("the cluster runs as many as `holdfast install {flag}={cap}` allows"),
-        };
-        Ok(Some(Verdict::no(QUEUED, why)))
-    }
+fn poll(backup: &Backup, status: &BackupStatus, now: Timestamp) -> Option<Duration> {
+    let open_drill = status.drill.as_ref().filter(|drill| !drill.phase.is_finished());
+    let drilled_since = open_drill
+        .and(condition::find(&status.conditions, VERIFIED))
+        .map(|one| &one.last_transition_time);
+    let taken_since =
+        backup.metadata.creation_timestamp.as_ref().filter(|_| !status.phase.is_finished());
+    let since = drilled_since.or(backup.metadata.deletion_timestamp.as_ref()).or(taken_since)?;
+    Some(match status.phase {
+        _ if turns::is_queued(status) => QUEUED_PACE,
+        Phase::Running if !backup.spec.manner.is_snapshot() => RUNNING_PACE,
+        _ => pace(Some(since), now),
+    })
+}
 
-    /// Puts a success into the metrics, and a new failure into an Event.
-    async fn announce(&self, status: &BackupStatus) {
-        let (target, drill) = (&self.backup.spec.target, status.drill.as_ref());
-        let is_gone = self.database.is_none()
-            && target.kind.database().is_some()
-            && target.external.is_none();
-        if status.phase == Phase::Completed && !is_gone {
-            self.context.metrics.note(self.namespace.name, target.kind, &target.name, |facts| {
-                facts.backed_up(status.finished_at.as_ref());
-                let passed = drill.filter(|drill| drill.phase == Phase::Completed);
-                facts.drilled(passed.and_then(|drill| drill.finished_at.as_ref()));
-            });
-        }
-        let before = self.backup.status.clone().unwrap_or_default().conditions;
-        for (failed, reason) in [("Failed", "BackupFailed"), ("DrillFailed", "DrillFailed")] {
-            let is_it = |one: &&Condition| one.reason == failed && one.type_ != PRUNED;
-            if let Some(new) = status
-                .conditions
-                .iter()
-                .find(is_it)
-                .filter(|_| !before.iter().any(|old| is_it(&old)))
-            {
-                let id = &json!(drill.map(|drill| &drill.started_at)).to_string();
-                let news = Event { is_warning: true, reason, id, message: &new.message };
-                events::record(self.namespace, &self.object, news).await;
-            }
-        }
-    }
-
-    async fn dismiss(&self, job: &str) -> Result<()> {
-        let live = self.namespace.get(&resource::<Pod>(), &self.pod(job).1).await?;
-        task_pod::dismiss(self.namespace, live.as_ref()).await
-    }
-
-    async fn record_map(&self) -> Result<RecordMap> {
-        let record = Names(&self.backup.spec.target.name).record();
-        Ok(self
-            .namespace
-            .get_as::<ConfigMap>(&record)
-            .await?
-            .as_ref()
-            .map(RecordMap::read)
-            .unwrap_or_default())
-    }
-
-    fn owner(&self) -> Owner {
-        let mut owner = Owner::new("Backup", &self.object, label::BACKUP);
-        owner.labels.insert(label::BACKUP.into(), self.object.uid().unwrap_or_default());
-        owner
-    }
-
-    /// The owner and the name of a pod that works for this Backup.
-    fn pod(&self, job: &str) -> (Owner, String) {
-        let (target, uid) =
-            (self.backup.spec.target.name.replace('.', "-"), self.object.uid().unwrap_or_default());
-        (self.owner(), format!("{target:.40}-{job}-{uid:.8}"))
+fn note_success(context: &Context, namespace: Namespace<'_>, View { backup, database, .. }: &View) {
+    let target = &backup.spec.target;
+    let is_gone =
+        database.is_none() && target.kind.database().is_some() && target.external.is_none();
+    if let Some(status) =
+        backup.status.as_ref().filter(|status| status.phase == Phase::Completed && !is_gone)
+    {
+        context.metrics.note(namespace.name, target.kind, &target.name, |facts| {
+            facts.backed_up(status.finished_at.as_ref());
+            let passed = status.drill.as_ref().filter(|drill| drill.phase == Phase::Completed);
+            facts.drilled(passed.and_then(|drill| drill.finished_at.as_ref()));
+        });
     }
 }

@@ -2,19 +2,23 @@
 
 use anyhow::Result;
 use holdfast_api::csi::{self, VolumeSnapshotClass};
-use k8s_openapi::api::core::v1::PersistentVolume;
+use holdfast_plan::kubernetes::pvc;
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use kube::ResourceExt;
-use kube::api::{DynamicObject, ListParams};
+use kube::api::ListParams;
 
-use crate::kube_api::{Namespace, has_code, parse, resource};
+use crate::kube_api::{Namespace, has_code};
 
 /// The inner error is why no snapshot can be taken.
 pub async fn find(
     cluster: Namespace<'_>,
-    claim: &DynamicObject,
+    claim: &PersistentVolumeClaim,
     wanted: Option<&str>,
 ) -> Result<Result<String, String>> {
-    let classes = match cluster.list(&csi::classes(), &ListParams::default()).await {
+    let classes: Vec<VolumeSnapshotClass> = match cluster
+        .list_in(&csi::classes(), &ListParams::default())
+        .await
+    {
         Err(error) if has_code(&error, 404) => {
             return Ok(Err("this cluster has no volume snapshot CRDs: install them and their controller, as a SnapshotController does".into()));
         }
@@ -24,21 +28,25 @@ pub async fn find(
         }
         other => other?,
     };
-    let volume = claim.data["spec"]["volumeName"].as_str().unwrap_or_default();
-    let volume = cluster.get(&resource::<PersistentVolume>(), volume).await?;
+    let volume = cluster.get(pvc::volume(claim).unwrap_or_default()).await?;
     let Some(driver) = volume.as_ref().and_then(driver) else {
         return Ok(Err(format!(
             "the volume of {} has no CSI driver, so nothing can take a snapshot of it",
             claim.name_any()
         )));
     };
-    Ok(choose(&classes.iter().flat_map(parse).collect::<Vec<_>>(), driver, wanted))
+    Ok(choose(&classes, driver, wanted))
 }
 
-fn driver(volume: &DynamicObject) -> Option<&str> {
+fn driver(volume: &PersistentVolume) -> Option<&str> {
     let noted = ["pv.kubernetes.io/migrated-to", "pv.kubernetes.io/provisioned-by"];
     let noted = noted.into_iter().find_map(|name| volume.annotations().get(name));
-    volume.data["spec"]["csi"]["driver"].as_str().or(noted.map(String::as_str))
+    volume
+        .spec
+        .as_ref()
+        .and_then(|spec| Some(&spec.csi.as_ref()?.driver))
+        .or(noted)
+        .map(String::as_str)
 }
 
 fn choose(

@@ -4,13 +4,15 @@ use std::time::Duration;
 
 use anyhow::Result;
 use holdfast_compat::OlderKind;
+use kube::api::DynamicObject;
+use serde::de::IgnoredAny;
 
 use crate::Context;
-use crate::kube_api::erase;
+use crate::kube_api::Write;
 use crate::snapshot_controller::crds;
 
 pub async fn install(context: &Context) {
-    let settings = &context.settings.older;
+    let settings = &context.install.settings.older;
     for kind in settings.kinds().filter(|_| !settings.skip_older_crds) {
         while let Err(error) = ensure(context, kind).await {
             tracing::warn!("cannot install the CRD {}: {error:#}", kind.crd_name());
@@ -20,10 +22,11 @@ pub async fn install(context: &Context) {
 }
 
 async fn ensure(context: &Context, kind: OlderKind) -> Result<()> {
-    let cluster = context.cluster.namespace("");
-    if cluster.get(&crds::resource(), &kind.crd_name()).await?.is_none() {
+    let cluster = context.api.namespace("");
+    if cluster.get_in::<IgnoredAny>(&crds::resource(), &kind.crd_name()).await?.is_none() {
         // The right to create can name its objects only this way.
-        cluster.apply(&erase(&kind.crd())?).await?;
+        let crd: DynamicObject = serde_json::from_value(serde_json::to_value(kind.crd())?)?;
+        cluster.apply(&[Write::apply(&crd, None)]).await?;
     }
     Ok(())
 }

@@ -6,145 +6,168 @@ use anyhow::Result;
 use holdfast_api::backup::archive::whole_second;
 use holdfast_api::backup::export::{Export, Exported};
 use holdfast_api::backup::repository::Location;
-use holdfast_api::condition::{COMPLETED, Verdict};
-use holdfast_api::database::Kind;
+use holdfast_api::condition::{COMPLETED, Reason, Unready, Verdict};
+use holdfast_api::database::etcd::External;
 use holdfast_api::fingerprint;
 use holdfast_compat::short_name;
 use holdfast_compat::status::is_spent;
 use holdfast_plan::schedule::Timetable;
+use holdfast_plan::task_pod::{self as steps, dismissal};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use kube::api::DynamicObject;
 use serde_json::{Value, json};
 
-use super::{Manifest, RETRY};
+use super::{Manifest, RETRY, report};
+use crate::Install;
+use crate::account::Account;
 use crate::controllers::RESTING;
-use crate::events::{self, Event};
-use crate::kube_api::resource;
-use crate::task_pod::{self, Outcome, TaskPod};
+use crate::kube_api::{Event, Namespace, Write};
+use crate::task_pod::{self, TaskPod};
 
 /// Fields of Holdfast's in the status: when the last run ended, and a fingerprint of its settings.
 const ATTEMPTED_AT: &str = "lastAttemptDate";
 const ATTEMPTED_WITH: &str = "lastAttemptSettings";
 
-/// Returns when to look again.
-pub(super) async fn advance(
-    manifest: &Manifest<'_>,
+pub(super) struct Observed {
+    /// A fingerprint of all that the manifest asks for.
+    settings: String,
+    pod_name: String,
+    pod: Option<Pod>,
+    /// Or why no run can start.
+    store: Result<Location, Verdict>,
+    account: Option<Account>,
+}
+
+pub(super) async fn observe(
+    namespace: Namespace<'_>,
+    manifest: &Manifest,
     repository: &Value,
     export: &Export,
+) -> Result<Observed> {
+    let (name, settings) = (
+        short_name(&manifest.object.name_any()),
+        fingerprint(json!([repository, export]).to_string()),
+    );
+    let (pod_name, mut store, mut account) =
+        (format!("{name}-export"), location(&name, repository), None);
+    if let Ok(location) = &store {
+        if location.credentials_secret().is_none() {
+            account = Account::find(namespace, External::KIND, &name).await?;
+        }
+        let secrets = location.secrets().into_iter().chain(export.external.tls_secret.clone());
+        store = task_pod::find_secrets(namespace, secrets).await?.and(store);
+    }
+    Ok(Observed { settings, pod: namespace.get(&pod_name).await?, pod_name, store, account })
+}
+
+fn location(name: &str, repository: &Value) -> Result<Location, Verdict> {
+    let spec = serde_json::from_value(repository.clone());
+    let location = Location {
+        name: name.into(),
+        spec: spec.map_err(|error| {
+            Verdict::no(Reason::InvalidStore, format!("correct the annotation: {error}"))
+        })?,
+    };
+    // It would stand in the pod's arguments.
+    match location.spec.cloud().and_then(|cloud| cloud.access().endpoint.as_ref()) {
+        Some(address) if address.contains(['@', '?']) => Err(Verdict::no(
+            Reason::InvalidStore,
+            "the endpoint has a login or a query: remove that",
+        )),
+        _ => Ok(location),
+    }
+}
+
+/// Returns when to look again.
+pub(super) fn advance(
+    install: &Install,
+    manifest: &Manifest,
+    export: &Export,
+    observed: &Observed,
     status: &mut Value,
-) -> Result<Duration> {
-    let Manifest { namespace, object, owner, .. } = manifest;
-    let (name, settings) =
-        (short_name(&object.name_any()), fingerprint(json!([repository, export]).to_string()));
-    let pod = format!("{name}-export");
-    let live = namespace.get(&resource::<Pod>(), &pod).await?;
-    let wait = time_to_wait(manifest, export, &settings, Timestamp::now());
-    let (verdict, recheck) = match live.as_ref().and_then(|live| owner.conflict(live)) {
-        Some(conflict) => (Some(Verdict::no("NameTaken", conflict)), RETRY),
+    writes: &mut Vec<Write>,
+) -> Duration {
+    let (live, wait) =
+        (observed.pod.as_ref(), time_to_wait(manifest, export, &observed.settings, manifest.now));
+    let (verdict, pause) = match manifest.owner.name_taken(live.map(|pod| pod as _)) {
         None if !wait.is_zero() => {
-            task_pod::dismiss(*namespace, live.as_ref()).await?;
+            writes.extend(task_pod::write(dismissal(live, manifest.now), live, |_| None));
             // A run of the older operator's has no settings to tell a later edit by.
             if !status[ATTEMPTED_WITH].is_string() {
-                status[ATTEMPTED_WITH] = json!(settings);
+                status[ATTEMPTED_WITH] = json!(observed.settings);
             }
             (None, wait)
         }
-        None => {
-            let run = Run { manifest, export, name, pod, settings };
-            (Some(run.advance(repository, live.as_ref(), status).await?), RETRY)
+        None => (Some(run(install, manifest, export, observed, status, writes)), RETRY),
+        taken => (taken, RETRY),
+    };
+    report::tell(manifest, status, COMPLETED, verdict);
+    pause
+}
+
+fn run(
+    install: &Install,
+    Manifest { object, owner, now, .. }: &Manifest,
+    export: &Export,
+    observed: &Observed,
+    status: &mut Value,
+    writes: &mut Vec<Write>,
+) -> Verdict {
+    let (Observed { settings, pod_name: name, pod: live, account, .. }, before) =
+        (observed, &object.data["status"]);
+    // What the last settings failed of is not to be taken for this run's end.
+    if before[ATTEMPTED_WITH] != *settings {
+        status["Reason"] = json!("");
+    }
+    let location = match &observed.store {
+        Ok(location) => Some(location),
+        Err(obstacle) => return obstacle.clone(),
+    };
+    let (inputs, namespace) = (
+        &fingerprint(json!([settings, before[ATTEMPTED_AT]]).to_string()),
+        &object.namespace().unwrap_or_default(),
+    );
+    let (action, outcome) = steps::advance(
+        live.as_ref(),
+        inputs,
+        Verdict::no(Reason::Running, format!("the pod {name} takes a snapshot")),
+        *now,
+    );
+    let task = TaskPod {
+        namespace,
+        name,
+        owner,
+        location,
+        account: account.as_ref(),
+        command: "export",
+        argument: Some(json!(export)),
+    };
+    writes.extend(task_pod::write(action, live.as_ref(), |inputs| {
+        Some(task.build(install, inputs, |spec| task_pod::equip_for(&export.external, spec)))
+    }));
+
+    let date = json!(whole_second(*now));
+    let verdict = match outcome.and_then(steps::answer) {
+        Err(Unready::Waiting(running)) => return running,
+        Ok(Exported { path, version, revision }) => {
+            (status["etcdVersion"], status["etcdRevision"], status["lastSuccessDate"]) =
+                (json!(version), json!(revision), date.clone());
+            Verdict::yes(Reason::Stored, format!("the snapshot is {path}"))
+        }
+        Err(Unready::Failed(why)) => {
+            writes.push(Write::event(
+                object,
+                Event { is_warning: true, reason: Reason::BackupFailed, id: inputs, message: &why },
+                *now,
+            ));
+            Verdict::no(Reason::Failed, why)
         }
     };
-    manifest.tell(status, COMPLETED, verdict);
-    Ok(recheck)
-}
-
-struct Run<'a> {
-    manifest: &'a Manifest<'a>,
-    export: &'a Export,
-    name: String,
-    pod: String,
-    settings: String,
-}
-
-impl Run<'_> {
-    async fn advance(
-        &self,
-        repository: &Value,
-        live: Option<&DynamicObject>,
-        status: &mut Value,
-    ) -> Result<Verdict> {
-        let Run {
-            manifest: Manifest { context, namespace, object, owner, .. },
-            export,
-            name,
-            pod,
-            settings,
-        } = self;
-        let before = &object.data["status"];
-        // What the last settings failed of is not to be taken for this run's end.
-        if before[ATTEMPTED_WITH] != *settings {
-            status["Reason"] = json!("");
-        }
-        let location = match serde_json::from_value(repository.clone()) {
-            Ok(spec) => Location { name: name.clone(), spec },
-            Err(error) => {
-                return Ok(Verdict::no("InvalidStore", format!("correct the annotation: {error}")));
-            }
-        };
-        // It would stand in the pod's arguments.
-        let endpoint = location.spec.cloud().and_then(|cloud| cloud.access().endpoint.as_ref());
-        if endpoint.is_some_and(|address| address.contains(['@', '?'])) {
-            return Ok(Verdict::no(
-                "InvalidStore",
-                "the endpoint has a login or a query: remove that",
-            ));
-        }
-        let secrets = location.secrets().into_iter().chain(export.external.tls_secret.clone());
-        if let Err(missing) = task_pod::find_secrets(*namespace, secrets.collect()).await? {
-            return Ok(missing);
-        }
-        let task_pod = TaskPod {
-            name: pod,
-            owner,
-            location: Some(&location),
-            account: location.credentials_secret().is_none().then_some((Kind::Etcd, name)),
-            command: "export",
-            argument: Some(serde_json::to_string(export)?),
-            inputs: &fingerprint(json!([settings, before[ATTEMPTED_AT]]).to_string()),
-        };
-        let equip = |spec: &mut Value| task_pod::equip_for_etcd(&export.external, spec);
-        let date = json!(whole_second(Timestamp::now()));
-        let verdict = match task_pod.advance_with(context, *namespace, live, equip).await? {
-            Outcome::Pending(problem) => {
-                return Ok(Verdict::no(
-                    "Running",
-                    format!("the pod {pod} takes a snapshot{problem}"),
-                ));
-            }
-            Outcome::Succeeded(answer) => {
-                let Exported { path, version, revision } = serde_json::from_str(&answer)?;
-                (status["etcdVersion"], status["etcdRevision"]) = (json!(version), json!(revision));
-                status["lastSuccessDate"] = date.clone();
-                Verdict::yes("Stored", format!("the snapshot is {path}"))
-            }
-            Outcome::Failed(why) => {
-                let news = Event {
-                    is_warning: true,
-                    reason: "BackupFailed",
-                    id: task_pod.inputs,
-                    message: &why,
-                };
-                events::record(*namespace, object, news).await;
-                Verdict::no("Failed", why)
-            }
-        };
-        (status["succeeded"], status["Reason"]) =
-            (json!(verdict.holds), json!(if verdict.holds { "" } else { &verdict.message }));
-        (status[ATTEMPTED_AT], status[ATTEMPTED_WITH]) = (date, json!(settings));
-        Ok(verdict)
-    }
+    (status["succeeded"], status["Reason"]) =
+        (json!(verdict.holds), json!(if verdict.holds { "" } else { &verdict.message }));
+    (status[ATTEMPTED_AT], status[ATTEMPTED_WITH]) = (date, json!(settings));
+    verdict
 }
 
 /// A single backup that has failed is tried again once its settings change, and a periodic one runs at once then.

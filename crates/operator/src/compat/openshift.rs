@@ -1,6 +1,5 @@
 //! What OpenShift tells the snapshot operator, and what it is told in return.
 
-use anyhow::Result;
 use holdfast_api::condition::{self, AVAILABLE, Condition, PROGRESSING};
 use holdfast_compat::OlderKind;
 use holdfast_compat::status::conditions_in;
@@ -8,8 +7,8 @@ use kube::api::{ApiResource, DynamicObject};
 use kube::core::GroupVersionKind;
 use serde_json::{Value, json};
 
-use crate::Context;
-use crate::kube_api::has_code;
+use crate::Install;
+use crate::kube_api::Write;
 
 const KIND: OlderKind = OlderKind::CSISnapshotController;
 
@@ -53,19 +52,13 @@ impl Release {
     }
 }
 
-/// `status` is the CSISnapshotController's. A cluster that is not OpenShift lacks the kind.
-pub async fn report(context: &Context, release: &Release, status: &Value) -> Result<()> {
-    let (cluster, kind) = (context.cluster.namespace(""), cluster_operators());
-    let name = context.settings.older.cluster_operator();
-    let live = match cluster.get(&kind, name).await {
-        Ok(Some(live)) => Ok(live),
-        Ok(None) => cluster.apply(&DynamicObject::new(name, &kind).data(json!({"spec": {}}))).await,
-        Err(error) => Err(error),
-    };
-    let live = match live {
-        Err(error) if has_code(&error, 404) => return Ok(()),
-        live => live?,
-    };
+/// Writes to the ClusterOperator what the `status` of the CSISnapshotController says.
+pub fn report(
+    install: &Install,
+    live: &DynamicObject,
+    release: &Release,
+    status: &Value,
+) -> Option<Write> {
     let renamed = |one: Condition| {
         Some(Condition { type_: one.type_.strip_prefix(KIND.name())?.into(), ..one })
     };
@@ -82,9 +75,9 @@ pub async fn report(context: &Context, release: &Release, status: &Value) -> Res
         "conditions": Vec::from_iter(conditions_in(status).into_iter().filter_map(renamed)),
         "versions": versions.as_array().cloned().unwrap_or_default(),
         "relatedObjects": [
-            {"group": "", "resource": "namespaces", "name": context.snapshot_namespace()},
+            {"group": "", "resource": "namespaces", "name": install.snapshot_namespace()},
             {"group": own.group, "resource": own.plural, "name": "cluster"},
         ],
     });
-    cluster.replace_status(&kind, &live, &reported).await
+    (live.data["status"] != reported).then(|| Write::foreign_status(live, reported, None))
 }

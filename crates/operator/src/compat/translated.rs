@@ -1,27 +1,41 @@
 //! The resources that a manifest has become: making them, keeping them, and letting them go.
 
-use anyhow::Result;
-use holdfast_api::Restore;
-use holdfast_api::condition::{self, Verdict};
-use holdfast_api::names::{Names, label};
-use holdfast_compat::status::{self, OLDER_OPERATOR, REFUSED, SERVED};
-use holdfast_compat::{NAME_ANNOTATION, OlderKind, Translation};
-use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim, Pod};
+use holdfast_api::Repository;
+use holdfast_api::condition::{self, Reason, Verdict};
+use holdfast_api::names::label;
+use holdfast_compat::status::{self, SERVED};
+use holdfast_compat::{NAME_ANNOTATION, OlderKind, Weight};
+use holdfast_plan::kubernetes::is_deleted;
 use kube::ResourceExt;
-use kube::api::{ApiResource, DynamicObject, ListParams};
+use kube::api::{ApiResource, DynamicObject};
 use kube::core::GroupVersionKind;
 use serde_json::{Value, json};
 
-use super::Manifest;
-use crate::database::certificates;
-use crate::kube_api::{has_code, resource};
-use crate::objects;
+use super::observe::Observed;
+use super::{Manifest, cluster_operators, report};
+use crate::Install;
+use crate::database::server_identity;
+use crate::kube_api::{self, Write, has_code};
+use crate::objects::ensure;
 
-const NOT_SELECTED: &str = "NotSelected";
+pub(super) struct Plan {
+    pub writes: Vec<Write>,
+    /// The verdict on Served, unless they fail.
+    pub served: Verdict,
+}
 
-fn native(kind: &str) -> ApiResource {
-    let ApiResource { group, version, .. } = resource::<Restore>();
+/// That of one of Holdfast's own kinds.
+pub fn resource(kind: &str) -> ApiResource {
+    let ApiResource { group, version, .. } = kube_api::resource::<Repository>();
     ApiResource::from_gvk(&GroupVersionKind::gvk(&group, &version, kind))
+}
+
+/// The resource and the name of an object of a translation.
+pub fn address(wanted: &Value) -> (ApiResource, &str) {
+    (
+        resource(wanted["kind"].as_str().unwrap_or_default()),
+        wanted["metadata"]["name"].as_str().unwrap_or_default(),
+    )
 }
 
 pub fn kind_of(object: &DynamicObject) -> &str {
@@ -32,144 +46,154 @@ fn describe(object: &DynamicObject) -> String {
     format!("the {} {}", kind_of(object), object.name_any())
 }
 
-pub fn served(live: &[DynamicObject]) -> Verdict {
-    let all = live.iter().map(describe).reduce(|all, one| all + " and " + &one);
+fn served<'a>(live: impl IntoIterator<Item = &'a DynamicObject>) -> Verdict {
+    let all = live.into_iter().map(describe).reduce(|all, one| all + " and " + &one);
     Verdict::yes(
-        "Served",
+        Reason::Served,
         all.map_or("Holdfast acts on it".into(), |all| format!("it runs as {all}")),
     )
 }
 
-impl Manifest<'_> {
-    /// Without those of a deleted manifest of this name.
-    pub(super) async fn translated(&self) -> Result<Vec<DynamicObject>> {
-        let mut all = Vec::new();
-        for kind in self.kind.translated() {
-            all.extend(self.namespace.list(&native(kind), &self.owner.selection()).await?);
-        }
-        all.retain(|live| self.owner.conflict(live).is_none());
-        Ok(all)
-    }
+/// Whether it is a copy of the operator's default.
+pub fn is_copy(repository: &Repository) -> bool {
+    repository.labels().contains_key(label::MANIFEST)
+        && !repository.labels().contains_key(label::MANIFEST_KIND)
+}
 
-    /// What keeps the database from being created.
-    pub(super) async fn obstacle(
-        &self,
-        translation: &Translation,
-        live: &[DynamicObject],
-    ) -> Result<Option<Verdict>> {
-        let Some(wanted) = translation.objects.first().filter(|_| self.kind.is_database()) else {
-            return Ok(None);
+/// The Secret whose certificate is checked before the database is created, since Holdfast itself would go on with one of its own.
+pub fn server_secret(kind: OlderKind, wanted: &Value) -> Option<&str> {
+    wanted["spec"]["tls"]["serverSecret"].as_str().filter(|_| kind == OlderKind::Postgresql)
+}
+
+/// What the manifest needs and does not own.
+pub(super) fn prerequisites(install: &Install, observed: &Observed) -> Vec<Write> {
+    // A copy has the spec alone: no Secret leaves its namespace.
+    let copy = observed.default_repository.as_ref().and_then(|(model, own)| {
+        let mut copy = Repository::new(&model.name_any(), model.spec.clone());
+        copy.labels_mut().insert(label::MANIFEST.into(), "default".into());
+        ensure(own.as_ref(), copy)
+    });
+    // A cluster that is not OpenShift lacks the kind.
+    let reportee = (observed.manifest.kind == OlderKind::CSISnapshotController
+        && observed.cluster_operator.is_none())
+    .then(|| {
+        let empty =
+            DynamicObject::new(install.settings.older.cluster_operator(), &cluster_operators())
+                .data(json!({"spec": {}}));
+        Write::apply(&empty, None).tolerating(404)
+    });
+    copy.into_iter().chain(reportee).collect()
+}
+
+pub(super) fn keep(
+    observed @ Observed { manifest, translation, translated, .. }: &Observed,
+) -> Plan {
+    if manifest.kind != OlderKind::EtcdBackup
+        && status::is_spent(manifest.kind, &manifest.object.data["status"])
+    {
+        let why =
+            "it has run under the older operator, or its result is gone, and it is not run again";
+        return Plan {
+            writes: translated
+                .iter()
+                .filter_map(|live| manifest.owner.set_owns(live, true))
+                .collect(),
+            served: if translated.is_empty() {
+                Verdict::yes(Reason::LeftAlone, why)
+            } else {
+                served(translated)
+            },
         };
-        let name = wanted["metadata"]["name"].as_str().unwrap_or_default();
-        if let Some(running) = live.iter().find(|one| wanted["kind"] == kind_of(one)) {
-            let why = format!(
-                "it runs as {}, and a database cannot be renamed: put {NAME_ANNOTATION} back",
-                describe(running)
-            );
-            return Ok((running.name_any() != name).then(|| Verdict::no(REFUSED, why)));
-        }
-        if let Some(labels) = &translation.footprint
-            && let Some(theirs) = self.older_operators(labels, name).await?
-        {
-            let why = format!(
-                "{theirs} is the older operator's, so nothing is created: to move its data, \
-                 name the new database in the annotation {NAME_ANNOTATION}, and follow docs/older-operators.md"
-            );
-            return Ok(Some(Verdict::no(OLDER_OPERATOR, why)));
-        }
-        // Holdfast itself would go on with a certificate of its own.
-        match wanted["spec"]["tls"]["serverSecret"]
-            .as_str()
-            .filter(|_| self.kind == OlderKind::Postgresql)
-        {
-            Some(secret) => {
-                let checked = certificates::server_identity(self.namespace, name, secret).await?;
-                Ok(checked.err().map(|why| Verdict::no(certificates::REFUSED, why)))
-            }
-            None => Ok(None),
-        }
     }
-
-    /// One of its pods or claims, unless the data has moved to Holdfast's volumes already.
-    async fn older_operators(&self, labels: &str, database: &str) -> Result<Option<String>> {
-        let record =
-            self.namespace.get(&resource::<ConfigMap>(), &Names(database).record()).await?;
-        if record.is_some_and(|map| map.labels().contains_key(label::DATABASE)) {
-            return Ok(None);
-        }
-        let theirs = ListParams::default().labels(&format!("{labels},!{}", label::KIND)).limit(1);
-        for kind in [resource::<Pod>(), resource::<PersistentVolumeClaim>()] {
-            if let Some(found) = self.namespace.list(&kind, &theirs).await?.first() {
-                return Ok(Some(describe(found)));
-            }
-        }
-        Ok(None)
+    let refused =
+        translation.of_weight(Weight::Refused).map(|why| Verdict::no(Reason::Refused, why));
+    match refused.or_else(|| obstacle(observed)) {
+        Some(served) => Plan { writes: Vec::new(), served },
+        None => apply(observed),
     }
+}
 
-    pub(super) async fn apply(
-        &self,
-        wanted: &[Value],
-        live: &mut Vec<DynamicObject>,
-    ) -> Result<Verdict> {
-        let mut kept = Vec::new();
-        for object in wanted {
-            let kind = native(object["kind"].as_str().unwrap_or_default());
-            let (name, body) = (
-                object["metadata"]["name"].as_str().unwrap_or_default(),
-                json!({"spec": object["spec"]}),
-            );
-            // The backups on a schedule's volume outlive the schedule.
-            let object = match self.kind {
-                OlderKind::MySQLBackupSchedule => self.owner.kept_object(&kind, name, body),
-                _ => self.owner.object(&kind, name, body),
-            };
-            let present = self.namespace.get(&kind, name).await?;
-            if let Some(conflict) = present.as_ref().and_then(|one| self.owner.conflict(one)) {
-                return Ok(Verdict::no("NameTaken", conflict));
-            }
-            match objects::ensure(self.namespace, present.as_ref(), object).await {
-                Ok(applied) => kept.push(applied),
-                Err(error) => {
-                    // A field that the schema lacks is told as a fault of the server's.
-                    let is_invalid =
-                        has_code(&error, 422) || format!("{error}").contains("typed patch object");
-                    let reason = if is_invalid { REFUSED } else { "ApplyFailed" };
-                    return Ok(Verdict::no(
-                        reason,
-                        format!("cannot apply the {} {name}: {error:#}", kind.kind),
-                    ));
-                }
-            }
-        }
-        for before in std::mem::replace(live, kept) {
-            if kind_of(&before) == "BackupSchedule"
-                && !live.iter().any(|one| one.uid() == before.uid())
-            {
-                self.namespace.delete(&before, false).await?;
-            }
-        }
-        Ok(served(live))
+/// What keeps the database from being created.
+fn obstacle(observed @ Observed { manifest, translated, .. }: &Observed) -> Option<Verdict> {
+    let wanted = observed.translation.objects.first().filter(|_| manifest.kind.is_database())?;
+    let (_, name) = address(wanted);
+    if let Some(running) = translated.iter().find(|one| wanted["kind"] == kind_of(one)) {
+        let why = format!(
+            "it runs as {}, and a database cannot be renamed: put {NAME_ANNOTATION} back",
+            describe(running)
+        );
+        return (running.name_any() != name).then(|| Verdict::no(Reason::Refused, why));
     }
+    if let Some(theirs) = &observed.footprint {
+        let why = format!(
+            "{theirs} is the older operator's, so nothing is created: to move its data, \
+             name the new database in the annotation {NAME_ANNOTATION}, and follow docs/older-operators.md"
+        );
+        return Some(Verdict::no(Reason::OlderOperator, why));
+    }
+    let checked = server_identity(
+        &manifest.object.namespace()?,
+        name,
+        server_secret(manifest.kind, wanted)?,
+        observed.server_secret.as_ref(),
+    );
+    checked.err().map(|why| Verdict::no(Reason::CertificateRefused, why))
+}
 
-    /// What a manifest became goes on by itself once the selector no longer takes that, and outlives it.
-    pub(super) async fn release(&self) -> Result<()> {
-        let live = self.translated().await?;
-        let owned = Vec::from_iter(live.iter().filter(|one| !one.owner_references().is_empty()));
-        let last = status::conditions_in(&self.object.data["status"]);
-        if owned.is_empty()
-            && condition::find(&last, SERVED).is_none_or(|served| served.reason == NOT_SELECTED)
-        {
-            return Ok(());
+fn apply(Observed { manifest, translation, translated, namesakes, .. }: &Observed) -> Plan {
+    let (owner, mut writes) = (&manifest.owner, Vec::new());
+    for (wanted, live) in translation.objects.iter().zip(namesakes) {
+        if let Some(served) = owner.name_taken(live.as_ref().map(|live| live as _)) {
+            return Plan { writes, served };
         }
-        for one in &owned {
-            self.owner.set_owns(self.namespace, one, false).await?;
-        }
+        let (kind, name) = address(wanted);
+        // The backups on a schedule's volume outlive the schedule.
+        let metadata = if manifest.kind == OlderKind::MySQLBackupSchedule {
+            owner.kept_metadata(name)
+        } else {
+            owner.metadata(name)
+        };
+        let object = DynamicObject {
+            metadata,
+            ..DynamicObject::new(name, &kind).data(json!({"spec": wanted["spec"]}))
+        };
+        writes.extend(
+            ensure(live.as_ref(), object)
+                .map(|write| write.failing_as(format!("cannot apply the {} {name}", kind.kind))),
+        );
+    }
+    let is_dropped = |live: &&DynamicObject| {
+        kind_of(live) == "BackupSchedule"
+            && !is_deleted(*live)
+            && !namesakes.iter().flatten().any(|one| one.uid() == live.uid())
+    };
+    writes.extend(translated.iter().filter(is_dropped).map(Write::delete));
+    Plan { writes, served: served(namesakes.iter().flatten()) }
+}
+
+/// The verdict on Served, after a write has failed.
+pub fn refusal(error: &anyhow::Error) -> Verdict {
+    let why = format!("{error:#}");
+    // A field that the schema lacks is told as a fault of the server's.
+    let is_invalid = has_code(error, 422) || why.contains("typed patch object");
+    Verdict::no(if is_invalid { Reason::Refused } else { Reason::ApplyFailed }, why)
+}
+
+/// What a manifest became goes on by itself once the selector no longer takes that, and outlives it.
+pub(super) fn release(manifest: &Manifest, translated: &[DynamicObject]) -> Vec<Write> {
+    let mut writes =
+        Vec::from_iter(translated.iter().filter_map(|live| manifest.owner.set_owns(live, false)));
+    let last = status::conditions_in(&manifest.object.data["status"]);
+    if !writes.is_empty()
+        || condition::find(&last, SERVED).is_some_and(|served| !Reason::NotSelected.is_in(served))
+    {
         let why = "--serve-selector no longer takes it, so what it became goes on without it";
         let status = status::released(
-            &json!(self.object),
-            Verdict::no(NOT_SELECTED, why),
-            jiff::Timestamp::now(),
+            &json!(manifest.object),
+            Verdict::no(Reason::NotSelected, why),
+            manifest.now,
         );
-        self.report(&status).await
+        writes.extend(report::of_status(manifest, status));
     }
+    writes
 }

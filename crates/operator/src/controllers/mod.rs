@@ -4,12 +4,14 @@
 //! controller, and have an edit wait behind a thousand routine rounds.
 
 mod interests;
-mod meta;
 mod queue;
+mod round;
 mod watches;
 
 use std::collections::HashMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 use anyhow::Result;
 use futures::StreamExt;
@@ -18,22 +20,21 @@ use futures::stream::FuturesUnordered;
 use holdfast_api::database::Kind;
 use holdfast_api::{Backup, BackupSchedule, Repository, Restore, SnapshotController};
 use holdfast_compat::OlderKind;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::api::ApiResource;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use tracing::Instrument;
 
 use crate::kube_api::resource;
 use crate::{
-    Context, Settings, backup, compat, database, objects, repository, restore, schedule,
+    Context, Settings, backup, compat, database, repository, restore, schedule,
     snapshot_controller, teams,
 };
 use interests::Interests;
 pub use interests::{ANY, Topic};
-use queue::{Key, Lane, Queue};
-
-/// When to look again, if no change comes first.
-pub type Recheck = Option<Duration>;
+pub use queue::Key;
+use queue::{Lane, Queue};
+pub use round::{Round, pace};
 
 /// For what waits for nothing. Certificates still age, and only what has a timer is woken after a gap in a watch.
 pub const RESTING: Duration = Duration::from_secs(12 * 3600);
@@ -41,7 +42,6 @@ pub const RESTING: Duration = Duration::from_secs(12 * 3600);
 const DEBOUNCE: Duration = Duration::from_millis(30);
 /// What changed during its round rests for as long as that took, up to this, which spares a busy API server.
 const LONGEST_REST: Duration = Duration::from_millis(500);
-const AFTER_ERROR: Duration = Duration::from_secs(3);
 
 /// A kind that has a controller.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -56,24 +56,24 @@ pub enum Subject {
 }
 
 impl Subject {
-    const NATIVE: [Subject; 8] = [
-        Subject::Database(Kind::Postgres),
-        Subject::Database(Kind::MySQL),
-        Subject::Database(Kind::Etcd),
-        Subject::Repository,
-        Subject::Backup,
-        Subject::Schedule,
-        Subject::Restore,
-        Subject::SnapshotController,
-    ];
+    fn native() -> impl Iterator<Item = Subject> {
+        let others = [
+            Subject::Repository,
+            Subject::Backup,
+            Subject::Schedule,
+            Subject::Restore,
+            Subject::SnapshotController,
+        ];
+        Kind::ALL.map(Subject::Database).into_iter().chain(others)
+    }
 
     pub fn all() -> impl Iterator<Item = Subject> {
-        Subject::NATIVE.into_iter().chain(OlderKind::ALL.map(Subject::Older))
+        Subject::native().chain(OlderKind::ALL.map(Subject::Older))
     }
 
     /// Those that this install looks after.
     pub fn served(settings: &Settings) -> impl Iterator<Item = Subject> {
-        Subject::NATIVE.into_iter().chain(settings.older.kinds().map(Subject::Older))
+        Subject::native().chain(settings.older.kinds().map(Subject::Older))
     }
 
     fn is_namespaced(self) -> bool {
@@ -99,11 +99,11 @@ impl Subject {
         self.resource().kind
     }
 
-    fn reconcile<'a>(
+    pub fn reconcile<'a>(
         self,
         context: &'a Context,
         (namespace, name): &'a Key,
-    ) -> LocalBoxFuture<'a, Result<Recheck>> {
+    ) -> LocalBoxFuture<'a, Result<Round>> {
         match self {
             Subject::Database(kind) => {
                 Box::pin(database::reconcile(context, kind, namespace, name))
@@ -144,7 +144,7 @@ impl Controllers {
         self.queues.values().any(|(queue, _)| queue.lock().has_first_looks())
     }
 
-    /// For a change outside of Kubernetes.
+    /// For a change that no watch tells of.
     pub fn remind(&self, subject: Subject, key: Key) {
         self.wake(subject, key, Lane::Routine);
     }
@@ -168,7 +168,7 @@ pub async fn run(context: &Context) {
         watches::run(context),
         teams::run(context),
         compat::definitions::install(context),
-        join_all(Subject::served(&context.settings).map(|subject| work(context, subject)))
+        join_all(Subject::served(&context.install.settings).map(|subject| work(context, subject)))
     );
 }
 
@@ -183,31 +183,30 @@ async fn work(context: &Context, subject: Subject) {
             running.extend(keys.map(|key| reconcile(context, subject, key)));
             queue.next_start()
         };
-        let timer = tokio::time::sleep_until(next_start.unwrap_or_else(Instant::now).into());
+        let timer = tokio::time::sleep_until(next_start.unwrap_or_else(Instant::now));
         tokio::select! {
-            Some((key, again)) = running.next() => queue.lock().finish(key, again),
+            Some((key, round)) = running.next() => {
+                let mut queue = queue.lock();
+                let pause = round.pause(queue.count_failures(&key, round.failure.is_some()));
+                queue.finish(key, pause.and_then(|pause| Instant::now().checked_add(pause)));
+            }
             () = added.notified() => {}
             () = timer, if next_start.is_some() => {}
         }
     }
 }
 
-async fn reconcile(context: &Context, subject: Subject, key: Key) -> (Key, Option<Instant>) {
+async fn reconcile(context: &Context, subject: Subject, key: Key) -> (Key, Round) {
     let (started, kind) = (Instant::now(), subject.kind());
-    let result = subject.reconcile(context, &key).await;
-    context.metrics.count(&kind, result.is_ok(), started.elapsed());
-    let recheck = result.unwrap_or_else(|error| {
-        tracing::warn!(kind, namespace = key.0, name = key.1, "{error:#}");
-        Some(AFTER_ERROR)
-    });
+    let span = tracing::info_span!("reconcile", kind, namespace = key.0, name = key.1);
+    let round = subject.reconcile(context, &key).instrument(span.clone()).await;
+    let round = round.unwrap_or_else(|error| Round::default().after(Err(error)));
+    context.metrics.count(&kind, round.failure.is_none(), started.elapsed());
+    if let Some(error) = &round.failure {
+        span.in_scope(|| tracing::warn!("{error:#}"));
+    }
     if context.controllers.queues[&subject].0.lock().is_due(&key) {
         tokio::time::sleep(started.elapsed().min(LONGEST_REST)).await;
     }
-    (key, recheck.and_then(|pause| Instant::now().checked_add(pause)))
-}
-
-/// How soon to look again at a run that goes on. The longer it has taken, the less a second matters.
-pub fn pace(since: Option<&Time>) -> Duration {
-    let age = objects::age(&serde_json::json!(since)).unwrap_or_default();
-    (age / 20).clamp(Duration::from_millis(500), Duration::from_secs(15))
+    (key, round)
 }

@@ -2,7 +2,9 @@
 //! before the rounds that a start or a timer asks for.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 /// A namespace and a name.
 pub type Key = (String, String);
@@ -29,6 +31,8 @@ pub struct Queue {
     lanes: [BTreeSet<(Instant, Key)>; 3],
     running: BTreeMap<Key, Lane>,
     timers_held_until: Option<Instant>,
+    /// Of those whose last round failed.
+    failures: BTreeMap<Key, u32>,
 }
 
 impl Queue {
@@ -90,6 +94,13 @@ impl Queue {
 
     pub fn is_due(&self, key: &Key) -> bool {
         self.due.contains_key(key)
+    }
+
+    /// Notes how a round went, and returns how many have failed in a row.
+    pub fn count_failures(&mut self, key: &Key, has_failed: bool) -> u32 {
+        let count = self.failures.remove(key).unwrap_or(0).saturating_add(1);
+        self.failures.extend(has_failed.then(|| (key.clone(), count)));
+        if has_failed { count } else { 0 }
     }
 
     pub fn finish(&mut self, key: Key, again: Option<Instant>) {

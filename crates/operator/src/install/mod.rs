@@ -6,14 +6,20 @@ mod rights;
 use anyhow::Result;
 use holdfast_api::names::port;
 use holdfast_compat::Family;
-use kube::api::DynamicObject;
+use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::core::v1::{Container, Namespace, PodSpec, Probe, ServiceAccount};
+use k8s_openapi::api::rbac::v1::PolicyRule;
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use kube::api::{DynamicObject, ObjectMeta};
 use serde_json::{Value, json};
 
 use crate::Settings;
+use crate::kube_api::erase;
 pub use crate::kube_api::resource_of;
-use crate::objects::{self, OWN_USER, from_field};
-pub use crate::objects::{condition, is_rolled_out};
-pub use crate::pod_state::deployment_problem;
+use crate::objects::{self, Labels};
+use crate::render::rights::{account, grant, grant_everywhere};
+use crate::render::{self, pod};
+pub use crate::snapshot_controller::crds::is_established;
 use crate::snapshot_controller::workload;
 
 /// The name of the operator's Deployment, and of most of what goes with it.
@@ -24,7 +30,7 @@ const CONFINED_ROLE: &str = "holdfast-operator";
 const SNAPSHOT_ROLE: &str = "holdfast-snapshot-lease";
 
 /// What differs between installs.
-pub struct Install<'a> {
+pub struct Options<'a> {
     pub image: &'a str,
     pub namespace: &'a str,
     pub replicas: u8,
@@ -32,9 +38,9 @@ pub struct Install<'a> {
 }
 
 /// The parts that no option changes, which the Helm chart includes as files.
-pub fn fixed_parts() -> Result<Value> {
-    Ok(json!({
-        "crds": crds()?,
+pub fn fixed_parts() -> Value {
+    json!({
+        "crds": crds(),
         "policies": policies::all(),
         "rights": {
             "namespaced": rights::namespaced(),
@@ -42,35 +48,31 @@ pub fn fixed_parts() -> Result<Value> {
             "lease": [rights::lease()],
             "snapshotController": rights::snapshot_controller(),
             "snapshotControllerLease": [workload::lease_rule()],
-            "older": by_family(|family| rights::older(family).into()),
-            "olderCRDs": by_family(rights::older_crds),
+            "older": by_family(|family| json!(rights::older(family))),
+            "olderCRDs": by_family(|family| json!(rights::older_crds(family))),
         },
-    }))
+    })
 }
 
 fn by_family(rules: fn(Family) -> Value) -> Value {
     Family::ALL.into_iter().map(|family| (family.to_string(), rules(family))).collect()
 }
 
-pub fn crds() -> Result<Vec<DynamicObject>> {
-    let to_object = |crd| {
-        let mut object: DynamicObject = serde_json::from_value(serde_json::to_value(crd)?)?;
-        object.metadata.labels = Some(serde_json::from_value(labels())?);
-        Ok(object)
+pub fn crds() -> Vec<DynamicObject> {
+    let labelled = |mut crd: DynamicObject| {
+        crd.metadata.labels = Some(labels());
+        crd
     };
-    holdfast_api::crds().into_iter().map(to_object).collect()
+    holdfast_api::crds().iter().map(erase).map(labelled).collect()
 }
 
 /// Everything but the CRDs, in the order in which to apply it.
-pub fn operator(install: &Install) -> Result<Vec<DynamicObject>> {
-    const RBAC: &str = "rbac.authorization.k8s.io/v1";
-    let Install { namespace, settings, .. } = *install;
-    let grant = |kind: &str, name: &str, within: Option<&str>, rules: Vec<Value>| {
-        let binding = binding(kind, name, NAME, namespace);
-        [
-            object(RBAC, kind, name, within, json!({"rules": rules})),
-            object(RBAC, &format!("{kind}Binding"), name, within, binding),
-        ]
+pub fn operator(install: &Options) -> Result<Vec<DynamicObject>> {
+    let Options { namespace, settings, .. } = *install;
+    let grant_in = |within: &str, name: &str, rules: Vec<PolicyRule>| {
+        let (role, binding) =
+            grant(metadata(name, Some(within)), account(NAME, Some(namespace)), rules);
+        [erase(&role), erase(&binding)]
     };
     settings.check()?;
     let older = &settings.older;
@@ -94,85 +96,69 @@ pub fn operator(install: &Install) -> Result<Vec<DynamicObject>> {
             .then(|| rights::cluster_operator(older.cluster_operator())),
     );
     at_home.extend(settings.teams.teams_secret.as_deref().map(rights::secret));
+    let own = metadata(NAME, Some(namespace));
     let mut objects = vec![
-        object("v1", "Namespace", namespace, None, json!({})),
-        object("v1", "ServiceAccount", NAME, Some(namespace), json!({})),
+        erase(&Namespace { metadata: metadata(namespace, None), ..Namespace::default() }),
+        erase(&ServiceAccount { metadata: own.clone(), ..ServiceAccount::default() }),
     ];
     if !settings.is_confined() {
-        objects.extend(grant("ClusterRole", NAME, None, everywhere));
+        let (role, binding) =
+            grant_everywhere(metadata(NAME, None), account(NAME, Some(namespace)), everywhere);
+        objects.extend([erase(&role), erase(&binding)]);
     }
-    for within in &settings.namespaces {
-        objects.extend(grant("Role", CONFINED_ROLE, Some(within), served.clone()));
-    }
-    if elsewhere.is_some() {
-        objects.extend(grant("Role", SNAPSHOT_ROLE, elsewhere, vec![workload::lease_rule()]));
-    }
-    objects.extend(grant("Role", NAME, Some(namespace), at_home));
+    objects.extend(
+        settings
+            .namespaces
+            .iter()
+            .flat_map(|within| grant_in(within, CONFINED_ROLE, served.clone())),
+    );
+    objects.extend(
+        elsewhere
+            .into_iter()
+            .flat_map(|within| grant_in(within, SNAPSHOT_ROLE, vec![workload::lease_rule()])),
+    );
+    objects.extend(grant_in(namespace, NAME, at_home));
     objects.extend(policies::all());
-    let budget = json!({"spec": {
-        "selector": {"matchLabels": labels()},
-        "maxUnavailable": 1,
-        "unhealthyPodEvictionPolicy": "AlwaysAllow",
-    }});
+    let spec = Some(render::deployment_spec(install.replicas.into(), &labels(), pod_spec(install)));
     objects.extend([
-        object("policy/v1", "PodDisruptionBudget", NAME, Some(namespace), budget),
-        object("apps/v1", "Deployment", NAME, Some(namespace), deployment(install)),
+        erase(&render::budget(own.clone(), &labels())),
+        erase(&Deployment { metadata: own, spec, status: None }),
     ]);
-    Ok(serde_json::from_value(objects.into())?)
+    Ok(objects)
 }
 
-fn labels() -> Value {
-    json!({"app.kubernetes.io/name": NAME})
+fn labels() -> Labels {
+    objects::labels([("app.kubernetes.io/name", NAME)])
 }
 
-fn object(
-    api_version: &str,
-    kind: &str,
-    name: &str,
-    namespace: Option<&str>,
-    mut body: Value,
-) -> Value {
-    body["apiVersion"] = json!(api_version);
-    body["kind"] = json!(kind);
-    body["metadata"] = json!({"name": name, "namespace": namespace, "labels": labels()});
-    body
+fn metadata(name: &str, namespace: Option<&str>) -> ObjectMeta {
+    ObjectMeta {
+        name: Some(name.into()),
+        namespace: namespace.map(str::to_owned),
+        labels: Some(labels()),
+        ..ObjectMeta::default()
+    }
 }
 
-/// Binds the role of this `kind` and `name` to an account.
-pub(crate) fn binding(kind: &str, name: &str, account: &str, namespace: &str) -> Value {
-    json!({
-        "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": kind, "name": name},
-        "subjects": [{"kind": "ServiceAccount", "name": account, "namespace": namespace}],
-    })
-}
-
-pub(crate) fn rule(group: &str, resources: &[&str], verbs: &[&str]) -> Value {
-    json!({"apiGroups": [group], "resources": resources, "verbs": verbs})
-}
-
-fn deployment(Install { image, replicas, settings, .. }: &Install) -> Value {
-    let mut container =
-        objects::own_container("operator", image, json!(["operator", format!("--image={image}")]));
-    objects::append(&mut container["args"], settings.arguments().into_iter().map(Value::from));
-    container["env"] = json!([
-        from_field("HOLDFAST_NAMESPACE", "metadata.namespace"),
-        from_field("HOLDFAST_POD", "metadata.name")
-    ]);
-    container["ports"] = json!([{"name": "metrics", "containerPort": port::PROBES}]);
-    let health = json!({"path": "/healthz", "port": "metrics"});
-    container["readinessProbe"] =
-        json!({"httpGet": health, "periodSeconds": 1, "timeoutSeconds": 5});
-    container["livenessProbe"] =
-        json!({"httpGet": health, "failureThreshold": 6, "timeoutSeconds": 5});
-    let selector = json!({"matchLabels": labels()});
-    let mut pod = json!({
-        "serviceAccountName": NAME,
-        "enableServiceLinks": false,
-        "securityContext": objects::pod_security(OWN_USER),
-        "affinity": objects::apart(&selector, &["kubernetes.io/hostname"]),
-        "containers": [container],
-    });
-    settings.localise(&mut pod);
-    let template = json!({"metadata": {"labels": labels()}, "spec": pod});
-    json!({"spec": {"replicas": replicas, "selector": selector, "template": template}})
+fn pod_spec(Options { image, settings, .. }: &Options) -> PodSpec {
+    let arguments =
+        ["operator".into(), format!("--image={image}")].into_iter().chain(settings.arguments());
+    let health = pod::http_probe("/healthz", IntOrString::String("metrics".into()));
+    let container = Container {
+        env: Some(vec![
+            pod::from_field("HOLDFAST_NAMESPACE", "metadata.namespace"),
+            pod::from_field("HOLDFAST_POD", "metadata.name"),
+        ]),
+        ports: Some(vec![pod::port("metrics", port::PROBES)]),
+        readiness_probe: Some(Probe { period_seconds: Some(1), ..health.clone() }),
+        liveness_probe: Some(Probe { failure_threshold: Some(6), ..health }),
+        ..pod::own_container("operator", image, arguments)
+    };
+    let mut spec = PodSpec {
+        service_account_name: Some(NAME.into()),
+        affinity: Some(pod::apart(&labels(), &[pod::HOST])),
+        ..pod::restricted(pod::OWN_USER, container)
+    };
+    settings.localise(&mut spec);
+    spec
 }

@@ -3,40 +3,69 @@
 use holdfast_api::database::Kind;
 use holdfast_api::names::{annotation, key, label};
 use holdfast_api::{GROUP, database::pod_template, database::pooler};
-use serde_json::{Value, json};
+use k8s_openapi::api::admissionregistration::v1::{
+    MatchCondition, MatchResources, NamedRuleWithOperations, ValidatingAdmissionPolicy,
+    ValidatingAdmissionPolicyBinding, ValidatingAdmissionPolicyBindingSpec,
+    ValidatingAdmissionPolicySpec as Spec, Validation, Variable,
+};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement};
+use kube::api::DynamicObject;
+use serde_json::json;
 
-use super::object;
+use super::metadata;
+use crate::kube_api::erase;
 
-pub fn all() -> Vec<Value> {
+pub fn all() -> Vec<DynamicObject> {
     let specs =
         Kind::ALL.map(|kind| (format!("holdfast-{}", kind.resource().plural), database_spec(kind)));
     let policies = [
         ("holdfast-agent-record".to_owned(), agent_record()),
         ("holdfast-agent-route".to_owned(), agent_route()),
     ];
-    let with_binding = |(name, spec): (String, Value)| {
-        const VERSION: &str = "admissionregistration.k8s.io/v1";
-        let binding = json!({"spec": {"policyName": name, "validationActions": ["Deny"]}});
-        [
-            object(VERSION, "ValidatingAdmissionPolicy", &name, None, json!({"spec": spec})),
-            object(VERSION, "ValidatingAdmissionPolicyBinding", &name, None, binding),
-        ]
+    let with_binding = |(name, spec): (String, Spec)| {
+        let metadata = metadata(&name, None);
+        let binding = ValidatingAdmissionPolicyBinding {
+            metadata: metadata.clone(),
+            spec: Some(ValidatingAdmissionPolicyBindingSpec {
+                policy_name: Some(name),
+                validation_actions: Some(vec!["Deny".into()]),
+                ..Default::default()
+            }),
+        };
+        let policy = ValidatingAdmissionPolicy { metadata, spec: Some(spec), status: None };
+        [erase(&policy), erase(&binding)]
     };
     policies.into_iter().chain(specs).flat_map(with_binding).collect()
 }
 
-/// A schema's own rules cannot see into a map whose values may be of several types.
-fn database_spec(kind: Kind) -> Value {
-    let refuse = |offenders: String, field: &str, why: &str| {
-        json!({
-            "expression": format!("{offenders}.size() == 0"),
-            "messageExpression": format!("'{field}.' + {offenders}[0] + {}", json!(format!(" {why}"))),
-        })
+fn matching(group: &str, resource: &str, operations: &[&str]) -> MatchResources {
+    let rule = NamedRuleWithOperations {
+        api_groups: Some(vec![group.into()]),
+        api_versions: Some(vec!["v1".into()]),
+        resources: Some(vec![resource.into()]),
+        operations: Some(operations.iter().map(|operation| (*operation).into()).collect()),
+        ..Default::default()
     };
-    let variable = |name: &str, path: &str| json!({"name": name, "expression": format!("dyn(object).spec{path}.orValue({{}})")});
+    MatchResources { resource_rules: Some(vec![rule]), ..Default::default() }
+}
+
+/// A schema's own rules cannot see into a map whose values may be of several types.
+fn database_spec(kind: Kind) -> Spec {
+    let refuse = |offenders: String, field: &str, why: &str| Validation {
+        expression: format!("{offenders}.size() == 0"),
+        message_expression: Some(format!(
+            "'{field}.' + {offenders}[0] + {}",
+            json!(format!(" {why}"))
+        )),
+        ..Default::default()
+    };
+    let variable = |name: &str, path: &str| Variable {
+        name: name.into(),
+        expression: format!("dyn(object).spec{path}.orValue({{}})"),
+    };
     let mut validations = Vec::new();
     let mut variables = Vec::new();
-    let poolers = ["pooler", "readPooler"].into_iter().filter(|_| kind == Kind::Postgres);
+    let poolers = ["pooler", "readPooler"].into_iter().filter(|_| kind.has_poolers());
     let poolers = poolers.map(|field| (field, format!(".{field}"), pooler::RESERVED));
     for (prefix, within, reserved) in
         [("own", String::new(), kind.reserved_parameters())].into_iter().chain(poolers)
@@ -96,16 +125,15 @@ fn database_spec(kind: Kind) -> Value {
         "is above its limit: lower it",
     ));
 
-    json!({
-        "matchConstraints": {"resourceRules": [
-            {"apiGroups": [GROUP], "apiVersions": ["v1"], "resources": [kind.resource().plural], "operations": ["CREATE", "UPDATE"]},
-        ]},
-        "variables": variables,
-        "validations": validations,
-    })
+    Spec {
+        match_constraints: Some(matching(GROUP, &kind.resource().plural, &["CREATE", "UPDATE"])),
+        variables: Some(variables),
+        validations: Some(validations),
+        ..Default::default()
+    }
 }
 
-fn agent_record() -> Value {
+fn agent_record() -> Spec {
     let own = format!(
         "name in {} || name.startsWith('{}')",
         json!([key::RECORD, key::GENERATION, key::REQUEST]),
@@ -125,7 +153,7 @@ fn agent_record() -> Value {
     )
 }
 
-fn agent_route() -> Value {
+fn agent_route() -> Spec {
     let selects = |name: &str| {
         format!("object.spec.selector['{name}'] == oldObject.metadata.labels['{name}']")
     };
@@ -149,7 +177,7 @@ fn others() -> String {
 }
 
 /// Applies to a database's own ServiceAccount, whose token its superuser can read.
-fn agent_policy(resource: &str, free_annotations: &str, rules: [(String, &str); 2]) -> Value {
+fn agent_policy(resource: &str, free_annotations: &str, rules: [(String, &str); 2]) -> Spec {
     let free = "name in ['annotations', 'labels', 'managedFields', 'resourceVersion']";
     let metadata = [
         (same_except(".?metadata", free), "no owner or finalizer"),
@@ -157,7 +185,11 @@ fn agent_policy(resource: &str, free_annotations: &str, rules: [(String, &str); 
         (same_except(".?metadata.?annotations", free_annotations), "no other annotation"),
     ];
     let validations = rules.into_iter().chain(metadata);
-    let validations = validations.map(|(rule, what)| json!({"expression": rule, "message": format!("an agent may change {what}")}));
+    let validations = validations.map(|(rule, what)| Validation {
+        expression: rule,
+        message: Some(format!("an agent may change {what}")),
+        ..Default::default()
+    });
     let account = format!(
         "('system:serviceaccount:' + request.namespace + ':' + oldObject.metadata.?labels[?'{}'].orValue(''))",
         label::DATABASE
@@ -167,14 +199,21 @@ fn agent_policy(resource: &str, free_annotations: &str, rules: [(String, &str); 
         "request.userInfo.username == {account} || {account}.matches('-r[0-9a-f]{{6}}$') && \
          request.userInfo.username.startsWith({account}.substring(0, {account}.size() - 8))"
     );
-    json!({
-        "matchConstraints": {
-            "objectSelector": {"matchExpressions": [{"key": label::DATABASE, "operator": "Exists"}]},
-            "resourceRules": [{"apiGroups": [""], "apiVersions": ["v1"], "resources": [resource], "operations": ["UPDATE"]}],
-        },
-        "matchConditions": [{"name": "agent", "expression": is_agent}],
-        "validations": validations.collect::<Vec<_>>(),
-    })
+    let is_labelled = LabelSelectorRequirement {
+        key: label::DATABASE.into(),
+        operator: "Exists".into(),
+        values: None,
+    };
+    let selector = LabelSelector { match_expressions: Some(vec![is_labelled]), match_labels: None };
+    Spec {
+        match_constraints: Some(MatchResources {
+            object_selector: Some(selector),
+            ..matching("", resource, &["UPDATE"])
+        }),
+        match_conditions: Some(vec![MatchCondition { name: "agent".into(), expression: is_agent }]),
+        validations: Some(validations.collect()),
+        ..Default::default()
+    }
 }
 
 /// The old and the new map at `path` agree in every key but those whose `name` is `free`.

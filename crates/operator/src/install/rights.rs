@@ -2,14 +2,14 @@
 
 use holdfast_api::{GROUP, csi};
 use holdfast_compat::{Family, OlderKind};
-use serde_json::{Value, json};
+use k8s_openapi::api::rbac::v1::PolicyRule;
 
-use super::rule;
 use crate::compat;
+use crate::render::rights::rule;
 use crate::snapshot_controller::{crds, workload};
 
 /// In each namespace that it serves.
-pub fn namespaced() -> Vec<Value> {
+pub fn namespaced() -> Vec<PolicyRule> {
     const MANAGE: &[&str] = &["get", "list", "watch", "create", "patch", "delete"];
     vec![
         rule(
@@ -59,10 +59,14 @@ pub fn namespaced() -> Vec<Value> {
             MANAGE,
         ),
         rule(csi::GROUP, &["volumesnapshots"], &["get", "list", "create", "patch", "delete"]),
-        rule("discovery.k8s.io", &["endpointslices"], &["get", "create", "patch", "delete"]),
+        rule(
+            "discovery.k8s.io",
+            &["endpointslices"],
+            &["get", "list", "create", "patch", "delete"],
+        ),
         // OpenShift asks for this where an endpoint is a Service's address.
         rule("discovery.k8s.io", &["endpointslices/restricted"], &["create"]),
-        rule("", &["events"], &["create"]),
+        rule("", &["events"], &["list", "create"]),
         rule("apps", &["deployments"], MANAGE),
         rule("policy", &["poddisruptionbudgets"], MANAGE),
         rule("rbac.authorization.k8s.io", &["roles", "rolebindings"], MANAGE),
@@ -70,7 +74,7 @@ pub fn namespaced() -> Vec<Value> {
 }
 
 /// Unless it is confined to namespaces.
-pub fn cluster_wide() -> Vec<Value> {
+pub fn cluster_wide() -> Vec<PolicyRule> {
     vec![
         rule(GROUP, &["snapshotcontrollers"], &["get", "list", "watch"]),
         rule(GROUP, &["snapshotcontrollers/status"], &["patch"]),
@@ -81,28 +85,24 @@ pub fn cluster_wide() -> Vec<Value> {
 }
 
 /// In its own namespace.
-pub fn lease() -> Value {
+pub fn lease() -> PolicyRule {
     rule("coordination.k8s.io", &["leases"], &["get", "create", "update"])
 }
 
 /// There too.
-pub fn secret(name: &str) -> Value {
-    json!({"apiGroups": [""], "resources": ["secrets"], "resourceNames": [name], "verbs": ["get"]})
+pub fn secret(name: &str) -> PolicyRule {
+    named("", &["secrets"], &["get"], vec![name.into()])
 }
 
-fn named(group: &str, resources: &[&str], verbs: &[&str], names: Value) -> Value {
-    let mut rule = rule(group, resources, verbs);
-    rule["resourceNames"] = names;
-    rule
+fn named(group: &str, resources: &[&str], verbs: &[&str], names: Vec<String>) -> PolicyRule {
+    PolicyRule { resource_names: Some(names), ..rule(group, resources, verbs) }
 }
 
 /// Wherever it serves a family's manifests.
-pub fn older(family: Family) -> Vec<Value> {
+pub fn older(family: Family) -> Vec<PolicyRule> {
     let plurals = Vec::from_iter(family.kinds().map(|kind| kind.resource().plural));
     let statuses = Vec::from_iter(plurals.iter().map(|plural| format!("{plural}/status")));
-    let [plurals, statuses] =
-        [&plurals, &statuses].map(|all| Vec::from_iter(all.iter().map(String::as_str)));
-    let natives: &[&str] = match family {
+    let translated: &[&str] = match family {
         Family::Etcd => &["etcds", "backupschedules", "repositories", "restores"],
         Family::Zalando => &["postgreses", "backupschedules", "repositories"],
         Family::Grtl => &["mysqls", "backupschedules", "repositories", "backups"],
@@ -112,7 +112,7 @@ pub fn older(family: Family) -> Vec<Value> {
         // Where their CRD has no subresource for it, the status is written as part of the whole.
         rule(family.group(), &plurals, &["get", "list", "watch", "patch"]),
         rule(family.group(), &statuses, &["patch"]),
-        rule(GROUP, natives, &["create", "patch", "delete"]),
+        rule(GROUP, translated, &["create", "patch", "delete"]),
     ];
     rules.extend(
         (family == Family::Grtl)
@@ -121,28 +121,28 @@ pub fn older(family: Family) -> Vec<Value> {
     rules
 }
 
-pub fn older_crds(family: Family) -> Value {
+pub fn older_crds(family: Family) -> PolicyRule {
     let names = Vec::from_iter(family.kinds().map(OlderKind::crd_name));
     named(
         "apiextensions.k8s.io",
         &["customresourcedefinitions"],
         &["get", "create", "patch"],
-        json!(names),
+        names,
     )
 }
 
-pub fn cluster_operator(name: &str) -> Value {
+pub fn cluster_operator(name: &str) -> PolicyRule {
     let resources = ["clusteroperators", "clusteroperators/status"];
     named(
         &compat::cluster_operators().group,
         &resources,
         &["get", "create", "patch"],
-        json!([name]),
+        vec![name.into()],
     )
 }
 
 /// The operator can grant only what it holds itself.
-pub fn snapshot_controller() -> Vec<Value> {
+pub fn snapshot_controller() -> Vec<PolicyRule> {
     let (rbac, roles) = ("rbac.authorization.k8s.io", ["clusterroles", "clusterrolebindings"]);
     let install = ["get", "list", "watch", "create", "patch"];
     let mut rules = vec![
@@ -150,9 +150,9 @@ pub fn snapshot_controller() -> Vec<Value> {
             "apiextensions.k8s.io",
             &["customresourcedefinitions"],
             &install,
-            json!(crds::names()),
+            crds::names().into(),
         ),
-        named(rbac, &roles, &["get", "create", "patch", "delete"], json!([workload::NAME])),
+        named(rbac, &roles, &["get", "create", "patch", "delete"], vec![workload::NAME.into()]),
         rule(rbac, &roles, &["list", "watch"]),
         rule("", &["nodes"], &["list"]),
         rule("apps", &["statefulsets"], &["list"]),

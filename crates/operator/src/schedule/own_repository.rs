@@ -2,92 +2,90 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
 use holdfast_api::Repository;
 use holdfast_api::backup::archive::whole_second;
-use holdfast_api::condition::{self, READY, Verdict};
-use holdfast_api::names::{self, Names, label};
+use holdfast_api::backup::repository::RepositorySpec;
+use holdfast_api::condition::{self, READY, Reason, Verdict};
+use holdfast_api::database::AnyDatabase;
+use holdfast_api::names::label;
+use holdfast_plan::kubernetes::{age, pvc};
 use jiff::SignedDuration;
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
-use kube::api::DynamicObject;
-use serde_json::json;
 
-use super::Schedule;
-use crate::kube_api::{Namespace, resource};
-use crate::objects::{self, Owner};
+use super::plan::Plan;
+use crate::kube_api::Write;
+use crate::objects::Owner;
 
-const FAILED: &str = "SetUpFailed";
 /// A set-up has failed if it is refused, or has no volume after this long.
 const PATIENCE: Duration = Duration::from_secs(600);
 const PAUSE: SignedDuration = SignedDuration::from_secs(20);
 
-/// Returns its name.
-pub(super) async fn ensure(
-    schedule: &mut Schedule<'_>,
-    database: &DynamicObject,
-) -> Result<Result<String, Verdict>> {
-    let (namespace, target) = (schedule.namespace, &schedule.spec.target);
-    let (name, owner) = (
-        Names(&target.name).own_repository(),
-        Owner::new(&target.kind.to_string(), database, label::DATABASE),
-    );
-    if schedule.status.retry_at.as_ref().is_some_and(|time| time.0 > schedule.now) {
-        let failed = condition::find(&schedule.status.conditions, READY);
-        return Ok(Err(Verdict::no(FAILED, failed.map_or("", |failed| &failed.message))));
+/// The error is why the Repository `name` cannot be had.
+pub(super) fn keep(plan: &mut Plan, database: &AnyDatabase, name: &str) -> Result<(), Verdict> {
+    let (observed, target) = (plan.observed, &plan.spec.target);
+    let Some(owner) =
+        target.kind.database().map(|kind| Owner::of_database(kind, &database.metadata))
+    else {
+        return Ok(());
+    };
+    if plan.status.retry_at.as_ref().is_some_and(|time| time.0 > observed.now) {
+        let failed = condition::find(&plan.status.conditions, READY);
+        return Err(Verdict::no(Reason::SetUpFailed, failed.map_or("", |failed| &failed.message)));
     }
-    schedule.status.retry_at = None;
-    let Some(live) = namespace.get(&resource::<Repository>(), &name).await? else {
+    plan.status.retry_at = None;
+    let Some(live) = &observed.repository else {
         // Under a quota, the database's own volume comes first.
-        if database.data["status"]["lineage"].is_null() {
-            let why = format!("the {} {} has no data yet", target.kind, target.name);
-            return Ok(Err(Verdict::no("WaitingForDatabase", why)));
+        if database.status.lineage.is_none() {
+            return Err(Verdict::no(
+                Reason::WaitingForDatabase,
+                format!("the {} {} has no data yet", target.kind, target.name),
+            ));
         }
-        let storage = &database.data["spec"]["storage"];
-        let spec = json!({"volume": {"size": storage["size"], "className": storage["className"], "growTo": storage["growTo"]}});
-        namespace
-            .create(&owner.kept_object(&resource::<Repository>(), &name, json!({"spec": spec})))
-            .await?;
-        return Ok(Ok(name));
+        let spec = RepositorySpec {
+            volume: Some(database.spec.storage.clone()),
+            ..RepositorySpec::default()
+        };
+        plan.upkeep.push(Write::create(&Repository {
+            metadata: owner.kept_metadata(name),
+            spec,
+            status: None,
+        }));
+        return Ok(());
     };
-    if let Some(conflict) = owner.conflict(&live) {
-        return Ok(Err(Verdict::no(
-            "NameTaken",
+    if let Some(conflict) = owner.conflict(live) {
+        return Err(Verdict::no(
+            Reason::NameTaken,
             format!("{conflict}. To use it, name it in spec.repository"),
-        )));
+        ));
     }
 
-    let ready = objects::condition(&live, READY);
-    let refused = ready["reason"] == "ApplyFailed" || ready["reason"] == "NameTaken";
-    let overdue = ready["status"] == "False"
-        && objects::age(&json!(live.metadata.creation_timestamp)) > Some(PATIENCE);
-    if !(refused || overdue) || !withdraw(namespace, &live).await? {
-        return Ok(Ok(name));
-    }
-    schedule.status.retry_at = Some(whole_second(schedule.now + PAUSE));
-    let why = ready["message"].as_str().unwrap_or_default();
-    Ok(Err(Verdict::no(
-        FAILED,
-        format!("cannot make the Repository {name}, and will try again: {why}"),
-    )))
-}
-
-/// Removes a Repository and its claim, if nobody has changed it and it has never had a volume.
-async fn withdraw(namespace: Namespace<'_>, repository: &DynamicObject) -> Result<bool> {
-    let name = names::repository_server(&repository.name_any());
-    let owner = Owner::new("Repository", repository, label::REPOSITORY);
-    let claim = namespace.get(&resource::<PersistentVolumeClaim>(), &name).await?;
-    let claim = claim.filter(|claim| owner.conflict(claim).is_none());
-    let is_new_and_empty = |claim: &DynamicObject| {
-        claim.data["spec"]["volumeName"].is_null()
-            && claim.creation_timestamp() >= repository.creation_timestamp()
+    let Some(ready) =
+        live.status.as_ref().and_then(|status| condition::find(&status.conditions, READY))
+    else {
+        return Ok(());
     };
-    if repository.metadata.generation != Some(1) || !claim.iter().all(is_new_and_empty) {
-        return Ok(false);
+    let is_refused = matches!(Reason::of(ready), Some(Reason::ApplyFailed | Reason::NameTaken));
+    let is_overdue = ready.status == "False"
+        && age(live.metadata.creation_timestamp.as_ref(), observed.now) > Some(PATIENCE);
+    // It is withdrawn only if nobody has changed it, and it has never had a volume.
+    let claim = observed
+        .repository_claim
+        .as_ref()
+        .filter(|claim| Owner::new(live, label::REPOSITORY).has(*claim));
+    let is_new_and_empty = |claim: &PersistentVolumeClaim| {
+        pvc::volume(claim).is_none() && claim.creation_timestamp() >= live.creation_timestamp()
+    };
+    if !(is_refused || is_overdue)
+        || live.metadata.generation != Some(1)
+        || !claim.is_none_or(is_new_and_empty)
+    {
+        return Ok(());
     }
-    namespace.delete(repository, false).await?;
-    if let Some(claim) = claim {
-        namespace.delete(&claim, false).await?;
-    }
-    Ok(true)
+    plan.upkeep.extend([Write::delete(live)].into_iter().chain(claim.map(Write::delete)));
+    plan.status.retry_at = Some(whole_second(observed.now + PAUSE));
+    Err(Verdict::no(
+        Reason::SetUpFailed,
+        format!("cannot make the Repository {name}, and will try again: {}", ready.message),
+    ))
 }

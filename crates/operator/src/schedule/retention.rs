@@ -2,144 +2,177 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::Result;
 use holdfast_api::backup::retention::{Policy, Pruned, Retention, Rules, Scope};
 use holdfast_api::backup::schedule::{BackupScheduleSpec, ScheduleStatus};
 use holdfast_api::backup::snapshot::Contents;
-use holdfast_api::condition::{READY, Verdict};
-use holdfast_api::database::{DatabaseStatus, DeletionPolicy};
+use holdfast_api::condition::{self, READY, Reason, Unready, Verdict};
+use holdfast_api::database::{AnyDatabase, DeletionPolicy};
 use holdfast_api::names::label;
-use holdfast_api::{Backup, BackupSchedule, Restore, fingerprint};
+use holdfast_api::{Backup, fingerprint};
+use holdfast_plan::kubernetes::{is_deleted, pod};
+use holdfast_plan::repository::Known;
 use holdfast_plan::retention::ABSENCE;
-use k8s_openapi::api::core::v1::Pod;
+use holdfast_plan::task_pod::{self as steps, dismissal};
 use kube::ResourceExt;
-use kube::api::{DynamicObject, ListParams};
 use serde_json::json;
 
-use super::Schedule;
-use crate::kube_api::{erase, resource};
-use crate::objects::{self, Owner};
+use super::plan::Plan;
+use crate::kube_api::Write;
+use crate::objects::Owner;
 use crate::pruning::{self, Job};
-use crate::repository::Known;
-use crate::snapshots;
-use crate::task_pod::{self, Outcome};
+use crate::{Install, task_pod};
 
 /// Ends the fingerprint until a pod has dealt with the present state, so a lost one is made again.
 pub(super) const UNFINISHED: &str = "?";
+
+#[derive(Default)]
+pub(super) struct Pruning {
+    pub writes: Vec<Write>,
+    /// Once they are done: the fingerprint to remember, and the verdict on Pruned, if either is new.
+    pub seen: Option<String>,
+    pub verdict: Option<Verdict>,
+}
 
 pub(super) fn policy(spec: &BackupScheduleSpec) -> Result<Policy, String> {
     spec.retention.as_ref().map_or(Ok(Policy::default()), Retention::policy)
 }
 
-/// Returns the verdict on Pruned, if there is a new one.
-pub(super) async fn advance(
-    schedule: &mut Schedule<'_>,
-    database: &DatabaseStatus,
+pub(super) fn advance(
+    install: &Install,
+    plan @ Plan { observed, status, .. }: &Plan,
     repository: &Known,
-) -> Result<Option<Verdict>> {
-    let (namespace, target) = (schedule.namespace, &schedule.spec.target);
-    let (owner, pod) = (
-        Owner::new("BackupSchedule", schedule.object, label::SCHEDULE),
-        format!("{}-retention", schedule.name),
+) -> Pruning {
+    let (around, target, seen) =
+        (&observed.surroundings, &plan.spec.target, &status.seen.retention);
+    let (owner, name, live) = (
+        Owner::new(&observed.schedule, label::SCHEDULE),
+        observed.retention_pod(),
+        around.pod.as_ref(),
     );
-    let live = namespace.get(&resource::<Pod>(), &pod).await?;
-    if let Some(conflict) = live.as_ref().and_then(|live| owner.conflict(live)) {
-        return Ok(Some(Verdict::no("ApplyFailed", conflict)));
+    if let Some(taken) = owner.name_taken(live.map(|pod| pod as _)) {
+        return Pruning {
+            verdict: Some(Verdict { reason: Reason::ApplyFailed, ..taken }),
+            ..Pruning::default()
+        };
     }
-    if let Some(obstacle) = obstacle(schedule).await? {
-        schedule.status.seen.retention.clear();
-        task_pod::dismiss(namespace, live.as_ref()).await?;
-        return pruning::tell_primary(namespace, target, live.as_ref())
-            .await
-            .map(|()| Some(obstacle));
+    let (told, dismissed) = (
+        pruning::tell_primary(target, around.record.as_ref(), live),
+        task_pod::write(dismissal(live, observed.now), live, |_| None),
+    );
+    if let Some(obstacle) = obstacle(plan) {
+        return Pruning {
+            writes: dismissed.into_iter().chain(told).collect(),
+            seen: Some(String::new()),
+            verdict: Some(obstacle),
+        };
     }
-    let finished =
-        |backup: &&Backup| backup.status.as_ref().is_some_and(|status| status.phase.is_finished());
-    let last = schedule.backups.iter().rfind(finished).map(ResourceExt::name_any);
-    let (Some(last), Some(lineage)) = (last, database.lineage.as_deref()) else {
-        return Ok(None);
-    };
+    let last = plan
+        .backups
+        .iter()
+        .rfind(|backup| backup.phase().is_finished())
+        .map(|backup| backup.name_any());
+    let (Some(last), Some(lineage)) = (last, observed.lineage()) else { return Pruning::default() };
 
-    let backups = pruning::backups_in(namespace, target, &repository.location.name).await?;
-    let scope = Scope::Expired(rules(schedule, &backups).await?);
-    let epoch = database.epoch.unwrap_or_default();
-    let job =
-        Job { pod: &pod, owner: &owner, target, repository, lineage, epoch, backups: &backups };
-    let cause =
-        fingerprint(json!([job.inputs(&scope), last, schedule.status.last_drill]).to_string());
-    if live.is_none() && schedule.status.seen.retention == cause {
-        return Ok(None);
+    let scope = Scope::Expired(rules(plan));
+    let inputs = repository.pruning_inputs(lineage, &scope);
+    let cause = fingerprint(json!([inputs, last, status.last_drill]).to_string());
+    if live.is_none() && *seen == cause {
+        return Pruning::default();
     }
-    let verdict = match job.advance(schedule.context, namespace, live.as_ref(), scope).await? {
-        Outcome::Pending(problem) => {
-            let seen = &mut schedule.status.seen.retention;
+    let running =
+        Verdict::no(Reason::Pruning, format!("the pod {name} is to remove what has expired"));
+    let (action, outcome) = steps::advance(live, &inputs, running, observed.now);
+    let (removals, verdict) = match outcome.and_then(steps::answer) {
+        Err(Unready::Waiting(running)) => {
+            let epoch = observed
+                .database
+                .as_ref()
+                .and_then(|database| database.status.epoch)
+                .unwrap_or_default();
+            let (namespace, account) = (&observed.namespace, around.account.as_ref());
+            let job = Job {
+                namespace,
+                pod: &name,
+                owner: &owner,
+                account,
+                target,
+                repository,
+                lineage,
+                epoch,
+                backups: &around.backups,
+            };
             let begun = if live.is_none() { &cause } else { seen.trim_end_matches(UNFINISHED) };
-            *seen = format!("{begun}{UNFINISHED}");
-            let stuck = format!("the pod {pod} is to remove what has expired{problem}");
-            return Ok((!problem.is_empty()).then(|| Verdict::no("Pruning", stuck)));
+            return Pruning {
+                verdict: live.and_then(pod::problem).filter(|_| action.is_none()).map(|_| running),
+                writes: Vec::from_iter(task_pod::write(action, live, |inputs| {
+                    job.build(install, scope, inputs)
+                })),
+                seen: Some(format!("{begun}{UNFINISHED}")),
+            };
         }
-        Outcome::Failed(why) => {
-            Verdict::no("Failed", format!("{why}. It is tried again after the next backup"))
-        }
-        Outcome::Succeeded(answer) => {
-            let adoptions = backups.iter().filter(|backup| backup.is_adoption());
-            let Pruned { backups, leftovers, chunks, gone } = serde_json::from_str(&answer)?;
-            for backup in schedule.backups.iter().chain(adoptions) {
-                let id = backup.status.as_ref().and_then(|status| status.backup_id.as_ref());
-                if id.is_some_and(|id| gone.contains(id)) {
-                    namespace.delete(&erase(backup)?, false).await?;
-                }
-            }
-            Verdict::yes(
-                "Pruned",
-                format!(
-                    "last removed: backups {backups}, unfinished backups {leftovers}, chunks of log {chunks}"
-                ),
+        Err(Unready::Failed(why)) => (
+            Vec::new(),
+            Verdict::no(Reason::Failed, format!("{why}. It is tried again after the next backup")),
+        ),
+        Ok(Pruned { backups, leftovers, chunks, gone }) => {
+            let is_gone = |backup: &&Backup| {
+                backup
+                    .status
+                    .as_ref()
+                    .and_then(|status| status.backup_id.as_ref())
+                    .is_some_and(|id| gone.contains(id))
+            };
+            let all = plan
+                .backups
+                .iter()
+                .copied()
+                .chain(around.backups.iter().filter(|backup| backup.is_adoption()));
+            let message = format!(
+                "last removed: backups {backups}, unfinished backups {leftovers}, chunks of log {chunks}"
+            );
+            (
+                all.filter(is_gone).map(Write::delete).collect(),
+                Verdict::yes(Reason::Pruned, message),
             )
         }
     };
-    if schedule.status.seen.retention.strip_suffix(UNFINISHED) == Some(&cause) {
-        schedule.status.seen.retention = cause;
+    let is_current = seen.strip_suffix(UNFINISHED) == Some(&cause);
+    Pruning {
+        writes: told.into_iter().chain(removals).chain(dismissed).collect(),
+        seen: is_current.then_some(cause),
+        verdict: Some(verdict),
     }
-    task_pod::dismiss(namespace, live.as_ref()).await.map(|()| Some(verdict))
 }
 
 fn failed_drill(status: &ScheduleStatus) -> Option<&str> {
     status.last_drill.as_ref().filter(|drill| !drill.passed).map(|drill| drill.backup.as_str())
 }
 
-pub(super) async fn obstacle(schedule: &Schedule<'_>) -> Result<Option<Verdict>> {
-    if let Some(backup) = failed_drill(&schedule.status) {
-        return Ok(Some(Verdict::no(
-            "DrillFailed",
+pub(super) fn obstacle(Plan { observed, status, .. }: &Plan) -> Option<Verdict> {
+    if let Some(backup) = failed_drill(status) {
+        return Some(Verdict::no(
+            Reason::DrillFailed,
             format!("{backup} failed its drill, so nothing expires until one passes"),
-        )));
+        ));
     }
-    let Some(kind) = schedule.spec.target.kind.database() else { return Ok(None) };
-    let is_restoring = |database: &DynamicObject| {
-        !database.data["spec"]["restore"].is_null()
-            && ["Surveying", "Creating"]
-                .map(Some)
-                .contains(&objects::condition(database, READY)["reason"].as_str())
+    let is_restoring = |database: &&AnyDatabase| {
+        database.spec.restore.is_some()
+            && matches!(
+                condition::reason(&database.status.conditions, READY),
+                Some(Reason::Surveying | Reason::Creating)
+            )
     };
-    let databases = schedule.namespace.list(&kind.resource(), &ListParams::default()).await?;
-    if let Some(copy) = databases.iter().find(|database| is_restoring(database)) {
-        return Ok(Some(Verdict::no(
-            "WaitingForRestore",
-            format!("nothing expires while {} is being restored", copy.name_any()),
-        )));
-    }
-    let restores =
-        schedule.namespace.list_as::<Restore>(&pruning::of_target(&schedule.spec.target)).await?;
-    let unfinished = restores
+    let (around, copy) =
+        (&observed.surroundings, observed.surroundings.databases.iter().find(is_restoring));
+    let restore = around
+        .restores
         .iter()
         .find(|one| !one.status.as_ref().is_some_and(|status| status.phase.is_finished()));
-    Ok(unfinished.map(|one| {
-        Verdict::no(
-            "WaitingForRestore",
-            format!("nothing expires while the Restore {} runs", one.name_any()),
-        )
-    }))
+    let what = (copy
+        .and_then(|copy| copy.metadata.name.as_ref())
+        .map(|name| format!("{name} is being restored")))
+    .or(restore.map(|one| format!("the Restore {} runs", one.name_any())))?;
+    Some(Verdict::no(Reason::WaitingForRestore, format!("nothing expires while {what}")))
 }
 
 fn policies_for<'a>(
@@ -150,37 +183,38 @@ fn policies_for<'a>(
 }
 
 /// The log serves all of a database's schedules, so the rules are those of all together.
-async fn rules(schedule: &Schedule<'_>, backups: &[Backup]) -> Result<Rules> {
-    let (target, mut rules) =
-        (&schedule.spec.target, Rules { now: schedule.now, ..Rules::default() });
-    let mut taking_snapshots = Vec::new();
-    for other in schedule.namespace.list_as::<BackupSchedule>(&pruning::of_target(target)).await? {
-        let (name, status) = (other.name_any(), other.status.unwrap_or_default());
-        if other.spec.target.is(target) && other.spec.manner.is_snapshot() {
+fn rules(Plan { observed, spec, status: own, .. }: &Plan) -> Rules {
+    let (around, mut rules, mut taking_snapshots) =
+        (&observed.surroundings, Rules { now: observed.now, ..Rules::default() }, Vec::new());
+    for other in around.schedules.iter().filter(|other| other.spec.target.is(&spec.target)) {
+        let (name, status) = (other.name_any(), other.status.clone().unwrap_or_default());
+        if other.spec.manner.is_snapshot() {
             taking_snapshots.push(name);
-        } else if other.spec.target.is(target) && status.repository == schedule.status.repository {
+        } else if status.repository == own.repository {
             let policy = policy(&other.spec).ok().filter(|_| failed_drill(&status).is_none());
             policies_for(&other.spec, &mut rules).insert(name, policy.unwrap_or_default());
         }
     }
-    let own = policy(&schedule.spec).unwrap_or_default();
-    policies_for(&schedule.spec, &mut rules).insert(schedule.name.into(), own);
-    for (snapshot, note) in snapshots::scheduled(schedule.namespace, target).await? {
-        let counts = taking_snapshots.iter().any(|name| name == snapshot.schedule())
-            || schedule.now.duration_since(note.finished_at) < ABSENCE;
-        if let Some(Contents { extent, .. }) = note.database.filter(|_| counts) {
-            let needed = rules.snapshots_need.entry(extent.lineage).or_insert(u64::MAX);
+    policies_for(spec, &mut rules)
+        .insert(observed.schedule.name_any(), policy(spec).unwrap_or_default());
+    for (snapshot, note) in &around.snapshots {
+        let counts = snapshot
+            .labels()
+            .get(label::SCHEDULE)
+            .is_some_and(|name| taking_snapshots.contains(name))
+            || observed.now.duration_since(note.finished_at) < ABSENCE;
+        if let Some(Contents { extent, .. }) = note.database.as_ref().filter(|_| counts) {
+            let needed = rules.snapshots_need.entry(extent.lineage.clone()).or_insert(u64::MAX);
             *needed = extent.log_start.min(*needed);
         }
     }
 
-    for backup in backups {
+    for backup in &around.backups {
         let Some(id) = backup.status.as_ref().and_then(|status| status.backup_id.clone()) else {
             continue;
         };
         let is_by_hand = !backup.labels().contains_key(label::SCHEDULE) && !backup.is_adoption();
-        let is_wanted = backup.awaits_drill() || is_by_hand;
-        if is_wanted && backup.metadata.deletion_timestamp.is_none() {
+        if (backup.awaits_drill() || is_by_hand) && !is_deleted(backup) {
             rules.pinned.insert(id.clone());
         }
         rules.awaiting_drill.extend(backup.awaits_drill().then(|| id.clone()));
@@ -191,5 +225,5 @@ async fn rules(schedule: &Schedule<'_>, backups: &[Backup]) -> Result<Rules> {
             rules.doubtful.insert(id);
         }
     }
-    Ok(rules)
+    rules
 }

@@ -8,8 +8,8 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use kube::ResourceExt;
 use kube::api::{ApiResource, DynamicObject};
 
-use crate::kube_api::{Namespace, erase};
-use crate::objects::{self, Owner};
+use crate::kube_api::{Namespace, Write};
+use crate::objects::{Owner, ensure};
 
 pub fn resource() -> ApiResource {
     crate::kube_api::resource::<CustomResourceDefinition>()
@@ -20,40 +20,42 @@ pub fn names() -> [String; 3] {
 }
 
 pub async fn observe(cluster: Namespace<'_>) -> Result<Vec<Option<DynamicObject>>> {
-    try_join_all(names().iter().map(async |name| cluster.get(&resource(), name).await)).await
+    try_join_all(names().iter().map(async |name| cluster.get_in(&resource(), name).await)).await
 }
 
 /// Returns the names of those that are newer than Holdfast's.
-pub async fn ensure(
-    cluster: Namespace<'_>,
-    owner: &Owner,
-    all: &mut [Option<DynamicObject>],
-) -> Result<Vec<String>> {
+pub fn keep(owner: &Owner, all: &[Option<DynamicObject>], writes: &mut Vec<Write>) -> Vec<String> {
     let mut newer = Vec::new();
-    for (mut own, live) in csi::crds().into_iter().zip(all) {
-        let is_ours = live.as_ref().is_some_and(|live| owner.conflict(live).is_none());
+    for ((name, mut own), live) in names().into_iter().zip(csi::crds()).zip(all) {
         match live.as_ref().map(|live| (live, plan::age(&live.data, &own))) {
-            Some((live, Age::Newer)) => newer.push(live.name_any()),
-            Some((_, Age::Same)) if !is_ours => {}
+            Some((_, Age::Newer)) => newer.push(name),
+            Some((live, Age::Same)) if !owner.has(live) => {}
             known => {
-                let stored = known.map(|(live, _)| plan::stored_earlier(&live.data));
-                objects::append(&mut own["spec"]["versions"], stored.unwrap_or_default());
+                let stored =
+                    known.map(|(live, _)| plan::stored_earlier(&live.data)).unwrap_or_default();
+                own["spec"]["versions"]
+                    .as_array_mut()
+                    .into_iter()
+                    .for_each(|versions| versions.extend(stored.clone()));
+                let Ok(mut wanted) = serde_json::from_value::<DynamicObject>(own) else { continue };
                 // With an owner it would be deleted with that, and take every snapshot along.
-                let mut wanted = erase(&own)?;
                 wanted.labels_mut().extend(owner.labels.clone());
-                *live = Some(objects::ensure(cluster, live.as_ref(), wanted).await?);
+                writes.extend(ensure(live.as_ref(), wanted));
             }
         }
     }
-    Ok(newer)
+    newer
+}
+
+pub fn is_established(crd: &DynamicObject) -> bool {
+    let mut conditions = crd.data["status"]["conditions"].as_array().into_iter().flatten();
+    conditions.any(|one| one["type"] == "Established" && one["status"] == "True")
 }
 
 /// The first that cannot be used yet.
 pub fn awaited(all: &[Option<DynamicObject>]) -> Option<String> {
-    let is_usable = |live: &DynamicObject| {
-        objects::condition(live, "Established")["status"] == "True"
-            && live.metadata.deletion_timestamp.is_none()
-    };
+    let is_usable =
+        |live: &DynamicObject| is_established(live) && live.metadata.deletion_timestamp.is_none();
     names()
         .into_iter()
         .zip(all)

@@ -3,12 +3,11 @@
 mod api;
 mod settings;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use futures::StreamExt;
-use holdfast_api::database::Kind;
 use holdfast_net::web;
 use k8s_openapi::api::core::v1::Secret;
 use parking_lot::Mutex;
@@ -16,8 +15,7 @@ use tokio::sync::Notify;
 use tokio::time::MissedTickBehavior;
 
 use crate::Context;
-use crate::controllers::Subject;
-use crate::kube_api::resource;
+use crate::controllers::{Key, Subject};
 use crate::objects::secret_entries;
 pub use settings::TeamSettings;
 
@@ -31,11 +29,18 @@ pub struct Directory {
 
 #[derive(Default)]
 struct Known {
-    /// The databases that have teams, by namespace and name, and those of them that the API is asked for.
-    readers: BTreeMap<(String, String), Vec<String>>,
+    /// The databases that have teams, and those of them that the API is asked for.
+    readers: HashMap<(Subject, Key), Vec<String>>,
     answers: BTreeMap<String, Answer>,
     /// Once the Secret has been read: its `ca.crt`.
     authority: Option<Option<String>>,
+}
+
+/// What is known now of some teams.
+pub struct Answers {
+    pub of: BTreeMap<String, Answer>,
+    /// Once the Secret has been read: its `ca.crt`.
+    pub authority: Option<Option<String>>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -46,9 +51,9 @@ pub struct Answer {
 }
 
 impl Directory {
-    /// Has a Postgres woken by a change to these `teams`, or to the authority. None is for one without teams.
-    pub fn enrol(&self, namespace: &str, name: &str, teams: Option<Vec<String>>) {
-        let (mut known, key) = (self.known.lock(), (namespace.into(), name.into()));
+    /// Has a database woken by a change to these `teams`, or to the authority. None is for one without teams.
+    pub fn enrol(&self, subject: Subject, key: Key, teams: Option<Vec<String>>) {
+        let (mut known, key) = (self.known.lock(), (subject, key));
         match teams {
             Some(teams) if known.readers.get(&key) != Some(&teams) => {
                 known.readers.insert(key, teams);
@@ -59,26 +64,25 @@ impl Directory {
         }
     }
 
-    pub fn answer(&self, team: &str) -> Option<Answer> {
-        self.known.lock().answers.get(team).cloned()
-    }
-
-    pub fn authority(&self) -> Option<Option<String>> {
-        self.known.lock().authority.clone()
+    pub fn answers(&self, teams: &[String]) -> Answers {
+        let known = self.known.lock();
+        let of =
+            teams.iter().filter_map(|team| Some((team.clone(), known.answers.get(team)?.clone())));
+        Answers { of: of.collect(), authority: known.authority.clone() }
     }
 }
 
 impl Known {
     /// Those whose teams are `concerned`.
     fn wake(&self, context: &Context, concerned: impl Fn(&[String]) -> bool) {
-        for (key, _) in self.readers.iter().filter(|(_, teams)| concerned(teams)) {
-            context.controllers.remind(Subject::Database(Kind::Postgres), key.clone());
+        for ((subject, key), _) in self.readers.iter().filter(|(_, teams)| concerned(teams)) {
+            context.controllers.remind(*subject, key.clone());
         }
     }
 }
 
 pub async fn run(context: &Context) {
-    let (settings, directory) = (&context.settings.teams, &context.teams);
+    let (settings, directory) = (&context.install.settings.teams, &context.teams);
     let Some(secret) = &settings.teams_secret else { return std::future::pending().await };
     let seconds = settings.teams_interval.unwrap_or(settings::DEFAULT_INTERVAL);
     let mut rounds = tokio::time::interval(Duration::from_secs(seconds.into()));
@@ -107,9 +111,10 @@ async fn ask(context: &Context, secret: &str, teams: BTreeSet<String>) {
         let client = web::client(entries.get("ca.crt").map(String::as_str))?;
         Ok((client, api::authorization(&entries)?))
     });
-    let access =
-        &access.map_err(|error| format!("the Secret {secret} in {}: {error:#}", context.namespace));
-    let Some(url) = &context.settings.teams.teams_url else { return };
+    let access = &access.map_err(|error| {
+        format!("the Secret {secret} in {}: {error:#}", context.install.namespace)
+    });
+    let Some(url) = &context.install.settings.teams.teams_url else { return };
     let one = async |team: String| {
         let outcome = match access.clone() {
             Ok((client, authorization)) => {
@@ -124,9 +129,8 @@ async fn ask(context: &Context, secret: &str, teams: BTreeSet<String>) {
 }
 
 async fn read_secret(context: &Context, name: &str) -> Result<BTreeMap<String, String>> {
-    let secret =
-        context.cluster.namespace(&context.namespace).get(&resource::<Secret>(), name).await?;
-    let entries = secret_entries(&secret.context("it does not exist: create it")?)?;
+    let secret = context.api.namespace(&context.install.namespace).get::<Secret>(name).await?;
+    let entries = secret_entries(&secret.context("it does not exist: create it")?);
     let (mut known, authority) = (context.teams.known.lock(), entries.get("ca.crt").cloned());
     if known.authority.replace(authority.clone()) != Some(authority) {
         known.wake(context, |_| true);

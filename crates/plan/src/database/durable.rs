@@ -1,10 +1,10 @@
 //! The condition Durable, and the notes on what the guarantee does not cover.
 
-use holdfast_api::condition::Verdict;
+use holdfast_api::condition::{Reason, Verdict};
 use holdfast_api::protocol::hazard::{Hazard, HazardKind};
 use holdfast_api::protocol::record::{Member, Record};
 
-use super::{DatabaseView, TOO_FEW_REPLICAS};
+use super::DatabaseView;
 
 pub(super) fn durable(view: &DatabaseView, record: &Record) -> Verdict {
     let quorum = record.quorum();
@@ -12,7 +12,10 @@ pub(super) fn durable(view: &DatabaseView, record: &Record) -> Verdict {
         return verdict;
     }
     if quorum.is_async() {
-        return Verdict::no("Async", "commits wait for no replica, so a failover can lose them");
+        return Verdict::no(
+            Reason::Async,
+            "commits wait for no replica, so a failover can lose them",
+        );
     }
     let members = || quorum.voters.iter().chain([&record.primary]).copied();
     let mut missing = Vec::from_iter(members().filter(|member| !has_volume(view, *member)));
@@ -20,27 +23,27 @@ pub(super) fn durable(view: &DatabaseView, record: &Record) -> Verdict {
     if !missing.is_empty() {
         let names = view.list(missing.iter().map(|member| member.ordinal));
         return Verdict::no(
-            "VolumeMissing",
+            Reason::VolumeMissing,
             format!("commits count on volumes that are gone or out of reach: {names}"),
         );
     }
     if quorum.voters.is_empty() || record.quorums.iter().any(|leaving| leaving.acks == 0) {
-        return Verdict::no("OneCopy", "commits are on the primary's volume only");
+        return Verdict::no(Reason::OneCopy, "commits are on the primary's volume only");
     }
     if let Some(why) = view.shortage() {
-        return Verdict::no(TOO_FEW_REPLICAS, why);
+        return Verdict::no(Reason::TooFewReplicas, why);
     }
     let node_of = |member: Member| view.instance(member.ordinal)?.pod.as_ref()?.node.as_ref();
     if let Some(node) = node_of(record.primary) {
         let held = members().filter(|member| node_of(*member) == Some(node)).count();
         if held > quorum.acks {
             return Verdict::no(
-                "SharedNode",
+                Reason::SharedNode,
                 format!("node {node} holds {held} instances, so a commit may be on it alone"),
             );
         }
     }
-    Verdict::yes("Replicated", format!("each commit is on {} volumes", quorum.acks + 1))
+    Verdict::yes(Reason::Replicated, format!("each commit is on {} volumes", quorum.acks + 1))
 }
 
 /// The last report counts, whichever pod wrote it, since a volume outlives its pods. The operator
@@ -58,12 +61,12 @@ fn has_volume(view: &DatabaseView, member: Member) -> bool {
 fn hazardous(view: &DatabaseView, record: &Record) -> Option<Verdict> {
     // A commit that waits for nobody cannot be told of too early.
     let unguarded = (record.quorum().acks > 0)
-        .then(|| ("UnguardedCommits", told(view, HazardKind::UnguardedCommits)));
-    let uncopied = ("UncopiedData", told(view, HazardKind::UncopiedData));
+        .then(|| (Reason::UnguardedCommits, told(view, HazardKind::UnguardedCommits)));
+    let uncopied = (Reason::UncopiedData, told(view, HazardKind::UncopiedData));
     let found = Vec::from_iter([uncopied].into_iter().chain(unguarded));
     let (reason, _) = found.iter().find(|(_, messages)| !messages.is_empty())?;
     let messages = Vec::from_iter(found.iter().flat_map(|(_, messages)| messages.clone()));
-    Some(Verdict::no(reason, messages.join("; ")))
+    Some(Verdict::no(*reason, messages.join("; ")))
 }
 
 /// What the user should know, although the guarantee holds for the rest.

@@ -1,6 +1,6 @@
 //! A database's conditions.
 
-use holdfast_api::condition::Verdict;
+use holdfast_api::condition::{Reason, Verdict};
 use holdfast_api::database::replication::Mode;
 use holdfast_api::protocol::record::Record;
 use holdfast_api::protocol::{Activity, Report};
@@ -8,13 +8,6 @@ use holdfast_api::protocol::{Activity, Report};
 use super::DatabaseView;
 use super::durable::durable;
 use crate::wait::Wait;
-
-/// Reasons of Ready that others act on.
-pub const HIBERNATED: &str = "Hibernated";
-pub const QUOTA_FULL: &str = "QuotaFull";
-pub const QUORUM_LOST: &str = "QuorumLost";
-pub const TOO_FEW_REPLICAS: &str = "TooFewReplicas";
-pub const VOLUMES_LOST: &str = "VolumesLost";
 
 #[derive(Debug)]
 pub struct Health {
@@ -29,9 +22,10 @@ pub fn health(view: &DatabaseView) -> Health {
     let ready = ready(view);
     let healthy = if ready.holds { healthy(view) } else { ready.clone() };
     let record = view.record();
-    let durable = record.map_or(Verdict::no("NoData", "the database has no data yet"), |record| {
-        durable(view, record)
-    });
+    let durable = record
+        .map_or(Verdict::no(Reason::NoData, "the database has no data yet"), |record| {
+            durable(view, record)
+        });
     Health { ready, healthy, durable, mode: record.map(|record| mode_in_force(view.mode, record)) }
 }
 
@@ -39,10 +33,10 @@ fn ready(view: &DatabaseView) -> Verdict {
     let everyone =
         || view.instances.iter().map(|one| view.describe(one)).collect::<Vec<_>>().join("; ");
     if view.hibernated && view.serving().is_none() {
-        return Verdict::no(HIBERNATED, "no instance runs until spec.hibernated is false");
+        return Verdict::no(Reason::Hibernated, "no instance runs until spec.hibernated is false");
     }
     if let Some(why) = &view.record_map.unreadable {
-        return Verdict::no("RecordUnreadable", format!("{why}. {}", everyone()));
+        return Verdict::no(Reason::RecordUnreadable, format!("{why}. {}", everyone()));
     }
     if let Some(task) = view.standby() {
         return super::standby::ready(view, task);
@@ -50,21 +44,21 @@ fn ready(view: &DatabaseView) -> Verdict {
     let Some(record) = view.record() else {
         let failed = |report: &Report| report.activity == Activity::BootstrapFailed;
         return match view.instances.iter().find(|one| view.report(one).is_some_and(failed)) {
-            Some(instance) => Verdict::no("CreationFailed", view.describe(instance)),
-            None => Verdict::no("Creating", everyone()),
+            Some(instance) => Verdict::no(Reason::CreationFailed, view.describe(instance)),
+            None => Verdict::no(Reason::Creating, everyone()),
         };
     };
     let primary = view.names.instance(record.primary.ordinal);
     match (view.serving(), record.election) {
-        (Some(_), _) if let Some(why) = view.shortage() => Verdict::no(TOO_FEW_REPLICAS, why),
+        (Some(_), _) if let Some(why) = view.shortage() => Verdict::no(Reason::TooFewReplicas, why),
         (Some(report), _) if report.accounts.is_empty() => Verdict::no(
-            "ApplyingPasswords",
+            Reason::ApplyingPasswords,
             format!("{primary} has yet to apply the Secrets' passwords"),
         ),
-        (Some(Report { alarm: Some(alarm), .. }), _) => Verdict::no(QUOTA_FULL, alarm),
-        (Some(_), _) => Verdict::yes("Serving", format!("{primary} takes writes")),
-        (None, _) if let Some(upgrade) = view.converting() => {
-            Verdict::no("Upgrading", format!("to {}. {}", upgrade.major, everyone()))
+        (Some(Report { alarm: Some(alarm), .. }), _) => Verdict::no(Reason::QuotaFull, alarm),
+        (Some(_), _) => Verdict::yes(Reason::Serving, format!("{primary} takes writes")),
+        (None, _) if let Some(upgrade) = view.record_map.converting() => {
+            Verdict::no(Reason::Upgrading, format!("to {}. {}", upgrade.major, everyone()))
         }
         (None, _)
             if view
@@ -72,16 +66,16 @@ fn ready(view: &DatabaseView) -> Verdict {
                 .iter()
                 .all(|one| view.report(one).is_some_and(|report| !report.has_data)) =>
         {
-            Verdict::no(VOLUMES_LOST, Wait::NoSurvivor.explain(view.names))
+            Verdict::no(Reason::VolumesLost, Wait::NoSurvivor.explain(view.names))
         }
         (None, Some(claim)) => {
-            Verdict::no("ChoosingPrimary", format!("{}. {}", claim.cause, everyone()))
+            Verdict::no(Reason::ChoosingPrimary, format!("{}. {}", claim.cause, everyone()))
         }
         (None, None) => {
             let stranded = |report: &Report| report.activity == Activity::NoQuorum;
             match view.instances.iter().find(|one| view.report(one).is_some_and(stranded)) {
-                Some(survivor) => Verdict::no(QUORUM_LOST, view.describe(survivor)),
-                None => Verdict::no("NoPrimary", everyone()),
+                Some(survivor) => Verdict::no(Reason::QuorumLost, view.describe(survivor)),
+                None => Verdict::no(Reason::NoPrimary, everyone()),
             }
         }
     }
@@ -92,9 +86,9 @@ fn healthy(view: &DatabaseView) -> Verdict {
     let down: Vec<_> =
         wanted().filter(|one| !view.is_ready(one)).map(|one| view.describe(one)).collect();
     if down.is_empty() {
-        Verdict::yes("Healthy", "every instance is ready")
+        Verdict::yes(Reason::Healthy, "every instance is ready")
     } else {
-        Verdict::no("Degraded", down.join("; "))
+        Verdict::no(Reason::Degraded, down.join("; "))
     }
 }
 

@@ -1,5 +1,6 @@
 //! The operator's decisions about one database's pods and volumes, for every engine.
 
+pub mod conditions;
 mod disks;
 mod durable;
 mod health;
@@ -8,10 +9,12 @@ mod recoverable;
 mod removal;
 mod rollout;
 pub mod slots;
+pub mod source;
 pub mod spread;
 pub mod standby;
 mod succession;
-pub mod upgrade;
+mod upgrade;
+pub mod upgrade_steps;
 mod vacating;
 
 use std::time::Duration;
@@ -24,11 +27,9 @@ use jiff::Timestamp;
 
 pub use disks::disk_pressure;
 pub use durable::notices;
-pub use health::{
-    HIBERNATED, Health, QUORUM_LOST, QUOTA_FULL, TOO_FEW_REPLICAS, VOLUMES_LOST, health,
-};
+pub use health::{Health, health};
 pub use recoverable::recoverable;
-pub use rollout::{Action, COLLATION_CHANGED, Plan, UP_TO_DATE, WAITING_FOR_WINDOW, plan};
+pub use rollout::{Action, Plan, plan};
 use spread::Relocation;
 pub use succession::{Announcement, announcement};
 
@@ -94,6 +95,8 @@ pub struct Pod {
     pub agent_runs: bool,
     /// What keeps it from running, in Kubernetes' words.
     pub problem: Option<String>,
+    /// The last warning among its Events or its claim's, while it has not started.
+    pub warning: Option<String>,
     pub relocation: Relocation,
 }
 
@@ -148,8 +151,8 @@ impl DatabaseView<'_> {
         let streams = |ordinal: Ordinal| report.streaming.contains(&ordinal);
         let streaming = quorum.voters.iter().filter(|voter| streams(voter.ordinal)).count();
         // etcd records a learner before it votes. A leader that did need it steps down by itself.
-        let is_etcd = self.record()?.cluster.is_some();
-        if streaming >= if is_etcd { quorum.voters.len() / 2 } else { quorum.acks } {
+        let is_raft = self.record()?.follows_raft();
+        if streaming >= if is_raft { quorum.voters.len() / 2 } else { quorum.acks } {
             return None;
         }
         let away =
@@ -192,7 +195,18 @@ impl DatabaseView<'_> {
             (None, _) if self.hibernated => "hibernated".into(),
             (None, _) => "waiting for its pod".into(),
             (Some(pod), _) if pod.deleting => "its pod is being deleted".into(),
+            (Some(Pod { problem: Some(problem), warning: Some(cause), .. }), _) => {
+                format!("{problem} ({cause})")
+            }
             (Some(Pod { problem: Some(problem), .. }), _) => problem.clone(),
+            (Some(Pod { warning: Some(cause), .. }), None) => format!("starting ({cause})"),
+            (Some(_), None)
+                if let Some(why) = self.record_map.unreadable_reports.get(&instance.ordinal) =>
+            {
+                format!(
+                    "its report {why}: delete its pod, so that it gets the operator's own agent"
+                )
+            }
             (Some(_), None) => "starting".into(),
             (Some(_), Some(report)) if report.message.is_empty() => "starting".into(),
             (Some(_), Some(report)) => {

@@ -1,9 +1,9 @@
 //! When an instance's volume may be deleted: to rebuild the instance, or to scale down.
 
-use holdfast_api::condition::Verdict;
+use holdfast_api::condition::{Reason, Verdict};
 use holdfast_api::protocol::record::Record;
 
-use super::rollout::{Action, ROLLING_OUT, hand_over, remove, volume_deleted};
+use super::rollout::{Action, hand_over, remove, volume_deleted};
 use super::{DatabaseView, Instance, standby};
 
 /// `None` unless the instance has lost its node or its volume.
@@ -25,7 +25,7 @@ pub(super) fn rebuild(
             actions.extend((!begun).then_some(Action::DeleteClaim(ordinal)));
             actions.extend(instance.pod.as_ref().map(|_| Action::AbandonPod(ordinal)));
             return Some(Verdict::yes(
-                "Rebuilding",
+                Reason::Rebuilding,
                 format!("{name} is being rebuilt on a new volume"),
             ));
         }
@@ -38,7 +38,7 @@ pub(super) fn rebuild(
         };
         if instance.pod.is_some() {
             return Some(Verdict::yes(
-                "WaitingForNode",
+                Reason::WaitingForNode,
                 format!("{name} has lost its node or volume, and is rebuilt {when}"),
             ));
         }
@@ -103,7 +103,7 @@ pub(super) fn leave_deleted_volume(
     let primary = view.primary().filter(|primary| volume_deleted(primary))?;
     actions.push(hand_over(view, record)?);
     let name = view.names.instance(primary.ordinal);
-    Some(Verdict::yes(ROLLING_OUT, format!("switching over from {name}")))
+    Some(Verdict::yes(Reason::RollingOut, format!("switching over from {name}")))
 }
 
 /// Whether an instance that the config leaves out has lost its vote.
@@ -122,8 +122,9 @@ pub(super) fn scale_down(
     let mut surplus = view.instances.iter().rev().filter(|instance| instance.ordinal > view.last);
     let instance = surplus.clone().find(|one| !view.is_primary(one)).or(surplus.next())?;
     let name = view.names.instance(instance.ordinal);
-    let waiting =
-        |what: &str| Some(Verdict::yes("ScalingDown", format!("{name} is removed once {what}")));
+    let waiting = |what: &str| {
+        Some(Verdict::yes(Reason::ScalingDown, format!("{name} is removed once {what}")))
+    };
 
     if view.is_primary(instance) {
         actions.extend(hand_over(view, record));

@@ -1,19 +1,12 @@
 //! Creating, replacing and removing instances, with at most one taken down at a time.
 
-use holdfast_api::condition::Verdict;
+use holdfast_api::condition::{Reason, Verdict};
 use holdfast_api::protocol::record::{Cause, Ordinal, Record, Request};
 use holdfast_api::protocol::{Activity, Pressure, Report, Restart};
 use jiff::Timestamp;
 
 use super::removal::{self, is_replaceable, leave_deleted_volume, scale_down};
-use super::{DatabaseView, HIBERNATED, Instance, Pod, spread, standby, upgrade, vacating};
-
-/// The reason of Progressing when there is nothing to change.
-pub const UP_TO_DATE: &str = "UpToDate";
-pub const WAITING_FOR_WINDOW: &str = "WaitingForWindow";
-pub const COLLATION_CHANGED: &str = "CollationChanged";
-pub(super) const ROLLING_OUT: &str = "RollingOut";
-const LAST_COPY: &str = "LastCopy";
+use super::{DatabaseView, Instance, Pod, spread, standby, upgrade, vacating};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
@@ -39,11 +32,25 @@ pub struct Plan {
     pub progressing: Verdict,
 }
 
+impl Action {
+    /// The actions on one instance depend on each other: its pod must not go unless its claim has.
+    pub fn instance(&self) -> Option<Ordinal> {
+        match self {
+            Action::CreateClaim(ordinal)
+            | Action::CreatePod { ordinal, .. }
+            | Action::DeletePod(ordinal)
+            | Action::AbandonPod(ordinal)
+            | Action::DeleteClaim(ordinal) => Some(*ordinal),
+            Action::Vacate(_) | Action::Request(_) => None,
+        }
+    }
+}
+
 pub fn plan(view: &DatabaseView) -> Plan {
     if view.hibernated {
         return hibernate(view);
     }
-    if let Some(converting) = view.converting() {
+    if let Some(converting) = view.record_map.converting() {
         return upgrade::replace_pods(view, converting);
     }
     let mut actions = Vec::new();
@@ -63,7 +70,7 @@ pub fn plan(view: &DatabaseView) -> Plan {
             .or_else(|| view.can_make_pods.then(|| roll(view, record, &mut voluntary))?)
     });
     let change = change.or_else(|| Some(standby::change(view, view.standby()?, &mut voluntary)));
-    let is_at_rest = change.as_ref().is_none_or(|change| change.reason == UP_TO_DATE);
+    let is_at_rest = change.as_ref().is_none_or(|change| change.reason == Reason::UpToDate);
     let spreading = (is_at_rest && view.can_make_pods).then(|| spread::step(view, &mut voluntary));
     let change = spreading.flatten().or(change);
     if actions.is_empty() {
@@ -81,14 +88,16 @@ fn hibernate(view: &DatabaseView) -> Plan {
         let message = format!(
             "the claim {name} is being deleted, and would go with its pod: set spec.hibernated to false until the data has moved"
         );
-        return Plan { actions: Vec::new(), progressing: Verdict::no(LAST_COPY, message) };
+        return Plan { actions: Vec::new(), progressing: Verdict::no(Reason::LastCopy, message) };
     }
     let replicas_run = running().any(|one| !view.is_primary(one) && one.lost_for.is_none());
     let due = running().filter(|one| !(replicas_run && view.is_primary(one)));
     let staying = due.clone().filter(|one| one.pod.as_ref().is_some_and(|pod| !pod.deleting));
     let progressing = match due.clone().next() {
-        Some(instance) => Verdict::yes("Hibernating", view.describe(instance)),
-        None => Verdict::no(HIBERNATED, "every instance has stopped, and the volumes are kept"),
+        Some(instance) => Verdict::yes(Reason::Hibernating, view.describe(instance)),
+        None => {
+            Verdict::no(Reason::Hibernated, "every instance has stopped, and the volumes are kept")
+        }
     };
     Plan { actions: staying.map(|one| Action::DeletePod(one.ordinal)).collect(), progressing }
 }
@@ -197,7 +206,7 @@ pub(super) fn refused_parameters(view: &DatabaseView) -> Option<Verdict> {
     })?;
     let message =
         format!("the server refuses spec.parameters, and runs with the last good ones. {why}");
-    Some(Verdict::no("ParametersRefused", message))
+    Some(Verdict::no(Reason::ParametersRefused, message))
 }
 
 /// With no other image to go back to, each new pod would be closed too, so none is replaced.
@@ -207,12 +216,12 @@ pub(super) fn refused_collation(view: &DatabaseView) -> Option<Verdict> {
     let message = format!(
         "{why}: name a tag of the data's distribution, such as 17-bookworm, or set spec.allowCollationChange and rebuild them"
     );
-    Some(Verdict::no(COLLATION_CHANGED, message))
+    Some(Verdict::no(Reason::CollationChanged, message))
 }
 
 pub(super) fn waiting_for_window(opening: Timestamp) -> Verdict {
     let message = format!("a change waits for the maintenance window that opens at {opening}");
-    Verdict::no(WAITING_FOR_WINDOW, message)
+    Verdict::no(Reason::WaitingForWindow, message)
 }
 
 fn roll(view: &DatabaseView, record: &Record, actions: &mut Vec<Action>) -> Option<Verdict> {
@@ -258,7 +267,7 @@ fn roll(view: &DatabaseView, record: &Record, actions: &mut Vec<Action>) -> Opti
         return due.next().and(view.closed_until).map(waiting_for_window);
     };
     let name = view.names.instance(next.ordinal);
-    let rolling = |message: String| Some(Verdict::yes(ROLLING_OUT, message));
+    let rolling = |message: String| Some(Verdict::yes(Reason::RollingOut, message));
 
     if let Some(why) = obstacle(view, record, next) {
         return rolling(format!("{name} is next, after {why}"));
@@ -267,7 +276,7 @@ fn roll(view: &DatabaseView, record: &Record, actions: &mut Vec<Action>) -> Opti
     if alone && volume_deleted(next) {
         let message =
             format!("the claim {name} is being deleted, and holds the only copy: add an instance");
-        return Some(Verdict::no(LAST_COPY, message));
+        return Some(Verdict::no(Reason::LastCopy, message));
     }
     if !view.is_primary(next) || alone && needs_pod(next) {
         // With fewer than three, the data would have one copy until the new volume is filled.
@@ -353,18 +362,21 @@ fn settling(view: &DatabaseView) -> Verdict {
         report.is_some_and(|report| report.has_data && report.restart == Restart::NotNeeded)
     };
     match view.instances.iter().find(|instance| !arrived(instance)) {
-        Some(instance) => Verdict::yes("Starting", view.describe(instance)),
+        Some(instance) => Verdict::yes(Reason::Starting, view.describe(instance)),
         None if view.serving().is_some_and(|report| report.accounts != view.accounts) => {
-            Verdict::yes("ApplyingPasswords", "the primary has yet to apply a change of access")
+            Verdict::yes(
+                Reason::ApplyingPasswords,
+                "the primary has yet to apply a change of access",
+            )
         }
         None if let Some(why) =
             view.serving().and_then(|report| report.refused_accounts.as_ref()) =>
         {
             Verdict::no(
-                "AccessRefused",
+                Reason::AccessRefused,
                 format!("of the users, databases and teams, all is applied but this: {why}"),
             )
         }
-        None => Verdict::no(UP_TO_DATE, "every instance runs the current spec"),
+        None => Verdict::no(Reason::UpToDate, "every instance runs the current spec"),
     }
 }

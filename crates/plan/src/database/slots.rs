@@ -1,6 +1,6 @@
 //! The condition SlotsSynced: whether logical replication flows, and would survive a failover.
 
-use holdfast_api::condition::Verdict;
+use holdfast_api::condition::{Reason, Verdict};
 use holdfast_api::protocol::{LostSlot, Slot, SlotHistory};
 use jiff::{SignedDuration, Timestamp};
 
@@ -8,7 +8,6 @@ use super::{DatabaseView, Instance};
 
 /// The first major version that copies slots to replicas.
 const SYNCS_SLOTS: u32 = 17;
-pub const SLOT_LOST: &str = "SlotLost";
 /// An agent has listed its server's slots by then.
 const LISTING: SignedDuration = SignedDuration::from_secs(5);
 /// For how long a loss is shown, if the slot is not made again.
@@ -61,11 +60,11 @@ pub fn explain(LostSlot { name, epoch, .. }: &LostSlot) -> String {
 pub fn slots_synced(view: &DatabaseView, now: Timestamp) -> Option<Verdict> {
     let history = history(view, now);
     if let Some(why) = history.lost.iter().map(explain).reduce(|all, one| all + "; " + &one) {
-        return Some(Verdict::no(SLOT_LOST, why));
+        return Some(Verdict::no(Reason::SlotLost, why));
     }
     if view.serving().is_none() && !view.hibernated && !history.held.is_empty() {
         let why = format!("the consumers of {} wait for a primary", history.held.join(", "));
-        return Some(Verdict::no("Paused", why));
+        return Some(Verdict::no(Reason::Paused, why));
     }
     let (record, slots) = (view.record()?, view.slots(view.primary()?));
     let those = |test: fn(&Slot) -> bool| {
@@ -75,7 +74,7 @@ pub fn slots_synced(view: &DatabaseView, now: Timestamp) -> Option<Verdict> {
     let all = those(|_| true)?;
     if record.major < Some(SYNCS_SLOTS) {
         let why = format!("a failover loses {all}: upgrade to PostgreSQL {SYNCS_SLOTS} or later");
-        return Some(Verdict::no("VersionTooOld", why));
+        return Some(Verdict::no(Reason::VersionTooOld, why));
     }
     let votes = |one: &&Instance| record.voters().any(|voter| voter.ordinal == one.ordinal);
     let voters = || view.instances.iter().filter(votes);
@@ -86,25 +85,27 @@ pub fn slots_synced(view: &DatabaseView, now: Timestamp) -> Option<Verdict> {
         let why = format!(
             "the consumers of {paused} get no new changes until {name} streams again, so that they are never ahead of it"
         );
-        return Some(Verdict::no("Paused", why));
+        return Some(Verdict::no(Reason::Paused, why));
     }
     if let Some(names) = those(|slot| !slot.usable) {
         let why = format!("the server no longer has the log for {names}: drop and create it again");
-        return Some(Verdict::no("Invalidated", why));
+        return Some(Verdict::no(Reason::Invalidated, why));
     }
     if let Some(names) = those(|slot| !slot.failover) {
         let why = format!("a failover loses {names}: create it with the option failover");
-        return Some(Verdict::no("NotFailoverSlot", why));
+        return Some(Verdict::no(Reason::NotFailoverSlot, why));
     }
     Some(match voters().find_map(|one| Some((one, view.slots_lacking(one).next()?))) {
         Some((replica, slot)) => Verdict::no(
-            "Copying",
+            Reason::Copying,
             format!(
                 "{} has no copy of {} yet. It gets one once the slot's consumer has moved on",
                 view.names.instance(replica.ordinal),
                 slot.name
             ),
         ),
-        None => Verdict::yes("Synced", format!("every replica that could take over has {all}")),
+        None => {
+            Verdict::yes(Reason::Synced, format!("every replica that could take over has {all}"))
+        }
     })
 }

@@ -1,6 +1,6 @@
 //! Moving a replica off a node that it shares, once another node could take it.
 
-use holdfast_api::condition::Verdict;
+use holdfast_api::condition::{Reason, Verdict};
 use holdfast_api::protocol::Moves;
 use holdfast_api::protocol::hazard::HazardKind;
 
@@ -8,7 +8,6 @@ use super::removal::is_replaceable;
 use super::rollout::{self, Action, volume_deleted};
 use super::{DatabaseView, Instance, vacating};
 
-pub const SPREADING: &str = "Spreading";
 /// How many moves may end where they began, each with other nodes on offer.
 const ATTEMPTS: usize = 3;
 
@@ -97,13 +96,19 @@ pub(super) fn step(view: &DatabaseView, actions: &mut Vec<Action>) -> Option<Ver
     }
     let name = view.names.instance(next.ordinal);
     if let Some(why) = view.record().and_then(|record| rollout::obstacle(view, record, next)) {
-        return Some(Verdict::yes(SPREADING, format!("{name} leaves the node {node} after {why}")));
+        return Some(Verdict::yes(
+            Reason::Spreading,
+            format!("{name} leaves the node {node} after {why}"),
+        ));
     }
     actions.push(match keeps_volume {
         true => Action::DeletePod(next.ordinal),
         false => vacating::begin(view, next.ordinal),
     });
-    Some(Verdict::yes(SPREADING, format!("moving {name} off the node {node}, which it shares")))
+    Some(Verdict::yes(
+        Reason::Spreading,
+        format!("moving {name} off the node {node}, which it shares"),
+    ))
 }
 
 /// One for each shared node that no replica can leave.

@@ -1,12 +1,12 @@
 //! The operator's decisions about a standby. It takes no writes, so its copies never diverge, and
 //! any of them can lead until one is promoted.
 
-use holdfast_api::condition::Verdict;
+use holdfast_api::condition::{Reason, Verdict};
 use holdfast_api::database::standby::{Report, Task};
 use holdfast_api::protocol::record::Position;
 use holdfast_api::quantity;
 
-use super::rollout::{self, Action, UP_TO_DATE, volume_deleted};
+use super::rollout::{self, Action, volume_deleted};
 use super::{DatabaseView, Instance};
 
 impl DatabaseView<'_> {
@@ -80,18 +80,20 @@ pub(super) fn ready(view: &DatabaseView, task: &Task) -> Verdict {
     let state = leader.map_or(String::new(), |leader| view.describe(leader));
     match leader.and_then(|leader| view.standing(leader)) {
         Some(Report { position: None, trouble: Some(why), .. }) => {
-            Verdict::no("SourceUnusable", format!("cannot copy {source}: {why}"))
+            Verdict::no(Reason::SourceUnusable, format!("cannot copy {source}: {why}"))
         }
         _ if task.pinned && leader.is_some_and(|leader| leader.lost_for.is_some()) => Verdict::no(
-            "Promoting",
+            Reason::Promoting,
             format!("{state}. If it is gone for good, delete its claim, and another is promoted"),
         ),
-        Some(Report { position: Some(_), .. }) if task.promote => Verdict::no("Promoting", state),
+        Some(Report { position: Some(_), .. }) if task.promote => {
+            Verdict::no(Reason::Promoting, state)
+        }
         Some(Report { position: Some(_), .. }) => Verdict::no(
-            "Standby",
+            Reason::Standby,
             format!("it follows {source}, and takes writes once spec.standby is removed"),
         ),
-        _ => Verdict::no("Creating", state),
+        _ => Verdict::no(Reason::Creating, state),
     }
 }
 
@@ -100,17 +102,17 @@ pub fn following(view: &DatabaseView) -> Option<Verdict> {
     let task = view.standby().filter(|task| !task.is_clone)?;
     let leader = view.leader(task).and_then(|leader| view.standing(leader));
     if let Some(why) = leader.and_then(|report| report.trouble.as_ref()) {
-        return Some(Verdict::no("SourceUnusable", format!("{}: {why}", task.source)));
+        return Some(Verdict::no(Reason::SourceUnusable, format!("{}: {why}", task.source)));
     }
     let wanted = view.instances.iter().filter(|one| one.ordinal <= view.last);
     let down: Vec<_> =
         wanted.filter(|one| !view.follows(one)).map(|one| view.describe(one)).collect();
     if !down.is_empty() {
-        return Some(Verdict::no("Degraded", down.join("; ")));
+        return Some(Verdict::no(Reason::Degraded, down.join("; ")));
     }
     let behind = leader.and_then(|report| report.behind_bytes).unwrap_or_default();
     let message = format!("it follows {}, {} behind", task.source, quantity::display(behind));
-    Some(Verdict::yes("Following", message))
+    Some(Verdict::yes(Reason::Following, message))
 }
 
 /// One voluntary step, and the condition Progressing.
@@ -119,7 +121,7 @@ pub(super) fn change(view: &DatabaseView, task: &Task, actions: &mut Vec<Action>
     if task.promote
         && leader.is_some_and(|report| report.position.is_some() && report.trouble.is_none())
     {
-        return Verdict::yes("Promoting", ready(view, task).message);
+        return Verdict::yes(Reason::Promoting, ready(view, task).message);
     }
     if let Some(refusal) = rollout::refused_parameters(view).or(rollout::refused_collation(view)) {
         return refusal;
@@ -130,7 +132,7 @@ pub(super) fn change(view: &DatabaseView, task: &Task, actions: &mut Vec<Action>
         if is_replaceable(view, task, surplus) {
             rollout::remove(surplus, actions);
         }
-        return Verdict::yes("ScalingDown", format!("{} is being removed", name(surplus)));
+        return Verdict::yes(Reason::ScalingDown, format!("{} is being removed", name(surplus)));
     }
     let is_asked = |one: &Instance| {
         one.pod.as_ref().is_some_and(|pod| pod.restart_requested)
@@ -148,17 +150,17 @@ pub(super) fn change(view: &DatabaseView, task: &Task, actions: &mut Vec<Action>
         if may_go && !is_last_copy && next.pod.as_ref().is_some_and(|pod| !pod.deleting) {
             actions.push(Action::DeletePod(next.ordinal));
         }
-        return Verdict::yes("RollingOut", format!("replacing the pod {}", name(next)));
+        return Verdict::yes(Reason::RollingOut, format!("replacing the pod {}", name(next)));
     }
     match view.instances.iter().find(|one| view.copy(one).is_none()) {
-        Some(one) if has_copies => Verdict::yes("Starting", view.describe(one)),
-        Some(_) => Verdict::yes("Starting", ready(view, task).message),
+        Some(one) if has_copies => Verdict::yes(Reason::Starting, view.describe(one)),
+        Some(_) => Verdict::yes(Reason::Starting, ready(view, task).message),
         None if view.instances.iter().flat_map(|one| &one.claim).any(|claim| claim.outdated) => {
             Verdict::no(
-                "Standby",
+                Reason::Standby,
                 "the volumes are replaced as spec.storage asks once it is promoted",
             )
         }
-        None => Verdict::no(UP_TO_DATE, "every instance runs the current spec"),
+        None => Verdict::no(Reason::UpToDate, "every instance runs the current spec"),
     }
 }

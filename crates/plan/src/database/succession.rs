@@ -1,5 +1,6 @@
 //! What an Event may say of a new epoch.
 
+use holdfast_api::condition::Reason;
 use holdfast_api::protocol::record::{Epoch, Succession};
 
 use super::DatabaseView;
@@ -7,7 +8,7 @@ use super::DatabaseView;
 #[derive(Debug, PartialEq)]
 pub struct Announcement {
     pub is_planned: bool,
-    pub reason: &'static str,
+    pub reason: Reason,
     pub message: String,
 }
 
@@ -19,12 +20,13 @@ pub fn announcement(view: &DatabaseView, last: Epoch) -> Option<Announcement> {
     let (record, report) = (view.record()?, view.serving()?);
     let (Succession { from, cause }, epoch) = (record.succession?, record.epoch);
     let (name, is_planned) = (view.names.instance(record.primary.ordinal), cause.is_planned());
-    let change = if is_planned { "Switchover" } else { "Failover" };
+    let change = if is_planned { Reason::Switchover } else { Reason::Failover };
     let (reason, what) = match epoch.checked_sub(last) {
         Some(0) => return None,
-        Some(1) if from == record.primary.ordinal => {
-            ("Resumed", format!("{name} is the primary again in epoch {epoch}, after {cause}."))
-        }
+        Some(1) if from == record.primary.ordinal => (
+            Reason::Resumed,
+            format!("{name} is the primary again in epoch {epoch}, after {cause}."),
+        ),
         Some(1) => {
             let from = view.names.instance(from);
             (change, format!("{name} took over from {from} in epoch {epoch}, because {cause}."))

@@ -115,7 +115,7 @@ fn create(ordinal: u8, requested: &str, image: &str) -> Action {
 fn a_settled_database_needs_nothing() {
     let case = Case::new();
     let (plan, health) = (plan(&case.view()), health(&case.view()));
-    assert_eq!((plan.actions, plan.progressing.reason), (Vec::new(), "UpToDate"));
+    assert_eq!((plan.actions, plan.progressing.reason.name()), (Vec::new(), "UpToDate"));
     assert!(health.ready.holds && health.healthy.holds && health.durable.holds);
 }
 
@@ -208,11 +208,11 @@ fn a_dead_primarys_last_report_is_not_believed() {
 #[test]
 fn a_window_holds_back_changes_but_not_a_requested_restart_or_a_repair() {
     let mut case = Case { closed_until: Some(Timestamp::UNIX_EPOCH), ..Case::new() };
-    assert_eq!(plan(&case.view()).progressing.reason, "UpToDate");
+    assert_eq!(plan(&case.view()).progressing.reason.name(), "UpToDate");
     (case.pod(3).outdated, case.report(1).restart) = (true, Restart::NeededFirst);
     case.claim(2).outdated = true;
     let held = plan(&case.view());
-    assert_eq!((held.actions, held.progressing.reason), (Vec::new(), "WaitingForWindow"));
+    assert_eq!((held.actions, held.progressing.reason.name()), (Vec::new(), "WaitingForWindow"));
 
     case.pod(2).restart_requested = true;
     assert_eq!(case.actions(), [Action::DeletePod(2)]);
@@ -228,9 +228,15 @@ fn hibernation_deletes_the_pods_and_nothing_else() {
     (case.instances[1].pod, case.pod(3).deleting) = (None, true);
     assert_eq!(case.actions(), [Action::DeletePod(1)]);
     case.claim(1).deleting = true;
-    assert_eq!((case.actions(), plan(&case.view()).progressing.reason), (Vec::new(), "LastCopy"));
+    assert_eq!(
+        (case.actions(), plan(&case.view()).progressing.reason.name()),
+        (Vec::new(), "LastCopy")
+    );
     case.instances.iter_mut().for_each(|instance| instance.pod = None);
-    assert_eq!((case.actions(), health(&case.view()).ready.reason), (Vec::new(), "Hibernated"));
+    assert_eq!(
+        (case.actions(), health(&case.view()).ready.reason.name()),
+        (Vec::new(), "Hibernated")
+    );
 }
 
 #[test]
@@ -271,7 +277,7 @@ fn pressure_names_the_instance_that_knows_its_cause() {
     case.report(1).disk = disk(85, Pressure::Slot("reader".into()));
     case.report(2).disk = disk(90, Pressure::Data);
     let verdict = disk_pressure(&case.view(), "");
-    assert!(verdict.reason == "Slot" && verdict.message.starts_with("db-1 has filled 85%"));
+    assert!(verdict.reason.name() == "Slot" && verdict.message.starts_with("db-1 has filled 85%"));
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use holdfast_api::condition::Verdict;
+use holdfast_api::condition::{Reason, Verdict};
 use holdfast_api::protocol::Activity;
 use holdfast_api::protocol::record::Epoch;
 use holdfast_api::protocol::upgrade::Upgrade;
@@ -16,11 +16,6 @@ const PATIENCE: Duration = Duration::from_secs(600);
 const PATIENCE_WITHOUT_WRITES: Duration = Duration::from_secs(60);
 
 impl DatabaseView<'_> {
-    /// The upgrade that has the pods to itself.
-    pub(super) fn converting(&self) -> Option<&Upgrade> {
-        self.record_map.upgrade.as_ref().filter(|upgrade| upgrade.is_converting())
-    }
-
     fn runs_new_image(&self, instance: &Instance) -> bool {
         self.report(instance).is_some_and(|report| report.activity == Activity::OtherVersion)
     }
@@ -45,7 +40,7 @@ pub fn obstacle(view: &DatabaseView) -> Option<Verdict> {
         None if is_settled => return None,
         None => "a switchover".into(),
     };
-    Some(Verdict::yes("Upgrading", format!("the upgrade waits for {what}")))
+    Some(Verdict::yes(Reason::Upgrading, format!("the upgrade waits for {what}")))
 }
 
 /// Why a conversion that began in `epoch`, `age` ago, is given up.
@@ -97,5 +92,5 @@ pub(super) fn replace_pods(view: &DatabaseView, upgrade: &Upgrade) -> Plan {
     }
     let state = view.primary().map_or(String::new(), |primary| view.describe(primary));
     let message = format!("the pods are being replaced for PostgreSQL {}. {state}", upgrade.major);
-    Plan { actions, progressing: Verdict::yes("Upgrading", message) }
+    Plan { actions, progressing: Verdict::yes(Reason::Upgrading, message) }
 }

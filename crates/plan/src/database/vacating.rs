@@ -3,17 +3,17 @@
 //! The replica first loses its vote. The primary records that only when the other voters have every
 //! acknowledged write, which no report could prove: one of them may have stalled a moment ago.
 
-use holdfast_api::condition::Verdict;
+use holdfast_api::condition::{Reason, Verdict};
 use holdfast_api::protocol::record::{Ordinal, Record};
 
 use super::removal::is_unneeded;
-use super::rollout::{Action, ROLLING_OUT, remove, volume_deleted};
-use super::spread::{Relocation, SPREADING};
+use super::rollout::{Action, remove, volume_deleted};
+use super::spread::Relocation;
 use super::{DatabaseView, Instance};
 
 /// The first step of a move, when all is well. A standby has no votes, and Raft keeps its own.
 pub(super) fn begin(view: &DatabaseView, ordinal: Ordinal) -> Action {
-    match view.record().is_some_and(|record| record.cluster.is_none()) {
+    match view.record().is_some_and(|record| !record.follows_raft()) {
         true => Action::Vacate(Some(ordinal)),
         false => Action::DeleteClaim(ordinal),
     }
@@ -59,7 +59,7 @@ pub(super) fn step(
         actions.push(Action::DeleteClaim(instance.ordinal));
     }
     let (reason, name) = (
-        if is_outdated(instance) { ROLLING_OUT } else { SPREADING },
+        if is_outdated(instance) { Reason::RollingOut } else { Reason::Spreading },
         view.names.instance(instance.ordinal),
     );
     Some(Verdict::yes(

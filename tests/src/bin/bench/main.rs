@@ -7,12 +7,14 @@ mod delay;
 mod etcd;
 mod failover;
 mod load;
+mod midnight;
 mod moves;
 mod mysqldump;
 mod patroni;
 mod pgbackrest;
 mod pooler;
 mod recovery;
+mod requests;
 mod scale;
 mod soak;
 
@@ -89,10 +91,10 @@ enum Bench {
         #[arg(long, default_value_t = 5)]
         runs: usize,
     },
-    /// The operator with this many databases of 20 Backups each, and what five settled ones cost the API server
+    /// The operator beside the last release's, with this many databases of 20 Backups each, and as many schedules
     Scale {
-        #[arg(long, value_delimiter = ',', default_value = "100,1000")]
-        databases: Vec<usize>,
+        #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u16).range(1..))]
+        databases: u16,
     },
     /// Random faults under load: no write may be lost, and no help may be needed
     Soak {
@@ -142,7 +144,7 @@ async fn main() {
         Bench::Moves { runs } => moves::run(runs).await,
         Bench::Etcd { runs } => etcd::run(runs).await,
         Bench::Soak { engine, faults, seed } => soak::run(engine, faults, seed).await,
-        Bench::Scale { databases } => scale::run(&databases).await,
+        Bench::Scale { databases } => scale::run(databases.into()).await,
         Bench::Saturation { minutes } => load::saturation(minutes).await,
     }
 }

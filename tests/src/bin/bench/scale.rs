@@ -1,6 +1,5 @@
-//! The operator's memory and speed with many databases, and what settled ones cost the API server.
+//! The operator's memory, speed and requests with many databases, beside the last release's.
 
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -10,14 +9,20 @@ use holdfast_tests::faults::Process;
 use holdfast_tests::{Sandbox, eventually};
 use kube::api::{Patch, PatchParams, PostParams};
 use kube::{Api, Client};
-use serde_json::{Value, json};
+use serde_json::json;
+
+use crate::midnight;
+use crate::requests::Requests;
 
 const BACKUPS: usize = 20;
 const EDITS: usize = 200;
+const ROUNDS: u64 = 50;
+/// As teams would have them.
+const PER_NAMESPACE: usize = 100;
 const AT_ONCE: usize = 8;
 const WATCHED: Duration = Duration::from_secs(120);
 /// In MiB, as are the fields of [`Memory`].
-const MOST_MEMORY: f64 = 100.0;
+const MOST_MEMORY: f64 = 64.0;
 
 struct Memory {
     now: f64,
@@ -30,98 +35,149 @@ impl std::fmt::Display for Memory {
     }
 }
 
-pub async fn run(counts: &[usize]) {
-    let sandbox = Sandbox::alone().await;
+pub async fn run(count: usize) {
+    let (sandbox, client) = (Sandbox::alone().await, Client::try_default().await.unwrap());
+    let mut spaces = Vec::new();
+    println!("This build, on an empty cluster:");
     restart_operator(&sandbox, 0).await;
-    tokio::time::sleep(Duration::from_secs(10)).await;
-    println!("idle: {}", memory(&sandbox).await);
+    println!("  idle: {}", memory(&sandbox).await);
     settled_cost(&sandbox).await;
-    let (client, mut spaces) = (Client::try_default().await.unwrap(), Vec::new());
-    for count in counts {
-        // A hundred to a namespace, as teams would have them.
-        sandbox.change_operator(0, None).await;
-        while spaces.len() < count.div_ceil(100) {
-            let space = sandbox.neighbour().await;
-            populate(&client, &space.namespace, (count - 100 * spaces.len()).min(100))
-                .await
-                .unwrap();
-            spaces.push(space);
-        }
-        let first = restart_operator(&sandbox, *count).await;
-        let (created, peak) = (first.elapsed(), memory(&sandbox).await);
-        let again = restart_operator(&sandbox, *count).await.elapsed();
-        println!(
-            "{count} databases: the new ones made in {created:.1?} ({peak}), all looked at after a restart in {again:.1?} ({})",
-            memory(&sandbox).await
-        );
+    let (few, many) =
+        (midnight::cost(&sandbox, count.div_ceil(10)).await, midnight::cost(&sandbox, count).await);
+    assert!(many <= few, "requests grow faster than schedules: {few:.1} and {many:.1} for each");
 
-        let mut times = Vec::new();
-        for edit in 0..EDITS {
-            let databases = Api::namespaced(client.clone(), &spaces[edit % spaces.len()].namespace);
-            times.push(
-                time_edit(&databases, &format!("db{}", edit % (*count).min(100)), count + edit)
-                    .await
-                    .unwrap(),
-            );
-        }
-        times.sort_unstable();
-        println!(
-            "  an edit is acted on in {:.0?} (median), {:.0?} (99th percentile)",
-            times[EDITS / 2],
-            times[EDITS * 99 / 100 - 1]
-        );
-        let last = memory(&sandbox).await;
-        println!("  after the edits: {last}");
-        assert!(peak.most.max(last.most) <= MOST_MEMORY, "the operator's memory is not bounded");
-    }
-}
+    sandbox.install_release().await;
+    println!("The last release:");
+    settled_cost(&sandbox).await;
+    let made_before = create(&sandbox, &client, &mut spaces, count).await;
+    sandbox.change_operator(0, None).await;
+    fill(&spaces, count, async |namespace, name| add_backups(&client, namespace, name).await).await;
+    let seen_before = restart_and_edit(&sandbox, &client, &spaces, count).await;
 
-async fn populate(client: &Client, namespace: &str, count: usize) -> Result<()> {
-    let (databases, backups) = (
-        Api::<Postgres>::namespaced(client.clone(), namespace),
-        Api::<Backup>::namespaced(client.clone(), namespace),
+    sandbox.mend();
+    println!("This build:");
+    // Its first look writes whatever it makes differently, which no later restart does.
+    restart_operator(&sandbox, count).await;
+    let seen = restart_and_edit(&sandbox, &client, &spaces, count).await;
+    assert!(memory(&sandbox).await.most <= MOST_MEMORY, "the operator's memory is not bounded");
+    // The release's databases are still there, which counts against this build.
+    let made = create(&sandbox, &client, &mut spaces, count).await;
+    println!(
+        "It creates {:.1} times as fast, and looks after a restart {:.1} times as fast.",
+        made_before.div_duration_f64(made),
+        seen_before.div_duration_f64(seen)
     );
-    let create = async |number: usize| {
-        let (name, post) = (format!("db{number}"), PostParams::default());
-        let nowhere = json!({"podTemplate": {"spec": {"schedulerName": "none"}}});
-        databases
-            .create(&post, &serde_json::from_value(Sandbox::postgres_manifest(&name, nowhere))?)
-            .await?;
-        for backup in (0..BACKUPS).map(|backup| format!("{name}-{backup}")) {
-            let mut manifest = Sandbox::manifest(
-                "Backup",
-                &backup,
-                json!({"target": {"kind": "Postgres", "name": name}}),
-            );
-            manifest["metadata"]["labels"] =
-                json!({"holdfast.dev/kind": "Postgres", "holdfast.dev/database": name});
-            backups.create(&post, &serde_json::from_value(manifest)?).await?;
-            let done = json!({"status": {"phase": "Completed", "observedGeneration": 1, "finishedAt": "2026-01-01T00:00:00Z"}});
-            backups.patch_status(&backup, &PatchParams::default(), &Patch::Merge(done)).await?;
-        }
-        anyhow::Ok(())
-    };
-    stream::iter(0..count).map(create).buffer_unordered(AT_ONCE).try_collect().await
 }
 
-/// Returns when it began to lead, once it has looked at this many databases and their Backups.
-async fn restart_operator(sandbox: &Sandbox, databases: usize) -> Instant {
+/// Does something for each of `count` names, which are spread over the `spaces`.
+pub async fn fill(spaces: &[Sandbox], count: usize, work: impl AsyncFn(&str, &str) -> Result<()>) {
+    let one = async |number: usize| {
+        work(&spaces[number / PER_NAMESPACE].namespace, &format!("db{}", number % PER_NAMESPACE))
+            .await
+    };
+    stream::iter(0..count).map(one).buffer_unordered(AT_ONCE).try_collect().await.unwrap()
+}
+
+pub async fn spaces_for(sandbox: &Sandbox, count: usize) -> Vec<Sandbox> {
+    stream::iter(0..count.div_ceil(PER_NAMESPACE)).then(|_| sandbox.neighbour()).collect().await
+}
+
+/// The time from the first manifest until the last database has had its objects made.
+async fn create(
+    sandbox: &Sandbox,
+    client: &Client,
+    spaces: &mut Vec<Sandbox>,
+    count: usize,
+) -> Duration {
+    let (new, existing) =
+        (spaces_for(sandbox, count).await, if spaces.is_empty() { 0 } else { count });
+    let started = Instant::now();
+    fill(&new, count, async |namespace, name| {
+        let nowhere = json!({"podTemplate": {"spec": {"schedulerName": "none"}}});
+        let database = serde_json::from_value(Sandbox::postgres_manifest(name, nowhere))?;
+        Api::<Postgres>::namespaced(client.clone(), namespace)
+            .create(&PostParams::default(), &database)
+            .await?;
+        Ok(())
+    })
+    .await;
+    until_seen(sandbox, existing + count, 0).await;
+    let time = started.elapsed();
+    println!("  {count} databases made in {time:.1?} ({})", memory(sandbox).await);
+    spaces.extend(new);
+    time
+}
+
+async fn add_backups(client: &Client, namespace: &str, name: &str) -> Result<()> {
+    let backups = Api::<Backup>::namespaced(client.clone(), namespace);
+    for backup in (0..BACKUPS).map(|backup| format!("{name}-{backup}")) {
+        let spec = json!({"target": {"kind": "Postgres", "name": name}});
+        let mut manifest = Sandbox::manifest("Backup", &backup, spec);
+        manifest["metadata"]["labels"] =
+            json!({"holdfast.dev/kind": "Postgres", "holdfast.dev/database": name});
+        backups.create(&PostParams::default(), &serde_json::from_value(manifest)?).await?;
+        let done = json!({"status": {"phase": "Completed", "observedGeneration": 1, "finishedAt": "2026-01-01T00:00:00Z"}});
+        backups.patch_status(&backup, &PatchParams::default(), &Patch::Merge(done)).await?;
+    }
+    Ok(())
+}
+
+/// Returns the restart's time.
+async fn restart_and_edit(
+    sandbox: &Sandbox,
+    client: &Client,
+    spaces: &[Sandbox],
+    count: usize,
+) -> Duration {
+    let time = restart_operator(sandbox, count).await;
+    println!("  all looked at after a restart in {time:.1?} ({})", memory(sandbox).await);
+    let mut times = Vec::new();
+    for edit in 0..EDITS {
+        let databases = Api::namespaced(client.clone(), &spaces[edit % spaces.len()].namespace);
+        let name = format!("db{}", edit % (count / spaces.len()));
+        times.push(time_edit(&databases, &name).await.unwrap());
+    }
+    times.sort_unstable();
+    println!(
+        "  an edit is acted on in {:.0?} (median), {:.0?} (99th percentile) ({})",
+        times[EDITS / 2],
+        times[EDITS * 99 / 100 - 1],
+        memory(sandbox).await
+    );
+    time
+}
+
+/// The time from when it leads until it has looked at this many databases and their Backups.
+async fn restart_operator(sandbox: &Sandbox, databases: usize) -> Duration {
     sandbox.change_operator(0, None).await;
     sandbox.change_operator(1, None).await;
-    let metrics = async || {
+    metrics(sandbox).await;
+    let started = Instant::now();
+    until_seen(sandbox, databases, databases * BACKUPS).await;
+    started.elapsed()
+}
+
+async fn metrics(sandbox: &Sandbox) -> String {
+    eventually("the leader's metrics", async || {
         sandbox.page("holdfast-system", &sandbox.leading_operator().await?, "metrics").await
-    };
-    eventually("a leader", metrics).await;
+    })
+    .await
+}
+
+fn rounds(page: &str, kind: &str) -> usize {
+    let start = format!("holdfast_operator_reconciles_total{{kind=\"{kind}\"");
+    let lines = page.lines().filter(|line| line.starts_with(&start));
+    lines.filter_map(|line| line.rsplit(' ').next()?.parse::<usize>().ok()).sum()
+}
+
+async fn until_seen(sandbox: &Sandbox, databases: usize, backups: usize) {
     let started = Instant::now();
     loop {
-        let page = eventually("the metrics", metrics).await;
-        let lines = |start: &'static str| page.lines().filter(move |line| line.starts_with(start));
+        let page = metrics(sandbox).await;
         // A database that waits for a node is soon due again, so its backlog says nothing.
-        let seen = lines("holdfast_database_hibernated{").count();
-        let backups = lines("holdfast_operator_reconciles_total{kind=\"Backup\"")
-            .filter_map(|line| line.rsplit(' ').next()?.parse::<usize>().ok());
-        if seen >= databases && backups.sum::<usize>() >= databases * BACKUPS {
-            return started;
+        let seen = page.matches("\nholdfast_database_hibernated{").count();
+        if seen >= databases && rounds(&page, "Backup") >= backups {
+            return;
         }
         assert!(started.elapsed() < Duration::from_secs(3600), "the backlog does not end");
         tokio::time::sleep(Duration::from_secs(1)).await;
@@ -142,7 +198,8 @@ async fn memory(sandbox: &Sandbox) -> Memory {
 }
 
 /// The status is written last, so by then the agents' config has the change.
-async fn time_edit(databases: &Api<Postgres>, name: &str, value: usize) -> Result<Duration> {
+async fn time_edit(databases: &Api<Postgres>, name: &str) -> Result<Duration> {
+    let value = databases.get(name).await?.metadata.generation.unwrap_or_default();
     let (started, change) =
         (Instant::now(), json!({"spec": {"parameters": {"work_mem": 4096 + value}}}));
     let generation = databases
@@ -166,42 +223,24 @@ async fn settled_cost(sandbox: &Sandbox) {
         space.archived_database(&format!("db{number}"), json!({})).await;
     }
     tokio::time::sleep(Duration::from_secs(20)).await;
-    let before = requests(sandbox).await;
+    let before = Requests::so_far(sandbox).await;
     tokio::time::sleep(WATCHED).await;
-    println!(
-        "every request that the API server finished in {WATCHED:?} with five settled databases, the lab's own included:"
-    );
-    let mut writes = Vec::new();
-    for (what, count) in requests(sandbox).await {
-        let more = count - before.get(&what).unwrap_or(&0);
-        if more > 0 {
-            println!("  {more:5} {what}");
-            // The kubelets and the API server have Leases too, and the kubelets report on their nodes.
-            let is_read = ["GET ", "LIST ", "WATCH "].iter().any(|verb| what.starts_with(verb));
-            let is_heartbeat = what.ends_with(" leases") || what.ends_with(" nodes");
-            writes.extend((!is_read && !is_heartbeat).then_some(what));
-        }
-    }
-    assert!(writes.is_empty(), "settled databases cause writes: {writes:?}");
-    space.wipe().await;
-}
+    let quiet = before.since(sandbox).await;
+    assert!(quiet.writes().is_empty(), "settled databases cause writes: {:?}", quiet.writes());
 
-/// By verb and resource.
-async fn requests(sandbox: &Sandbox) -> BTreeMap<String, u64> {
-    let (page, mut counts) =
-        (sandbox.kubectl(&["get", "--raw=/metrics"]).await.unwrap(), BTreeMap::new());
-    for line in page.lines().filter(|line| line.starts_with("apiserver_request_total{")) {
-        let label = |name: &str| {
-            line.split(&format!(",{name}=\""))
-                .nth(1)
-                .and_then(|rest| rest.split('"').next())
-                .unwrap_or_default()
-        };
-        let count: Value = line.rsplit(' ').next().unwrap().parse().unwrap();
-        if !label("resource").is_empty() {
-            *counts.entry(format!("{} {}", label("verb"), label("resource"))).or_default() +=
-                count.as_f64().unwrap() as u64;
-        }
+    let before = Requests::so_far(sandbox).await;
+    let databases =
+        Api::<Postgres>::namespaced(Client::try_default().await.unwrap(), &space.namespace);
+    for round in 0..ROUNDS {
+        let touch =
+            Patch::Merge(json!({"metadata": {"annotations": {"round": round.to_string()}}}));
+        databases.patch("db1", &PatchParams::default(), &touch).await.unwrap();
+        tokio::time::sleep(Duration::from_millis(300)).await;
     }
-    counts
+    let made = before.since(sandbox).await;
+    println!(
+        "  five settled databases cause no write, and a round of one makes {:.1} requests",
+        (made.total() - ROUNDS) as f64 / ROUNDS as f64
+    );
+    space.wipe().await;
 }

@@ -5,7 +5,7 @@ use holdfast_tests::{Database, Sandbox, assert_fails, eventually};
 use serde_json::json;
 
 use super::{ODD, admitted, assert_never_told, login_of, turned_away};
-use crate::client_auth::assert_refused;
+use crate::admission::assert_refused;
 
 /// As the superuser, in the database postgres.
 async fn value(db: &Database<'_>, query: &str) -> String {

@@ -22,6 +22,7 @@ mod installs;
 mod maintenance;
 mod monitoring;
 mod pods;
+mod released;
 
 use holdfast_api::database::Kind;
 use holdfast_tests::{Database, Judge, Sandbox, etcd};

@@ -8,7 +8,7 @@ use xtask::lab::images::TOOLBOX;
 use xtask::shell::Run;
 
 use super::uids;
-use crate::client_auth::assert_refused;
+use crate::admission::assert_refused;
 
 #[tokio::test]
 async fn a_template_and_services_are_followed_and_a_bad_one_replaces_no_pod() {

@@ -8,7 +8,7 @@ use serde_json::json;
 use xtask::lab::images::ETCD_BUILDS;
 
 use super::pods;
-use crate::client_auth::assert_refused;
+use crate::admission::assert_refused;
 
 #[tokio::test]
 async fn a_wrong_spec_is_refused_with_the_field_and_the_mend() {

@@ -8,7 +8,7 @@ mod upgrade;
 use holdfast_tests::Sandbox;
 use serde_json::json;
 
-use crate::client_auth::assert_refused;
+use crate::admission::assert_refused;
 
 #[tokio::test]
 async fn a_move_that_cannot_work_is_refused_with_the_mend() {

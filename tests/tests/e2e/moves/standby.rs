@@ -5,7 +5,7 @@ use holdfast_tests::legacy::Legacy;
 use holdfast_tests::{Database, Sandbox, assert_fails, eventually};
 use serde_json::{Value, json};
 
-use crate::client_auth::assert_refused;
+use crate::admission::assert_refused;
 
 /// Waits until the standby's `pod` has the table.
 async fn arrives(db: &Database<'_>, pod: &str, table: &str) {

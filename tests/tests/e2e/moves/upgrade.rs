@@ -4,7 +4,7 @@ use anyhow::ensure;
 use holdfast_tests::{Database, Sandbox, assert_fails, eventually};
 use serde_json::json;
 
-use crate::client_auth::assert_refused;
+use crate::admission::assert_refused;
 
 async fn major(db: &Database<'_>) -> String {
     db.sql("SELECT current_setting('server_version_num')::int / 10000").await.concat()

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use holdfast_tests::assert_fails;
 
 use super::sandbox;
-use crate::client_auth::assert_refused;
+use crate::admission::assert_refused;
 use crate::rollout::{everywhere, roll};
 
 #[tokio::test]

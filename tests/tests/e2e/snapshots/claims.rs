@@ -8,7 +8,7 @@ use xtask::lab::images::TOOLBOX;
 use xtask::shell::Run;
 
 use super::{class, get, install, names, request, wait_for_snapshots};
-use crate::client_auth::assert_refused;
+use crate::admission::assert_refused;
 
 const FILES: (&str, &str) = ("PersistentVolumeClaim", "files");
 

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use xtask::lab::images::SNAPSHOT_CONTROLLER;
 
 use super::{CONTROLLER, apply_controller, get, install, uninstall};
-use crate::client_auth::assert_refused;
+use crate::admission::assert_refused;
 
 const SYSTEM: &str = "--namespace=holdfast-system";
 const NAME: &str = "holdfast-snapshot-controller";

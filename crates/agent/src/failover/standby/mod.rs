@@ -68,7 +68,7 @@ pub fn course(world: &World) -> Option<(Ordinal, Option<Source>, Option<IpAddr>)
     })
 }
 
-fn engine(agent: &Agent) -> Result<Standby<'_>> {
+fn engine(agent: &Agent) -> Result<Box<dyn Standby + '_>> {
     agent.server.standby().context("this kind of database has no standbys")
 }
 

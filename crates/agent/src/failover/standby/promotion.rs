@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use holdfast_api::database::standby::Source;
-use holdfast_api::database::{Kind, Origin, OriginKind};
+use holdfast_api::database::{Origin, OriginKind};
 use holdfast_engine::{Link, Pause, Recovered, StandbyState};
 use holdfast_plan::failover::Role;
 use holdfast_plan::standby::{Contact, parting};
@@ -72,7 +72,8 @@ pub async fn run(agent: &Arc<Agent>, source: &Source, mut how: Parting) -> Resul
         Parting::Silent(_) if had_shut_down => contact = Some(Contact::ShutDown),
         Parting::Silent(why) | Parting::Unknown(why) => contact = Some(Contact::Lost(why)),
         Parting::Server(link) => {
-            let dropped = tokio::time::timeout(SOURCE_PATIENCE, link.drop_slot()).await;
+            let dropped =
+                tokio::time::timeout(SOURCE_PATIENCE, engine(agent)?.drop_slot(&link)).await;
             if let Err(error) = dropped.map_err(anyhow::Error::from).flatten() {
                 tracing::warn!("the source keeps its slot: {error:#}");
             }
@@ -95,7 +96,10 @@ pub async fn run(agent: &Arc<Agent>, source: &Source, mut how: Parting) -> Resul
         kind: if is_clone { OriginKind::Cloned } else { OriginKind::Promoted },
         source: Some(source),
         lineage,
-        position: Some(holdfast_engine::engine(Kind::Postgres).format_offset(end.offset)),
+        position: Some(
+            holdfast_engine::engine(agent.read(|world| world.config.kind))
+                .format_offset(end.offset),
+        ),
         left_behind_bytes: left.as_ref().map(|(bytes, _)| *bytes),
         message: left.map(|(_, message)| format!("{message:.500}")).or(paused),
         ..Origin::default()

@@ -85,7 +85,7 @@ pub async fn lead(agent: &Arc<Agent>, remote: &Remote, slot: Option<&str>) -> Re
 
 /// Notes where the source's log ends, if it is still that of this copy.
 pub async fn ask_for_end(agent: &Agent, link: &Link) -> Result<u64> {
-    let answer = tokio::time::timeout(SOURCE_PATIENCE, link.identify()).await;
+    let answer = tokio::time::timeout(SOURCE_PATIENCE, engine(agent)?.identify(link)).await;
     let (system, end) = answer.map_err(|_| anyhow::anyhow!("it does not answer"))??;
     let own = agent.read(|world| world.own.standby.standing.map(|standing| standing.system));
     ensure!(
@@ -102,5 +102,5 @@ async fn diagnose(agent: &Agent, link: &Link) -> Result<()> {
         !agent.server.lacks_log(),
         "it no longer has the log that the standby needs: create the standby anew, with spec.standby.slot"
     );
-    tokio::time::timeout(SOURCE_PATIENCE, link.ensure_slot()).await?
+    tokio::time::timeout(SOURCE_PATIENCE, engine(agent)?.ensure_slot(link)).await?
 }

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use async_trait::async_trait;
 use holdfast_api::database::standby::Remote;
 use holdfast_api::protocol::record::{Ordinal, Position};
 use holdfast_api::protocol::upgrade::Needs;
@@ -18,53 +19,32 @@ use super::config::{self, Duty};
 use super::control::Control;
 use super::instance::{Instance, STANDBY_SIGNAL};
 use super::{SUPERUSER, needs, primary, replica, tablespaces};
-use crate::{Recovered, Server, files};
-pub use source::Link;
+use crate::{Link, Recovered, Server, Standby, StandbyState, files};
 
-pub struct Standby<'a>(pub(super) &'a Instance);
+pub struct PostgresStandby<'a>(pub(super) &'a Instance);
 
-/// How far a standby's server is.
-#[derive(Clone, Copy, Debug)]
-pub struct StandbyState {
-    /// The identifier of its data.
-    pub system: u64,
-    pub replayed: Position,
-    pub received: u64,
-    pub receiving: bool,
-    /// The end of the source's log, as the stream last told it.
-    pub source_end: u64,
-    pub last_commit_at: Option<Timestamp>,
-}
-
-impl Standby<'_> {
-    pub fn link_to_server(
-        &self,
-        remote: &Remote,
-        slot: Option<&str>,
-        secret: &Keys,
-    ) -> Result<Link> {
+#[async_trait]
+impl Standby for PostgresStandby<'_> {
+    fn link_to_server(&self, remote: &Remote, slot: Option<&str>, secret: &Keys) -> Result<Link> {
         Link::outside(&self.0.home.run, remote, slot, secret)
     }
 
-    /// For the instance `own`.
-    pub fn link_to_leader(&self, address: IpAddr, own: Ordinal) -> Link {
+    fn link_to_leader(&self, address: IpAddr, own: Ordinal) -> Link {
         let host = self.0.config.lock().primary_host.clone();
         let certified = config::certified(&host, SUPERUSER, &self.0.home.run, config::KEY_FILE);
         let connection = format!("{certified} hostaddr={address} application_name=standby_{own}");
         Link { connection, slot: Some(config::slot(own)) }
     }
 
-    pub async fn check_needs(&self, needs: &Needs) -> Result<()> {
+    async fn check_needs(&self, needs: &Needs) -> Result<()> {
         needs::check(self.0, needs).await
     }
 
-    /// The source may not have let the check before the copy into every database.
-    pub async fn check_copy(&self) -> Result<()> {
+    async fn check_copy(&self) -> Result<()> {
         self.check_needs(&needs::of(&self.0.local_connection()).await?).await
     }
 
-    /// Checks the source first.
-    pub async fn copy_server(&self, link: &Link) -> Result<()> {
+    async fn copy_server(&self, link: &Link) -> Result<()> {
         let settings = link.check(self.0).await?;
         link.ensure_slot().await?;
         let locations = tablespaces::ask(&link.connection).await?;
@@ -79,15 +59,14 @@ impl Standby<'_> {
         files::replace_durably(&file, lines.collect::<String>())
     }
 
-    pub async fn copy_leader(&self, link: &Link) -> Result<()> {
+    async fn copy_leader(&self, link: &Link) -> Result<()> {
         // Only a Holdfast's data has this role. With no list, each goes to the folder that it has there.
         let asked = tablespaces::ask(&format!("{} user={INTERNAL_NAME}", link.connection)).await;
         replica::copy(self.0, &link.connection, link.slot.as_deref(), asked.unwrap_or_default())
             .await
     }
 
-    /// Starts the server if need be. With no `link`, it replays what [`Self::append`] adds.
-    pub async fn follow(&self, link: Option<&Link>) -> Result<()> {
+    async fn follow(&self, link: Option<&Link>) -> Result<()> {
         let duty = Duty::Standby(link.cloned());
         match self.0.is_running() {
             true => self.0.change(|config| config.duty = duty).await.map(drop),
@@ -95,8 +74,7 @@ impl Standby<'_> {
         }
     }
 
-    /// Fails until the copy is consistent.
-    pub async fn standing(&self) -> Result<StandbyState> {
+    async fn standing(&self) -> Result<StandbyState> {
         let query = "SELECT system_identifier, greatest(r.received_tli, c.timeline_id, m.min_recovery_end_timeline),
                             (pg_last_wal_replay_lsn() - '0/0')::int8,
                             (greatest(pg_last_wal_receive_lsn(), pg_last_wal_replay_lsn()) - '0/0')::int8,
@@ -119,21 +97,19 @@ impl Standby<'_> {
         })
     }
 
-    pub async fn sorted_otherwise(&self) -> Option<String> {
+    async fn sorted_otherwise(&self) -> Option<String> {
         needs::sorted_otherwise(self.0).await
     }
 
-    /// The server's last word on why it does not stream.
-    pub fn complaint(&self) -> Option<String> {
+    fn complaint(&self) -> Option<String> {
         self.0.last_words()
     }
 
-    pub async fn durable_end(&self) -> Result<Position> {
+    async fn durable_end(&self) -> Result<Position> {
         replica::durable_end(self.0, None).await
     }
 
-    /// Adds to a log that ends at `end`, or goes past `offset` in an epoch that has forked there.
-    pub async fn append(
+    async fn append(
         &self,
         history: &History,
         end: Position,
@@ -150,14 +126,11 @@ impl Standby<'_> {
         .await
     }
 
-    /// A promotion has begun its timeline, and can only be finished.
-    pub fn is_promoted(&self) -> bool {
+    fn is_promoted(&self) -> bool {
         !self.0.data.join(STANDBY_SIGNAL).exists()
     }
 
-    /// Leaves a stopped primary with Holdfast's role. Returns its epoch and where that begins, and
-    /// whether the source had shut down there. It may be repeated.
-    pub async fn promote(&self, is_clone: bool) -> Result<(Recovered, bool)> {
+    async fn promote(&self, is_clone: bool) -> Result<(Recovered, bool)> {
         let instance = self.0;
         // No client that is reading may find itself able to write.
         instance.stop(Duration::MAX).await;
@@ -185,5 +158,17 @@ impl Standby<'_> {
         let fork = wal.history(timeline)?.pop().context("the promotion began no timeline")?;
         let end = Position { epoch: timeline, ..fork };
         Ok((Recovered { end, paused }, shutdown == Some(fork.offset)))
+    }
+
+    async fn identify(&self, link: &Link) -> Result<(u64, u64)> {
+        link.identify().await
+    }
+
+    async fn ensure_slot(&self, link: &Link) -> Result<()> {
+        link.ensure_slot().await
+    }
+
+    async fn drop_slot(&self, link: &Link) -> Result<()> {
+        link.drop_slot().await
     }
 }

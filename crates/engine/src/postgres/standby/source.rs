@@ -14,18 +14,10 @@ use serde::Deserialize;
 use crate::postgres::config::KEEPALIVES;
 use crate::postgres::instance::Instance;
 use crate::postgres::{SUPERUSER, needs, sql, wal};
-use crate::{files, process};
+use crate::{Link, files, process};
 
 /// What `initdb` would have chosen for the data. The source's other settings stay with it.
 const CARRIED: &str = "'TimeZone', 'DateStyle', 'IntervalStyle', 'default_text_search_config'";
-
-/// The way to a server to stream from.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Link {
-    /// For libpq, with no database. It names files in place of secrets.
-    pub(in crate::postgres) connection: String,
-    pub(in crate::postgres) slot: Option<String>,
-}
 
 #[derive(Deserialize)]
 struct Facts {
@@ -101,7 +93,7 @@ impl Link {
     }
 
     /// The identifier of its data, and the end of its log.
-    pub async fn identify(&self) -> Result<(u64, u64)> {
+    pub(super) async fn identify(&self) -> Result<(u64, u64)> {
         let answer = self.command("IDENTIFY_SYSTEM").await?;
         let fields: Vec<_> = answer.split('|').collect();
         let [identifier, _, end, ..] = fields[..] else {
@@ -111,7 +103,7 @@ impl Link {
     }
 
     /// A failover of the source may have lost it.
-    pub async fn ensure_slot(&self) -> Result<()> {
+    pub(super) async fn ensure_slot(&self) -> Result<()> {
         let Some(slot) = &self.slot else { return Ok(()) };
         if !self
             .command(&format!("READ_REPLICATION_SLOT \"{slot}\""))
@@ -124,7 +116,7 @@ impl Link {
         Ok(())
     }
 
-    pub async fn drop_slot(&self) -> Result<()> {
+    pub(super) async fn drop_slot(&self) -> Result<()> {
         let Some(slot) = &self.slot else { return Ok(()) };
         self.command(&format!("DROP_REPLICATION_SLOT \"{slot}\"")).await.map(drop)
     }

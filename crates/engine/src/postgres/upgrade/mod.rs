@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use anyhow::{Context, Result, bail, ensure};
+use async_trait::async_trait;
 use holdfast_api::protocol::record::Epoch;
 use walkdir::WalkDir;
 
@@ -18,13 +19,13 @@ use super::control::Control;
 use super::instance::Instance;
 use super::tablespaces;
 use crate::process::{self, Helper};
-use crate::{Server, Settings, files};
+use crate::{MajorUpgrade, Server, Settings, files};
 pub use old_server::copy_server;
 pub use upgrade_check::check_upgrade;
 
 const LONGEST_FINDINGS: usize = 400;
 
-pub struct Upgrade<'a>(pub(super) &'a Instance);
+pub struct PgUpgrade<'a>(pub(super) &'a Instance);
 
 pub(super) async fn major_of(data: &Path) -> Result<u32> {
     let text = tokio::fs::read_to_string(data.join("PG_VERSION")).await;
@@ -39,7 +40,7 @@ fn for_upgrade(mut settings: Settings) -> Settings {
     settings
 }
 
-impl Upgrade<'_> {
+impl PgUpgrade<'_> {
     fn next_folder(&self) -> PathBuf {
         self.0.data.with_file_name("postgres-next")
     }
@@ -59,12 +60,18 @@ impl Upgrade<'_> {
         Ok(old)
     }
 
-    /// Makes the new version's folder, with a log in `epoch`. The old server last ran with `old_parameters`.
-    pub async fn convert(
-        &self,
-        old_parameters: BTreeMap<String, String>,
-        epoch: Epoch,
-    ) -> Result<()> {
+    /// From the tablespaces. The choice is made durable first, since it cannot be changed afterwards.
+    async fn drop_other_version(&self) -> Result<()> {
+        let data = self.0.data.clone();
+        files::sync_volume(&data).await?;
+        let major = major_of(&data).await?;
+        files::blocking(move || tablespaces::keep_version(&data, major)).await
+    }
+}
+
+#[async_trait]
+impl MajorUpgrade for PgUpgrade<'_> {
+    async fn convert(&self, old_parameters: BTreeMap<String, String>, epoch: Epoch) -> Result<()> {
         let old = self.old_server(major_of(&self.0.data).await?, old_parameters).await?;
         old.tidy().await?;
         let control = Control::read(&old).await?;
@@ -100,8 +107,7 @@ impl Upgrade<'_> {
         files::sync_volume(&new.data).await
     }
 
-    /// Puts the new version's folder in the old one's place. It may be repeated.
-    pub async fn finish(&self) -> Result<()> {
+    async fn finish(&self) -> Result<()> {
         let (data, next) = (self.0.data.clone(), self.next_folder());
         files::blocking(move || {
             if next.exists() {
@@ -114,8 +120,7 @@ impl Upgrade<'_> {
         self.drop_other_version().await
     }
 
-    /// Drops the new version's folder. It may be repeated.
-    pub async fn revert(&self) -> Result<()> {
+    async fn revert(&self) -> Result<()> {
         let (control, next) = (self.0.data.join("global/pg_control"), self.next_folder());
         files::blocking(move || {
             files::remove(&next)?;
@@ -127,16 +132,7 @@ impl Upgrade<'_> {
         self.drop_other_version().await
     }
 
-    /// From the tablespaces. The choice is made durable first, since it cannot be changed afterwards.
-    async fn drop_other_version(&self) -> Result<()> {
-        let data = self.0.data.clone();
-        files::sync_volume(&data).await?;
-        let major = major_of(&data).await?;
-        files::blocking(move || tablespaces::keep_version(&data, major)).await
-    }
-
-    /// On the new primary: gathers the planner's statistics, rough ones first.
-    pub async fn analyze(&self) -> Result<()> {
+    async fn analyze(&self) -> Result<()> {
         // From 18 on, pg_upgrade keeps most of them, and a rough pass would make those worse.
         let passes: &[&[&str]] = match self.0.major {
             ..18 => &[&["--analyze-in-stages"]],

@@ -7,11 +7,11 @@ use anyhow::{Context, Result, bail, ensure};
 use holdfast_api::protocol::upgrade::UpgradeCheck;
 use holdfast_net::INTERNAL_NAME;
 
-use super::Upgrade;
+use super::PgUpgrade;
 use crate::postgres::instance::Instance;
 use crate::postgres::{SUPERUSER, config, needs, sql};
 use crate::process::Helper;
-use crate::{Home, Server, Settings};
+use crate::{Home, MajorUpgrade, Server, Settings};
 
 /// The pod has neither the memory nor the huge pages of an instance.
 const MODEST: [(&str, &str); 2] = [("shared_buffers", "32MB"), ("huge_pages", "off")];
@@ -50,7 +50,7 @@ pub async fn check_upgrade(home: Home, mut task: UpgradeCheck) -> Result<()> {
 
     check_index_functions(&primary).await?;
 
-    let upgrade = Upgrade(&new);
+    let upgrade = PgUpgrade(&new);
     copy_schema(&primary, &upgrade.old_server(task.from, task.old_parameters.clone()).await?)
         .await?;
     upgrade.convert(task.old_parameters, 2).await?;

@@ -2,9 +2,8 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use holdfast_api::backup::Phase;
-use holdfast_api::condition::{self, HEALTHY};
+use holdfast_api::condition::{self, HEALTHY, Reason};
 use holdfast_api::database::Kind;
-use holdfast_api::database::etcd::Release;
 use holdfast_api::names::{Names, label};
 use holdfast_api::{Backup, Repository};
 use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim};
@@ -51,11 +50,12 @@ impl Restore {
         }
         let database = wait::until(self.timeout, async || {
             let database = session.database(name).await?;
-            let reason = condition::find(&database.status.conditions, HEALTHY)
-                .map(|healthy| &*healthy.reason);
+            let reason = condition::reason(&database.status.conditions, HEALTHY);
             match database.why_not(HEALTHY).map(status::one_line) {
                 None => Ok(Check::Done(database)),
-                Some(why) if matches!(reason, Some("RestoreRefused" | "CreationFailed")) => {
+                Some(why)
+                    if matches!(reason, Some(Reason::RestoreRefused | Reason::CreationFailed)) =>
+                {
                     bail!(
                         "{why}. The {kind} {name} stays, and tries again until you mend or delete it"
                     )
@@ -70,7 +70,7 @@ impl Restore {
     async fn spec(&self, session: &Session) -> Result<(Kind, Value)> {
         let mut spec = json!({"storage": {"size": "1Gi"}});
         let (mut kind, mut source) =
-            (self.shape.kind.unwrap_or(Kind::Postgres), self.selection.source.clone());
+            (self.shape.kind.unwrap_or_default(), self.selection.source.clone());
         if let Some(name) = &self.backup {
             session::check_name(name)?;
             let backup = session.api::<Backup>().get_opt(name).await?;
@@ -84,9 +84,7 @@ impl Restore {
             let stored = stored.with_context(|| {
                 format!("the Backup {name} has not completed: {}", backup::message(&backup))
             })?;
-            let is_too_old =
-                kind == Kind::Etcd && stored.version.parse().is_ok_and(|own| Release::OLDEST > own);
-            let version = if is_too_old { Release::OLDEST.to_string() } else { stored.version };
+            let version = kind.version_for(stored.version);
             (spec["version"], spec["image"]) = (json!(version), json!(stored.image.requested));
             source = Some(backup.spec.target.name);
         }

@@ -7,7 +7,7 @@ impl Case {
     /// The reasons of Ready and of Durable.
     fn reasons(&self) -> [&'static str; 2] {
         let health = health(&self.view());
-        [health.ready.reason, health.durable.reason]
+        [health.ready.reason.name(), health.durable.reason.name()]
     }
 
     fn quorum(&mut self) -> &mut Quorum {
@@ -58,7 +58,7 @@ fn durable_needs_every_volume_that_the_record_counts_on() {
         let mut case = Case::new();
         lose(&mut case);
         let durable = health(&case.view()).durable;
-        assert!(durable.reason == "VolumeMissing" && durable.message.ends_with(": db-2"));
+        assert!(durable.reason.name() == "VolumeMissing" && durable.message.ends_with(": db-2"));
     }
 }
 
@@ -68,8 +68,8 @@ fn durable_outlasts_new_pods_a_switchover_and_hibernation() {
     *case.pod(3) = Pod { uid: "next".into(), ..Pod::default() };
     assert_eq!(case.reasons(), ["Serving", "Replicated"]);
     let claim =
-        holdfast_api::protocol::record::Pvc { epoch: 2, cause: Cause::Rollout, prefer: None };
-    case.record_map.record.as_mut().unwrap().claim = Some(claim);
+        holdfast_api::protocol::record::Election { epoch: 2, cause: Cause::Rollout, prefer: None };
+    case.record_map.record.as_mut().unwrap().election = Some(claim);
     case.report(1).streaming.clear();
     assert_eq!(case.reasons(), ["ChoosingPrimary", "Replicated"]);
     case.hibernated = true;
@@ -101,7 +101,7 @@ fn a_hazard_is_told_once_with_the_instances_that_have_it() {
     case.report(1).hazards.push(hazard(HazardKind::UncopiedData, "a table"));
     let durable = health(&case.view()).durable;
     assert_eq!(
-        (durable.reason, &*durable.message),
+        (durable.reason.name(), &*durable.message),
         ("UncopiedData", "db-1: a table; db-3: no guard")
     );
     case.quorum().acks = 0;
@@ -116,7 +116,8 @@ fn an_event_claims_only_what_the_record_knows() {
         let record = case.record_map.record.as_mut().unwrap();
         (record.epoch, record.succession) = (5, Some(Succession { from, cause: Cause::Silent }));
         case.report(1).outage_millis = outage;
-        announcement(&case.view(), last).map(|told| format!("{}: {}", told.reason, told.message))
+        announcement(&case.view(), last)
+            .map(|told| format!("{}: {}", told.reason.name(), told.message))
     };
     assert_eq!(told(2, 5, None), None);
     assert_eq!(

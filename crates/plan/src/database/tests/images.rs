@@ -89,7 +89,7 @@ fn with_no_image_to_go_back_to_no_server_is_taken_down_and_the_next_image_needs_
     (1..=3).for_each(|ordinal| case.misread(ordinal, "pg:1", true));
     (1..=3).for_each(|ordinal| case.pod(ordinal).outdated = true);
     let Plan { actions, progressing } = plan(&case.view());
-    assert_eq!((actions, progressing.reason), (Vec::new(), "CollationChanged"));
+    assert_eq!((actions, progressing.reason.name()), (Vec::new(), "CollationChanged"));
     assert_eq!(case.refused("pg:1"), None);
     let allowed = DatabaseView { allow_collation_change: true, ..case.view() };
     assert_eq!(plan(&allowed).actions, [Action::DeletePod(3)]);

@@ -100,7 +100,8 @@ fn a_slot_is_synced_only_on_every_replica_of_a_version_that_can() {
     let (mut case, slot) =
         (Case::new(), Slot { name: "feed".into(), failover: true, usable: true });
     let reason = |case: &Case| {
-        slots::slots_synced(&case.view(), Timestamp::UNIX_EPOCH).map(|verdict| verdict.reason)
+        slots::slots_synced(&case.view(), Timestamp::UNIX_EPOCH)
+            .map(|verdict| verdict.reason.name())
     };
     assert_eq!(reason(&case), None);
     for (major, holder, expected) in
@@ -132,7 +133,7 @@ fn a_slot_that_the_next_primary_lacks_is_shown_until_it_is_back_or_for_a_day() {
     let at = |seconds| Timestamp::from_second(seconds).unwrap();
     let look = |case: &mut Case, seconds| {
         case.record_map.slots = slots::history(&case.view(), at(seconds));
-        slots::slots_synced(&case.view(), at(seconds)).map(|verdict| verdict.reason)
+        slots::slots_synced(&case.view(), at(seconds)).map(|verdict| verdict.reason.name())
     };
     let mut case = Case::new();
     case.record_map.record.as_mut().unwrap().major = Some(17);

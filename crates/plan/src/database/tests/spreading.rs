@@ -63,7 +63,10 @@ fn no_volume_is_given_up_while_a_clone_would_lack_some_of_its_data() {
 #[test]
 fn a_replica_that_has_to_stay_is_a_note_and_no_change() {
     let case = Case::crowded(Relocation::Impossible("it is the only node".into()));
-    assert_eq!((case.actions(), plan(&case.view()).progressing.reason), (Vec::new(), UP_TO_DATE));
+    assert_eq!(
+        (case.actions(), plan(&case.view()).progressing.reason.name()),
+        (Vec::new(), "UpToDate")
+    );
     assert_eq!(
         notes(&case.view()),
         ["the node n1 holds 2 instances, and db-2 stays there, because it is the only node"]

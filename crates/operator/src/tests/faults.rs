@@ -1,0 +1,160 @@
+//! What a database's controller does, and says, when part of the cluster fails it.
+
+use holdfast_api::condition::{HEALTHY, PROGRESSING, READY};
+use holdfast_api::database::Kind;
+use serde_json::{Value, json};
+
+use super::{LIST_SLICES, Rig};
+use crate::controllers::Subject;
+
+const POSTGRES: Subject = Subject::Database(Kind::Postgres);
+
+async fn postgres() -> Rig {
+    let rig = Rig::with_database(Kind::Postgres, json!({})).await;
+    rig.take_writes();
+    rig
+}
+
+fn edit_report(rig: &Rig, key: &str, change: Value) {
+    let mut report: Value =
+        rig.get("configmaps", "db-record").unwrap()["data"][key].as_str().unwrap().parse().unwrap();
+    json_patch::merge(&mut report, &change);
+    rig.merge("configmaps", "db-record", json!({"data": {key: report.to_string()}}));
+}
+
+#[tokio::test]
+async fn a_pod_stays_while_its_claim_cannot_be_deleted() {
+    let mut rig = postgres().await;
+    rig.server.state().forbidden.push("DELETE persistentvolumeclaims/db-3".into());
+    rig.merge("postgreses", "db", json!({"spec": {"instances": 2}}));
+    rig.settle().await;
+    let writes = rig.take_writes();
+    assert!(
+        writes.contains(&"DELETE persistentvolumeclaims/db-3".into())
+            && !writes.contains(&"DELETE pods/db-3".into()),
+        "{writes:#?}"
+    );
+    assert_eq!(rig.condition(POSTGRES, "db", PROGRESSING).0, "False:ApplyFailed");
+    assert!(rig.reconcile(POSTGRES, "db").await.failure.is_some());
+}
+
+#[tokio::test]
+async fn a_pod_is_repaired_although_a_supporting_object_cannot_be_written() {
+    for (plural, name) in [
+        ("poddisruptionbudgets", "db"),
+        ("roles", "db"),
+        ("configmaps", "db-config"),
+        ("services", "db-ro"),
+    ] {
+        let mut rig = postgres().await;
+        rig.server.state().forbidden.push(format!("PATCH {plural}/{name}"));
+        rig.server.state().remove(plural, name);
+        rig.server.state().remove("pods", "db-3");
+        rig.settle().await;
+        assert!(rig.get("pods", "db-3").is_some(), "{plural}");
+        assert_eq!(
+            [READY, PROGRESSING].map(|name| rig.condition(POSTGRES, "db", name).0),
+            ["True:Serving", "False:ApplyFailed"]
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_stranger_with_a_pods_name_is_left_alone_and_named() {
+    let mut rig = postgres().await;
+    rig.server.state().remove("pods", "db-3");
+    rig.merge("pods", "db-3", json!({"spec": {"containers": [{"name": "other"}]}}));
+    rig.settle().await;
+    let (state, message) = rig.condition(POSTGRES, "db", PROGRESSING);
+    assert!(state == "False:NameTaken" && message.contains("the Pod db-3"), "{message}");
+    assert!(!rig.take_writes().iter().any(|write| write.starts_with("DELETE")));
+}
+
+#[tokio::test]
+async fn a_config_that_would_not_fit_is_refused_by_name_and_the_last_one_stays() {
+    let mut rig = postgres().await;
+    let (config, names) = (rig.get("configmaps", "db-config"), vec!["x".repeat(63); 64]);
+    rig.merge(
+        "postgreses",
+        "db",
+        json!({"spec": {"pgHba": vec![json!({"databases": names, "users": names}); 128]}}),
+    );
+    rig.settle().await;
+    let (state, message) = rig.condition(POSTGRES, "db", PROGRESSING);
+    assert!(state == "False:InvalidSpec" && message.contains("KiB for spec.pgHba"), "{message}");
+    assert_eq!(
+        (rig.get("configmaps", "db-config"), rig.condition(POSTGRES, "db", READY).0),
+        (config, "True:Serving".into())
+    );
+}
+
+#[tokio::test]
+async fn what_cannot_be_read_in_the_record_is_told_and_not_overwritten() {
+    let rig = postgres().await;
+    edit_report(&rig, "report-3", json!({"protocol": 2}));
+    rig.reconcile(POSTGRES, "db").await;
+    assert!(rig.condition(POSTGRES, "db", HEALTHY).1.contains("db-3: its report is in protocol 2"));
+
+    rig.merge("configmaps", "db-record", json!({"data": {"volumes": "{"}}));
+    rig.take_writes();
+    rig.reconcile(POSTGRES, "db").await;
+    assert_eq!(rig.condition(POSTGRES, "db", PROGRESSING).0, "False:RecordUnreadable");
+    assert_eq!(rig.take_writes(), ["PATCH postgreses/db/status"]);
+}
+
+#[tokio::test]
+async fn a_database_that_has_never_run_with_its_parameters_is_not_healthy() {
+    let rig = postgres().await;
+    edit_report(&rig, "report-1", json!({"refusedParameters": "could not access file \"absent\""}));
+    rig.reconcile(POSTGRES, "db").await;
+    assert_eq!(
+        [HEALTHY, PROGRESSING].map(|name| rig.condition(POSTGRES, "db", name).0),
+        ["True:Healthy", "False:ParametersRefused"]
+    );
+    rig.merge("postgreses", "db", json!({"status": null}));
+    for _ in 0..2 {
+        rig.reconcile(POSTGRES, "db").await;
+        assert_eq!(rig.condition(POSTGRES, "db", HEALTHY).0, "False:ParametersRefused");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn it_is_ready_only_once_its_service_has_led_to_the_primary_for_a_second() {
+    let mut rig = Rig::new();
+    rig.server.state().forbidden.retain(|request| request != LIST_SLICES);
+    rig.add_database(Kind::Postgres, "db", json!({"instances": 1}));
+    rig.settle().await;
+    let ready = async |after: u64| {
+        tokio::time::advance(std::time::Duration::from_secs(after)).await;
+        rig.reconcile(POSTGRES, "db").await;
+        rig.condition(POSTGRES, "db", READY).0
+    };
+    assert_eq!(ready(60).await, "False:WaitingForService");
+    let endpoint = json!({"addresses": ["10.0.0.1"], "targetRef": {"uid": rig.get("pods", "db-1").unwrap()["metadata"]["uid"]}});
+    rig.merge("endpointslices", "any", json!({"metadata": {"labels": {"kubernetes.io/service-name": "db-rw"}}, "endpoints": [endpoint]}));
+    assert_eq!([ready(0).await, ready(2).await], ["False:WaitingForService", "True:Serving"]);
+}
+
+#[tokio::test]
+async fn a_claim_that_gets_no_volume_is_explained_by_its_events() {
+    let rig = Rig::new();
+    rig.add_database(Kind::Postgres, "db", json!({"instances": 1}));
+    for _ in 0..2 {
+        rig.reconcile(POSTGRES, "db").await;
+    }
+    let unscheduled = json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable"});
+    let status = json!({"phase": "Pending", "conditions": [unscheduled]});
+    rig.merge(
+        "pods",
+        "db-1",
+        json!({"metadata": {"creationTimestamp": "2026-01-01T00:00:00Z"}, "status": status}),
+    );
+    let claim =
+        json!({"uid": rig.get("persistentvolumeclaims", "db-1").unwrap()["metadata"]["uid"]});
+    rig.merge("events", "one", json!({"involvedObject": claim, "type": "Warning", "reason": "ProvisioningFailed", "message": "no such class"}));
+    rig.reconcile(POSTGRES, "db").await;
+    assert_eq!(
+        rig.condition(POSTGRES, "db", READY).1,
+        "db-1: Unschedulable (ProvisioningFailed: no such class)"
+    );
+}
