@@ -25,7 +25,7 @@ pub struct State {
     /// By plural and name, since the tests use one namespace.
     pub objects: BTreeMap<(String, String), Value>,
     version: u64,
-    watches: Vec<(String, Query, UnboundedSender<Value>)>,
+    watches: Vec<(String, Query, UnboundedSender<String>)>,
     /// Such as `DELETE pods/db-1`, but for watches and the Lease.
     pub requests: Vec<String>,
     /// The requests that a policy refuses.
@@ -61,6 +61,11 @@ impl ApiServer {
         });
         kube::Client::new(service, "default")
     }
+}
+
+/// The type comes first, as from the real server.
+fn event(change: &str, object: &Value) -> String {
+    format!("{{\"type\": \"{change}\", \"object\": {object}}}\n")
 }
 
 fn is_selected(object: &Value, query: &Query) -> bool {
@@ -146,7 +151,7 @@ impl State {
             .iter()
             .filter(|(its, query, _)| its == plural && is_selected(object, query))
         {
-            let _ = watch.unbounded_send(json!({"type": change, "object": object}));
+            let _ = watch.unbounded_send(event(change, object));
         }
     }
 
@@ -206,12 +211,10 @@ impl State {
             .into_iter()
             .filter(|object| is_newer(object) && is_selected(object, &query))
         {
-            sender.unbounded_send(json!({"type": "MODIFIED", "object": object})).unwrap();
+            sender.unbounded_send(event("MODIFIED", &object)).unwrap();
         }
         self.watches.push((plural.into(), query, sender));
-        Response::new(Body::from_stream(
-            events.map(|event| Ok::<_, Infallible>(format!("{event}\n"))),
-        ))
+        Response::new(Body::from_stream(events.map(Ok::<_, Infallible>)))
     }
 
     fn perform(

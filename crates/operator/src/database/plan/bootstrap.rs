@@ -25,6 +25,8 @@ pub struct Decided {
     pub least_bytes: u64,
 }
 
+type Located = (Box<Found>, Option<Location>);
+
 struct Bootstrapper<'a> {
     install: &'a Install,
     observed: &'a Observed<'a>,
@@ -110,7 +112,7 @@ impl Bootstrapper<'_> {
         pod: &str,
         question: &Question,
         restore: &FirstData,
-    ) -> Result<Option<(Box<Found>, Option<Location>)>, Verdict> {
+    ) -> Result<Option<Located>, Verdict> {
         let may_be_empty = restore.if_missing == IfMissing::Initialize;
         let search = if may_be_empty && restore.choice.source.is_none() {
             Search::DataOrNamesake
