@@ -65,23 +65,29 @@ impl KubeApi {
         outcome
     }
 
-    /// The config, or with the API server down, the one from before the agent restarted.
-    /// `tell` is given the cause while there is one that this build cannot read.
+    /// The config, or if that cannot be read, the one from before the agent restarted.
+    /// `tell` is given the cause while there is only one that this build cannot read.
     pub async fn first_config(&self, tell: impl AsyncFn(String)) -> Config {
-        let name = self.names().config();
+        let (name, mut last) = (self.names().config(), String::new());
         loop {
-            let entry = match call(self.maps.get(&name)).await {
-                Ok(map) => Config::read(&map),
-                Err(error) => {
-                    tracing::warn!("cannot read {name}: {error:#}");
-                    recall(&name).as_ref().map_or(Entry::Absent, Config::read)
-                }
+            let entry = call(self.maps.get(&name)).await.map(|map| Config::read(&map));
+            let is_unreadable = matches!(entry, Ok(Entry::Unreadable(_)));
+            let why = match entry {
+                Ok(Entry::Present(config)) => return config,
+                Ok(Entry::Unreadable(why)) => self.unreadable(&why),
+                Ok(Entry::Absent) => format!("{name} is empty"),
+                Err(error) => format!("cannot read {name}: {error:#}"),
             };
-            match entry {
-                Entry::Present(config) => return config,
-                Entry::Unreadable(why) => tell(self.unreadable(&why)).await,
-                Entry::Absent => {}
+            if why != last {
+                tracing::warn!("{why}");
             }
+            if let Some(config) = recall(&name).and_then(|map| Config::read(&map).present()) {
+                return config;
+            }
+            if is_unreadable {
+                tell(why.clone()).await;
+            }
+            last = why;
             tokio::time::sleep(POLL).await;
         }
     }

@@ -117,15 +117,15 @@ pub async fn unusable(
 
 /// Tells that an earlier pod still has the volume. That pod's agent may report too, so this never ends.
 pub async fn locked_out(options: &Options, store: &dyn RecordStore) -> Infallible {
+    let why = "waiting for the processes of an earlier pod to leave the volume";
+    tracing::warn!("{why}");
     loop {
-        stalled(options, store, "waiting for the processes of an earlier pod to leave the volume")
-            .await;
+        stalled(options, store, why).await;
     }
 }
 
 /// Tells why the agent cannot begin yet, and pauses.
 pub async fn stalled(options: &Options, store: &dyn RecordStore, why: &str) {
-    tracing::warn!("{why}");
     let tell = async || {
         let last = store.read().await?.reports.remove(&options.ordinal).unwrap_or_default();
         // It is the same volume, so what was said of that still holds.

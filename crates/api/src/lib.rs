@@ -28,21 +28,24 @@ pub const GROUP: &str = "holdfast.dev";
 pub const API_VERSION: &str = "holdfast.dev/v1";
 
 pub fn crds() -> Vec<CustomResourceDefinition> {
-    let with_columns = |mut crd: CustomResourceDefinition, kind: database::Kind| {
+    let databases = database::Kind::ALL.map(|kind| {
+        let mut crd = match kind {
+            database::Kind::Postgres => Postgres::crd(),
+            database::Kind::MySQL => MySQL::crd(),
+            database::Kind::Etcd => Etcd::crd(),
+        };
         crd.spec.versions[0].additional_printer_columns =
             Some(database::columns(kind.primary_title()));
         crd
-    };
-    vec![
-        with_columns(Postgres::crd(), database::Kind::Postgres),
-        with_columns(MySQL::crd(), database::Kind::MySQL),
-        with_columns(Etcd::crd(), database::Kind::Etcd),
+    });
+    let others = [
         Repository::crd(),
         Backup::crd(),
         BackupSchedule::crd(),
         Restore::crd(),
         SnapshotController::crd(),
-    ]
+    ];
+    databases.into_iter().chain(others).collect()
 }
 
 /// A short hash that is the same in every build, for telling one content from another.

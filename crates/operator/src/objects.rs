@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use holdfast_api::condition::{Reason, Verdict};
+use holdfast_api::condition::{self, Condition, Reason, Verdict};
 use holdfast_api::database::Kind;
 use holdfast_api::fingerprint;
 use holdfast_api::names::{annotation, label};
@@ -30,6 +30,18 @@ pub fn selector(labels: &Labels) -> String {
 
 pub fn apply_failed(error: &anyhow::Error) -> Verdict {
     Verdict::no(Reason::ApplyFailed, format!("{error:#}"))
+}
+
+/// For a read that is refused, which would otherwise leave the status as it is for good.
+pub fn show_failure(
+    object: &impl Live,
+    conditions: &mut Vec<Condition>,
+    name: &str,
+    error: &anyhow::Error,
+) {
+    let (generation, now) = (object.metadata().generation, jiff::Timestamp::now());
+    let failed = apply_failed(error).to_condition(name, conditions, generation, now);
+    condition::set(conditions, failed);
 }
 
 /// The resource on whose behalf objects are made.

@@ -97,7 +97,7 @@ pub fn run(options: Options) -> Result<()> {
         let mut told_to_stop = crate::init::stop_signals()?;
         let api = KubeApi::connect(&options.namespace, &options.database)?;
         let config = tokio::select! {
-            config = api.first_config(async |why| { tracing::warn!("{why}") }) => config,
+            config = api.first_config(async |_| {}) => config,
             () = &mut told_to_stop => return Ok(()),
         };
         let keys = Keyring::from_mount(Path::new(path::TLS))?;

@@ -5,11 +5,14 @@ use std::fmt;
 use kube::core::ApiResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use strum::EnumCount;
 
 use crate::database::etcd::Release;
 use crate::{Etcd, MySQL, Postgres};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema, EnumCount,
+)]
 pub enum Kind {
     #[default]
     Postgres,
@@ -18,7 +21,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub const ALL: [Kind; 3] = [Kind::Postgres, Kind::MySQL, Kind::Etcd];
+    pub const ALL: [Kind; Kind::COUNT] = [Kind::Postgres, Kind::MySQL, Kind::Etcd];
 
     pub fn resource(self) -> ApiResource {
         match self {

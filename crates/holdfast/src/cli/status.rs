@@ -112,7 +112,7 @@ pub async fn render(
         writeln!(text, "Restorable:\t{}, from {}", archive::describe(latest), recovery.repository)?;
     }
     if let Some(progress) = &status.progress {
-        writeln!(text, "Check:\t{}: {}%", one_line(&progress.step), progress.percent)?;
+        writeln!(text, "Progress:\t{}: {}%", one_line(&progress.step), progress.percent)?;
     }
     status.notes.iter().try_for_each(|note| writeln!(text, "Note:\t{note}"))?;
     if status.observed_generation != object.metadata.generation {

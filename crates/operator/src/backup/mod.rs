@@ -11,14 +11,15 @@ use std::time::Duration;
 use anyhow::Result;
 use holdfast_api::Backup;
 use holdfast_api::backup::{BackupStatus, Phase};
-use holdfast_api::condition::{self, VERIFIED};
+use holdfast_api::condition::{self, COMPLETED, VERIFIED};
 use holdfast_api::names::Names;
 use holdfast_plan::backup::{self as steps, Stage, View};
 use jiff::Timestamp;
 
 use crate::Context;
 use crate::controllers::{Round, Subject, pace};
-use crate::kube_api::{Namespace, is_race, is_refusal};
+use crate::kube_api::{Namespace, Write, has_code, is_race, is_refusal};
+use crate::objects::show_failure;
 pub use observe::external_obstacle;
 use observe::{Observed, observe};
 pub use turns::Turns;
@@ -31,6 +32,12 @@ const QUEUED_PACE: Duration = Duration::from_secs(300);
 pub async fn reconcile(context: &Context, namespace: &str, name: &str) -> Result<Round> {
     context.turns.leave_queue(namespace, name);
     let round = look(context, context.api.namespace(namespace), name).await;
+    if round.as_ref().is_err_and(|error| has_code(error, 403)) {
+        context.turns.lose_sight_of(namespace, name).await;
+    }
+    if !round.as_ref().is_ok_and(|round| round.failure.is_none()) {
+        context.turns.leave_queue(namespace, name);
+    }
     for key in context.turns.due(&context.install.settings) {
         context.controllers.remind(Subject::Backup, key);
     }
@@ -68,13 +75,21 @@ async fn look(context: &Context, namespace: Namespace<'_>, name: &str) -> Result
     let record = ("ConfigMap", Names(&backup.spec.target.name).record());
     depend(Vec::from_iter((backup.phase() == Phase::Running).then_some(record)));
     turns.note(&backup, backup.status.as_ref());
-    let mut observed = observe(context, namespace, backup).await?;
+    let mut observed = match observe(context, namespace, backup.clone()).await {
+        Err(error) if is_refusal(&error) && !backup.phase().is_finished() => {
+            let mut status = backup.status.clone().unwrap_or_default();
+            show_failure(&backup, &mut status.conditions, COMPLETED, &error);
+            namespace.apply(Write::status(&backup, &backup.status, &status).as_slice()).await?;
+            return Err(error);
+        }
+        observed => observed?,
+    };
 
     // Nothing is awaited from asking for its turn until it has taken that.
     observed.view.queued = turns.obstacle(&observed.view.backup, &install.settings);
     let (observed @ Observed { view, .. }, now) = (&observed, Timestamp::now());
     let step = steps::next(view, now);
-    turns.note(&view.backup, step.status.as_ref().or(view.backup.status.as_ref()));
+    turns.reserve(&view.backup, step.status.as_ref());
 
     let done = namespace.apply(&writes::of_actions(install, observed, &step.actions)).await;
     let status = match &done {
@@ -92,8 +107,12 @@ async fn look(context: &Context, namespace: Namespace<'_>, name: &str) -> Result
                 .unwrap_or_default(),
         )
         .await;
-    let status = status.as_ref().filter(|_| stored.is_ok()).or(view.backup.status.as_ref());
-    turns.note(&view.backup, status);
+    // A write that seems to have failed may have been made, so the place is kept until the next look.
+    let status = status.as_ref().filter(|_| stored.is_ok());
+    if status.is_some() {
+        turns.note(&view.backup, status);
+    }
+    let status = status.or(view.backup.status.as_ref());
     note_success(context, namespace, view);
     Ok(Round::polling(
         status.map_or(Some(pace(None, now)), |status| poll(&view.backup, status, now)),

@@ -8,6 +8,7 @@ use anyhow::Result;
 use holdfast_api::Backup;
 use holdfast_api::backup::{BackupStatus, Phase, Target};
 use holdfast_api::condition::{Reason, Verdict};
+use holdfast_plan::kubernetes::is_deleted;
 use jiff::Timestamp;
 use kube::ResourceExt;
 use kube::api::ListParams;
@@ -44,6 +45,11 @@ struct State {
 
 pub fn is_queued(status: &BackupStatus) -> bool {
     status.conditions.iter().any(|one| Reason::Queued.is_in(one))
+}
+
+fn is_running(status: &BackupStatus) -> bool {
+    status.phase == Phase::Running
+        || status.drill.as_ref().is_some_and(|drill| drill.phase == Phase::Running)
 }
 
 fn key_of(backup: &Backup) -> Key {
@@ -174,18 +180,31 @@ impl Turns {
         Some(Verdict::no(Reason::Queued, why))
     }
 
-    /// Call it before the status says that it runs.
+    /// Takes a place for it, if this status, which is yet to be stored, says that it runs.
+    pub(super) fn reserve(&self, backup: &Backup, status: Option<&BackupStatus>) {
+        if status.is_some_and(is_running) {
+            self.note(backup, status);
+        }
+    }
+
+    /// For a status that is known to be stored.
     pub(super) fn note(&self, backup: &Backup, status: Option<&BackupStatus>) {
         let (mut state, key) = (self.state.lock(), key_of(backup));
         state.running.remove(&key);
         state.waiting.remove(&key);
         let Some(status) = status else { return };
-        if status.phase == Phase::Running
-            || status.drill.as_ref().is_some_and(|drill| drill.phase == Phase::Running)
-        {
+        if is_running(status) {
             state.running.insert(key, entry(backup, status.phase));
-        } else if is_queued(status) {
+        } else if is_queued(status) && !is_deleted(backup) {
             state.waiting.insert(key, entry(backup, status.phase));
+        }
+    }
+
+    /// For one that the operator may no longer read. If it still runs, the next list finds it.
+    pub(super) async fn lose_sight_of(&self, namespace: &str, name: &str) {
+        let mut listed = self.listed.lock().await;
+        if self.state.lock().running.remove(&(namespace.into(), name.into())).is_some() {
+            listed.retain(|scope| ![namespace, ""].contains(&scope.as_str()));
         }
     }
 

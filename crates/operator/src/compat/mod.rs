@@ -72,10 +72,8 @@ pub async fn reconcile(
     }
     let observed = observe::observe(context, namespace, manifest).await?;
     let (plan, mut has_changed) = (translated::keep(&observed), false);
-    let prepared = namespace
-        .apply_noting(&translated::prerequisites(install, &observed), &mut has_changed)
-        .await;
-    let kept = namespace.apply_noting(&plan.writes, &mut has_changed).await;
+    let writes = translated::with_companions(install, &observed, plan.writes);
+    let kept = namespace.apply_noting(&writes, &mut has_changed).await;
     // The status is that of the resources as they are now.
     if has_changed && kept.is_ok() || kept.as_ref().is_err_and(is_race) {
         return Ok(Round::default().due_in(Duration::ZERO));
@@ -84,7 +82,7 @@ pub async fn reconcile(
     // A manifest that is refused waits for an edit.
     let kept = if served.reason == Reason::Refused { Ok(()) } else { kept };
     let (writes, round) = report::plan(install, &observed, served);
-    Ok(round.after(prepared).after(kept).after(namespace.apply(&writes).await))
+    Ok(round.after(kept).after(namespace.apply(&writes).await))
 }
 
 /// Beside what it owns.

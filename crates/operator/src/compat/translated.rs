@@ -65,8 +65,12 @@ pub fn server_secret(kind: OlderKind, wanted: &Value) -> Option<&str> {
     wanted["spec"]["tls"]["serverSecret"].as_str().filter(|_| kind == OlderKind::Postgresql)
 }
 
-/// What the manifest needs and does not own.
-pub(super) fn prerequisites(install: &Install, observed: &Observed) -> Vec<Write> {
+/// Adds to `writes` what the manifest needs and does not own.
+pub(super) fn with_companions(
+    install: &Install,
+    observed: &Observed,
+    writes: Vec<Write>,
+) -> Vec<Write> {
     // A copy has the spec alone: no Secret leaves its namespace.
     let copy = observed.default_repository.as_ref().and_then(|(model, own)| {
         let mut copy = Repository::new(&model.name_any(), model.spec.clone());
@@ -82,7 +86,7 @@ pub(super) fn prerequisites(install: &Install, observed: &Observed) -> Vec<Write
                 .data(json!({"spec": {}}));
         Write::apply(&empty, None).tolerating(404)
     });
-    copy.into_iter().chain(reportee).collect()
+    copy.into_iter().chain(writes).chain(reportee).collect()
 }
 
 pub(super) fn keep(

@@ -93,8 +93,8 @@ async fn watch<const WHOLE: bool>(
     config: Config,
 ) {
     let (cache, is_of_all) = (WHOLE.then_some(&context.api.cache), config.label_selector.is_none());
-    let (mut events, mut last_error) =
-        (watcher(scope.api::<Watched<WHOLE>>(&kind), config).boxed(), None);
+    let begin = || watcher(scope.api::<Watched<WHOLE>>(&kind), config.clone()).boxed();
+    let (mut events, mut last_error) = (begin(), None);
     let mut has_listed = false;
     while let Some(event) = events.next().await {
         let (object, exists, lane) = match event {
@@ -126,6 +126,10 @@ async fn watch<const WHOLE: bool>(
                 }
                 last_error = error;
                 tokio::time::sleep(PAUSE).await;
+                // A watch that merely resumes does not say when it has caught up.
+                if WHOLE {
+                    events = begin();
+                }
                 continue;
             }
         };

@@ -25,10 +25,13 @@ pub use plan::certificates::server_identity;
 use plan::{Group, Part};
 use spec::Database;
 use status::Status;
+use stopwatches::Sign;
 pub use stopwatches::Stopwatches;
 
 /// After so many looks in one round, the pods get their turn although the foundations keep changing.
 const MOST_LOOKS: usize = 6;
+/// A read that fails for no longer than this leaves the status as it is.
+const PASSING: Duration = Duration::from_secs(10);
 
 pub async fn reconcile(
     context: &Context,
@@ -73,12 +76,21 @@ pub async fn reconcile(
         follow(Some(&database));
         let observed =
             match observe::observe(context, namespace, &object, database, depth, now).await {
-                Err(error) if is_refusal(&error) => {
-                    status.blocked(apply_failed(&error)).publish(context, namespace).await?;
-                    return Err(error);
+                Ok((observed, Err(error))) => {
+                    Failures::default().apply(namespace, &plan::rescue(&observed)).await;
+                    Err(error)
                 }
-                observed => observed?,
+                observed => observed.map(|(observed, _)| observed),
             };
+        let unread_for =
+            context.stopwatches.note(namespace.name, kind, name, Sign::Unread, observed.is_err());
+        let observed = match observed {
+            Err(error) if is_refusal(&error) || unread_for > Some(PASSING) => {
+                status.blocked(apply_failed(&error)).publish(context, namespace).await?;
+                return Err(error);
+            }
+            observed => observed?,
+        };
         let plan = plan::plan(&context.install, &observed);
         if depth == Depth::Usual && plan.deletes() {
             depth = Depth::Thorough;

@@ -14,6 +14,8 @@ pub enum Sign {
     Shortage,
     /// The Service that takes writes has the primary as an endpoint.
     Routed,
+    /// Something that its plan needs cannot be read.
+    Unread,
 }
 
 #[derive(Default)]
@@ -37,7 +39,7 @@ impl Stopwatches {
     }
 
     pub(super) fn forget(&self, namespace: &str, kind: Kind, name: &str) {
-        for sign in [Sign::Shortage, Sign::Routed] {
+        for sign in [Sign::Shortage, Sign::Routed, Sign::Unread] {
             self.note(namespace, kind, name, sign, false);
         }
     }

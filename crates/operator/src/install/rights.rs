@@ -1,5 +1,6 @@
 //! What the operator may do.
 
+use holdfast_api::database::Kind;
 use holdfast_api::{GROUP, csi};
 use holdfast_compat::{Family, OlderKind};
 use k8s_openapi::api::rbac::v1::PolicyRule;
@@ -11,40 +12,17 @@ use crate::snapshot_controller::{crds, workload};
 /// In each namespace that it serves.
 pub fn namespaced() -> Vec<PolicyRule> {
     const MANAGE: &[&str] = &["get", "list", "watch", "create", "patch", "delete"];
+    let databases_and = |others: &[&str]| {
+        let databases = Kind::ALL.into_iter().map(|kind| kind.resource().plural);
+        Vec::from_iter(databases.chain(others.iter().map(|plural| plural.to_string())))
+    };
+    let all = databases_and(&["repositories", "backups", "backupschedules", "restores"]);
+    let statuses = all.iter().map(|plural| format!("{plural}/status"));
     vec![
-        rule(
-            GROUP,
-            &[
-                "postgreses",
-                "mysqls",
-                "etcds",
-                "repositories",
-                "backups",
-                "backupschedules",
-                "restores",
-            ],
-            &["get", "list", "watch"],
-        ),
+        rule(GROUP, &all, &["get", "list", "watch"]),
         // A Restore prepares its volumes with a database of its own, and a schedule makes the others.
-        rule(
-            GROUP,
-            &["postgreses", "mysqls", "etcds", "backups", "repositories"],
-            &["create", "delete"],
-        ),
-        rule(
-            GROUP,
-            &[
-                "postgreses/status",
-                "mysqls/status",
-                "etcds/status",
-                "repositories/status",
-                "backups/status",
-                "backupschedules/status",
-                "restores/status",
-                "backups",
-            ],
-            &["patch"],
-        ),
+        rule(GROUP, &databases_and(&["backups", "repositories"]), &["create", "delete"]),
+        rule(GROUP, &Vec::from_iter(statuses.chain(["backups".into()])), &["patch"]),
         // The right to delete is also what changing an object's owner needs.
         rule(
             "",

@@ -1,6 +1,7 @@
 //! The small objects that seldom change, as their watches have sent them, and compressed.
 //!
-//! It never answers with less than the operator's own last write, nor while a watch is broken.
+//! It never answers with an older version than the operator's own last write, nor while a watch
+//! is broken. It may still have what was just deleted.
 
 use std::collections::HashMap;
 

@@ -12,7 +12,7 @@ use kube::api::{
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{ApiError, Live, MANAGER, Namespace, Watched, has_code};
+use super::{ApiError, Live, MANAGER, Namespace, Watched, has_code, is_refusal};
 
 #[derive(Clone, Debug)]
 pub struct Write {
@@ -210,10 +210,13 @@ impl Namespace<'_> {
     }
 
     /// Why the API server would not create this, if so.
-    pub async fn objection_to(self, object: &(impl Live + Serialize)) -> Option<String> {
-        let error = self.post(&object.api_resource(), &json!(object), true).await.err()?;
-        // What it is to replace has its name.
-        (!has_code(&error, 409)).then(|| format!("{error:#}"))
+    pub async fn objection_to(self, object: &(impl Live + Serialize)) -> Result<Option<String>> {
+        match self.post(&object.api_resource(), &json!(object), true).await {
+            Err(error) if is_refusal(&error) => Ok(Some(format!("{error:#}"))),
+            // What it is to replace has its name.
+            Err(error) if !has_code(&error, 409) => Err(error),
+            _ => Ok(None),
+        }
     }
 
     /// Returns whether it has changed anything.

@@ -8,13 +8,14 @@ mod snapshots;
 
 use anyhow::Result;
 use holdfast_api::BackupSchedule;
+use holdfast_api::condition::READY;
 use holdfast_plan::kubernetes::is_deleted;
 use jiff::Timestamp;
 
 use crate::Context;
 use crate::controllers::{ANY, Round, Subject};
-use crate::kube_api::{Write, is_race};
-use crate::objects::apply_failed;
+use crate::kube_api::{Write, is_race, is_refusal};
+use crate::objects::{apply_failed, show_failure};
 
 pub async fn reconcile(context: &Context, namespace: &str, name: &str) -> Result<Round> {
     let depend = |topics| context.controllers.depend(Subject::Schedule, namespace, name, topics);
@@ -31,7 +32,17 @@ pub async fn reconcile(context: &Context, namespace: &str, name: &str) -> Result
         ("Backup", ANY.into()),
         ("Backup", schedule.spec.target.name.clone()),
     ]);
-    let observed = observe::observe(namespace, schedule, Timestamp::now()).await?;
+    let (observed, unread) = match observe::observe(namespace, schedule.clone(), Timestamp::now())
+        .await
+    {
+        Err(error) if is_refusal(&error) => {
+            let mut status = schedule.status.clone().unwrap_or_default();
+            show_failure(&schedule, &mut status.conditions, READY, &error);
+            namespace.apply(Write::status(&schedule, &schedule.status, &status).as_slice()).await?;
+            return Err(error);
+        }
+        observed => observed?,
+    };
     let plan = plan::plan(&context.install, &observed);
 
     let mut outcomes = [Ok(()), Ok(()), Ok(())];
@@ -56,5 +67,5 @@ pub async fn reconcile(context: &Context, namespace: &str, name: &str) -> Result
     let round = Round::polling(plan::pace(&status)).due_at(next_run, Timestamp::now());
     let stored =
         namespace.apply(Write::status(schedule, &schedule.status, &status).as_slice()).await;
-    Ok(outcomes.into_iter().chain([stored]).fold(round, Round::after))
+    Ok(outcomes.into_iter().chain([unread, stored]).fold(round, Round::after))
 }

@@ -20,6 +20,7 @@ use serde_json::Value;
 use crate::account::Account;
 use crate::backup::external_obstacle;
 use crate::kube_api::{Namespace, has_code};
+use crate::objects::apply_failed;
 use crate::pruning;
 
 pub struct Observed {
@@ -36,7 +37,8 @@ pub struct Observed {
     pub repository: Option<Repository>,
     /// That one's, if the schedule has made it.
     pub repository_claim: Option<PersistentVolumeClaim>,
-    pub surroundings: Surroundings,
+    /// If they cannot be read, nothing expires, and backups go on.
+    pub surroundings: Result<Surroundings, Verdict>,
 }
 
 /// For its retention.
@@ -88,11 +90,12 @@ impl Observed {
     }
 }
 
+/// Also returns how the reading of its surroundings went.
 pub async fn observe(
     namespace: Namespace<'_>,
     schedule: BackupSchedule,
     now: Timestamp,
-) -> Result<Observed> {
+) -> Result<(Observed, Result<()>)> {
     let (target, own) =
         (schedule.spec.target.clone(), format!("{}={}", label::SCHEDULE, schedule.name_any()));
     let mut backups = namespace.list_valid::<Backup>(&ListParams::default().labels(&own)).await?;
@@ -108,7 +111,7 @@ pub async fn observe(
         external_obstacle: None,
         repository: None,
         repository_claim: None,
-        surroundings: Surroundings::default(),
+        surroundings: Ok(Surroundings::default()),
     };
     match (&target.external, target.kind.database()) {
         (Some(external), _) => {
@@ -126,9 +129,15 @@ pub async fn observe(
         }
     }
     if observed.repository.is_some() || observed.schedule.spec.manner.is_snapshot() {
-        observed.surroundings = surroundings(namespace, &observed, &target).await?;
+        match surroundings(namespace, &observed, &target).await {
+            Ok(found) => observed.surroundings = Ok(found),
+            Err(error) => {
+                observed.surroundings = Err(apply_failed(&error));
+                return Ok((observed, Err(error)));
+            }
+        }
     }
-    Ok(observed)
+    Ok((observed, Ok(())))
 }
 
 async fn surroundings(

@@ -127,9 +127,10 @@ impl Plan<'_> {
         let place = repository.as_ref().map(|known| &*known.location.name);
         self.note_outcomes(place);
         self.tidy(place);
-        self.pruning = match &repository {
-            Some(repository) => retention::advance(install, self, repository),
-            None => snapshots::prune(self),
+        self.pruning = match (&self.observed.surroundings, &repository) {
+            (Err(why), _) => Pruning { verdict: Some(why.clone()), ..Pruning::default() },
+            (Ok(around), Some(repository)) => retention::advance(install, self, around, repository),
+            (Ok(around), None) => snapshots::prune(self, around),
         };
         let (next, last_drill) =
             (self.status.next_run_at.as_ref().map(|time| time.0), self.status.last_drill.as_ref());

@@ -16,6 +16,7 @@ use holdfast_plan::task_pod::{self as steps, dismissal};
 use kube::ResourceExt;
 use serde_json::json;
 
+use super::observe::Surroundings;
 use super::plan::Plan;
 use crate::kube_api::Write;
 use crate::objects::Owner;
@@ -40,10 +41,10 @@ pub(super) fn policy(spec: &BackupScheduleSpec) -> Result<Policy, String> {
 pub(super) fn advance(
     install: &Install,
     plan @ Plan { observed, status, .. }: &Plan,
+    around: &Surroundings,
     repository: &Known,
 ) -> Pruning {
-    let (around, target, seen) =
-        (&observed.surroundings, &plan.spec.target, &status.seen.retention);
+    let (target, seen) = (&plan.spec.target, &status.seen.retention);
     let (owner, name, live) = (
         Owner::new(&observed.schedule, label::SCHEDULE),
         observed.retention_pod(),
@@ -59,7 +60,7 @@ pub(super) fn advance(
         pruning::tell_primary(target, around.record.as_ref(), live),
         task_pod::write(dismissal(live, observed.now), live, |_| None),
     );
-    if let Some(obstacle) = obstacle(plan) {
+    if let Some(obstacle) = obstacle(plan, around) {
         return Pruning {
             writes: dismissed.into_iter().chain(told).collect(),
             seen: Some(String::new()),
@@ -73,7 +74,7 @@ pub(super) fn advance(
         .map(|backup| backup.name_any());
     let (Some(last), Some(lineage)) = (last, observed.lineage()) else { return Pruning::default() };
 
-    let scope = Scope::Expired(rules(plan));
+    let scope = Scope::Expired(rules(plan, around));
     let inputs = repository.pruning_inputs(lineage, &scope);
     let cause = fingerprint(json!([inputs, last, status.last_drill]).to_string());
     if live.is_none() && *seen == cause {
@@ -148,7 +149,7 @@ fn failed_drill(status: &ScheduleStatus) -> Option<&str> {
     status.last_drill.as_ref().filter(|drill| !drill.passed).map(|drill| drill.backup.as_str())
 }
 
-pub(super) fn obstacle(Plan { observed, status, .. }: &Plan) -> Option<Verdict> {
+pub(super) fn obstacle(Plan { status, .. }: &Plan, around: &Surroundings) -> Option<Verdict> {
     if let Some(backup) = failed_drill(status) {
         return Some(Verdict::no(
             Reason::DrillFailed,
@@ -162,8 +163,7 @@ pub(super) fn obstacle(Plan { observed, status, .. }: &Plan) -> Option<Verdict> 
                 Some(Reason::Surveying | Reason::Creating)
             )
     };
-    let (around, copy) =
-        (&observed.surroundings, observed.surroundings.databases.iter().find(is_restoring));
+    let copy = around.databases.iter().find(is_restoring);
     let restore = around
         .restores
         .iter()
@@ -183,9 +183,9 @@ fn policies_for<'a>(
 }
 
 /// The log serves all of a database's schedules, so the rules are those of all together.
-fn rules(Plan { observed, spec, status: own, .. }: &Plan) -> Rules {
-    let (around, mut rules, mut taking_snapshots) =
-        (&observed.surroundings, Rules { now: observed.now, ..Rules::default() }, Vec::new());
+fn rules(Plan { observed, spec, status: own, .. }: &Plan, around: &Surroundings) -> Rules {
+    let (mut rules, mut taking_snapshots) =
+        (Rules { now: observed.now, ..Rules::default() }, Vec::new());
     for other in around.schedules.iter().filter(|other| other.spec.target.is(&spec.target)) {
         let (name, status) = (other.name_any(), other.status.clone().unwrap_or_default());
         if other.spec.manner.is_snapshot() {

@@ -14,13 +14,13 @@ use super::plan::Plan;
 use super::retention::{self, Pruning};
 use crate::kube_api::Write;
 
-pub(super) fn prune(plan @ Plan { observed, .. }: &Plan) -> Pruning {
-    if let Some(obstacle) = retention::obstacle(plan) {
+pub(super) fn prune(plan @ Plan { observed, .. }: &Plan, around: &Surroundings) -> Pruning {
+    if let Some(obstacle) = retention::obstacle(plan, around) {
         return Pruning { verdict: Some(obstacle), ..Pruning::default() };
     }
     let lineage =
         observed.claim.as_ref().map_or(observed.lineage(), |claim| claim.metadata.uid.as_deref());
-    let taken = observed.surroundings.snapshots.iter().filter(|(live, _)| {
+    let taken = around.snapshots.iter().filter(|(live, _)| {
         live.labels().get(label::SCHEDULE) == observed.schedule.metadata.name.as_ref()
     });
     // Snapshots of an empty successor must never push out those of the real data.
@@ -40,7 +40,7 @@ pub(super) fn prune(plan @ Plan { observed, .. }: &Plan) -> Pruning {
         Snapshot {
             finished_at: note.finished_at,
             good: is_usable(live) && !backup.is_some_and(is_doubtful),
-            pinned: backup.is_some_and(is_open) || is_awaited(&observed.surroundings, &name),
+            pinned: backup.is_some_and(is_open) || is_awaited(around, &name),
             name,
         }
     }));

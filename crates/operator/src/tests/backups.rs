@@ -1,6 +1,6 @@
 //! Backups that wait for their turn, and the failures of the controllers around them.
 
-use holdfast_api::condition::{COMPLETED, READY};
+use holdfast_api::condition::{COMPLETED, PRUNED, READY};
 use holdfast_api::database::Kind;
 use serde_json::{Value, json};
 
@@ -10,6 +10,12 @@ use crate::controllers::Subject;
 
 fn backup_of(database: &str) -> Value {
     json!({"target": {"kind": "Postgres", "name": database}, "repository": "main"})
+}
+
+fn schedule_of(database: &str) -> Value {
+    let mut spec = json!({"schedule": "0 0 1 1 *", "verify": false});
+    json_patch::merge(&mut spec, &backup_of(database));
+    spec
 }
 
 async fn with_databases(count: usize) -> Rig {
@@ -102,4 +108,56 @@ async fn a_write_that_fails_is_shown_and_counts_as_a_failure() {
         assert_eq!(rig.condition(subject, name, condition).0, "False:ApplyFailed");
         assert!(rig.reconcile(subject, name).await.failure.is_some());
     }
+}
+
+#[tokio::test]
+async fn a_read_that_is_refused_is_shown() {
+    let mut rig = with_databases(1).await;
+    rig.apply(Subject::Restore, "back", backup_of("db0"));
+    rig.apply(Subject::Backup, "first", backup_of("db0"));
+    rig.apply(Subject::Schedule, "nightly", schedule_of("db0"));
+    let reads = ["GET repositories/main", "GET postgreses/db0"];
+    rig.server.state().forbidden.extend(reads.map(String::from));
+    rig.settle().await;
+    for (subject, name, condition) in [
+        (Subject::Restore, "back", COMPLETED),
+        (Subject::Backup, "first", COMPLETED),
+        (Subject::Schedule, "nightly", READY),
+    ] {
+        assert_eq!(rig.condition(subject, name, condition).0, "False:ApplyFailed", "{name}");
+        assert!(rig.reconcile(subject, name).await.failure.is_some());
+    }
+}
+
+#[tokio::test]
+async fn a_schedule_takes_its_backups_although_it_cannot_read_what_retention_needs() {
+    let mut rig = with_databases(1).await;
+    rig.server.state().forbidden.push("GET restores/".into());
+    let long_ago = json!({"metadata": {"creationTimestamp": "2020-01-01T00:00:00Z"}});
+    rig.apply(Subject::Schedule, "nightly", schedule_of("db0"));
+    rig.merge("backupschedules", "nightly", long_ago);
+    rig.settle().await;
+    assert_eq!(in_phase(&rig, "Completed"), 1);
+    assert_eq!(rig.condition(Subject::Schedule, "nightly", PRUNED).0, "False:ApplyFailed");
+    assert!(rig.reconcile(Subject::Schedule, "nightly").await.failure.is_some());
+}
+
+#[tokio::test]
+async fn a_backup_keeps_its_place_until_its_end_is_stored() {
+    let mut rig = with_databases(1).await;
+    for name in ["first", "second"] {
+        rig.apply(Subject::Backup, name, backup_of("db0"));
+    }
+    // The first look only labels it.
+    for _ in 0..2 {
+        rig.reconcile(Subject::Backup, "first").await;
+    }
+    assert_eq!(in_phase(&rig, "Running"), 1);
+    rig.server.state().forbidden.push("PATCH backups/first/status".into());
+    rig.settle().await;
+    assert_eq!(rig.condition(Subject::Backup, "second", COMPLETED).0, "False:Queued");
+
+    rig.server.state().forbidden.pop();
+    rig.settle().await;
+    assert_eq!(in_phase(&rig, "Completed"), 2);
 }

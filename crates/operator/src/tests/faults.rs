@@ -2,6 +2,7 @@
 
 use holdfast_api::condition::{HEALTHY, PROGRESSING, READY};
 use holdfast_api::database::Kind;
+use holdfast_api::names::Names;
 use serde_json::{Value, json};
 
 use super::{LIST_SLICES, Rig};
@@ -157,4 +158,76 @@ async fn a_claim_that_gets_no_volume_is_explained_by_its_events() {
         rig.condition(POSTGRES, "db", READY).1,
         "db-1: Unschedulable (ProvisioningFailed: no such class)"
     );
+}
+
+#[tokio::test]
+async fn no_claim_is_made_while_its_predecessors_report_stays() {
+    let mut rig = postgres().await;
+    rig.server.state().forbidden.push("PATCH configmaps/db-record".into());
+    for plural in ["pods", "persistentvolumeclaims"] {
+        rig.server.state().remove(plural, "db-3");
+    }
+    rig.reconcile(POSTGRES, "db").await;
+    assert_eq!(rig.get("persistentvolumeclaims", "db-3"), None);
+    rig.server.state().forbidden.pop();
+    rig.settle().await;
+    assert!(rig.get("pods", "db-3").is_some());
+}
+
+#[tokio::test]
+async fn a_dropped_users_secret_stays_while_the_edit_cannot_be_applied() {
+    let mut rig = Rig::with_database(Kind::Postgres, json!({"users": [{"name": "a"}]})).await;
+    let [old, new] = ["a", "b"].map(|user| Names("db").login_secret(user));
+    rig.server.state().forbidden.push(format!("POST secrets/{new}"));
+    rig.merge("postgreses", "db", json!({"spec": {"users": [{"name": "b"}]}}));
+    rig.settle().await;
+    assert!(rig.get("secrets", &old).is_some());
+    rig.server.state().forbidden.pop();
+    rig.settle().await;
+    assert!(rig.get("secrets", &old).is_none() && rig.get("secrets", &new).is_some());
+}
+
+#[tokio::test]
+async fn a_pod_that_loses_its_labels_is_not_told_to_leave() {
+    let mut rig = postgres().await;
+    let config = rig.get("configmaps", "db-config");
+    rig.merge("pods", "db-1", json!({"metadata": {"labels": null}}));
+    rig.settle().await;
+    assert_eq!(rig.get("configmaps", "db-config"), config);
+    assert_eq!(rig.condition(POSTGRES, "db", PROGRESSING).0, "False:NameTaken");
+}
+
+#[tokio::test]
+async fn volumes_grow_although_the_repository_cannot_be_read() {
+    let mut rig = postgres().await;
+    rig.server.state().forbidden.push("GET repositories/main".into());
+    let spec = json!({"storage": {"size": "2Gi"}, "backup": {"repository": "main"}});
+    rig.merge("postgreses", "db", json!({"spec": spec}));
+    rig.settle().await;
+    let claim = rig.get("persistentvolumeclaims", "db-1").unwrap();
+    assert_eq!(claim["spec"]["resources"]["requests"]["storage"], "2Gi");
+    assert_eq!(rig.condition(POSTGRES, "db", PROGRESSING).0, "False:ApplyFailed");
+}
+
+#[tokio::test]
+async fn retain_covers_a_secret_that_the_spec_no_longer_names() {
+    let user = json!({"name": "a", "passwordSecret": {"name": "given", "generate": true}});
+    let spec = json!({"deletionPolicy": "Delete", "users": [user]});
+    let mut rig = Rig::with_database(Kind::Postgres, spec).await;
+    let has_owner = |rig: &Rig| {
+        rig.get("secrets", "given").unwrap()["metadata"]["ownerReferences"][0].is_object()
+    };
+    assert!(has_owner(&rig));
+    rig.merge("postgreses", "db", json!({"spec": {"deletionPolicy": "Retain", "users": null}}));
+    rig.settle().await;
+    assert!(!has_owner(&rig));
+}
+
+#[tokio::test]
+async fn the_status_names_no_durability_that_the_agents_were_not_told() {
+    let mut rig = Rig::with_database(Kind::Postgres, json!({"durability": "Available"})).await;
+    rig.server.state().forbidden.push("PATCH configmaps/db-config".into());
+    rig.merge("postgreses", "db", json!({"spec": {"durability": "Strict"}}));
+    rig.settle().await;
+    assert_eq!(rig.get("postgreses", "db").unwrap()["status"]["durability"], "Available");
 }

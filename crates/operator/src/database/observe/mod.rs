@@ -67,6 +67,7 @@ pub struct Probes {
     pub routed_for: Option<Option<Duration>>,
 }
 
+/// Also returns how reading what lies beyond its own objects went. No plan may be made if that failed.
 pub async fn observe<'a>(
     context: &Context,
     namespace: Namespace<'_>,
@@ -74,7 +75,7 @@ pub async fn observe<'a>(
     database: Database,
     depth: Depth,
     now: Timestamp,
-) -> Result<Observed<'a>> {
+) -> Result<(Observed<'a>, Result<()>)> {
     let previous: DatabaseStatus =
         serde_json::from_value(object.data["status"].clone()).unwrap_or_default();
     let was_taken = condition::reason(&previous.conditions, READY) == Some(Reason::NameTaken);
@@ -92,14 +93,19 @@ pub async fn observe<'a>(
         previous,
         version: database.version(&own.record_map),
         account,
-        work: Work::read(context, namespace, kept, &database, &own, now).await?,
+        work: Work::default(),
         teams: context.teams.answers(&database.teams().unwrap_or_default()),
         own,
         database,
         probes: Probes::default(),
     };
-    observed.probe(context, namespace).await?;
-    Ok(observed)
+    let rest = async {
+        let Observed { database, own, .. } = &observed;
+        observed.work = Work::read(context, namespace, kept, database, own, now).await?;
+        observed.probe(context, namespace).await
+    };
+    let rest = rest.await;
+    Ok((observed, rest))
 }
 
 impl Observed<'_> {
@@ -113,7 +119,7 @@ impl Observed<'_> {
             self.probes.warnings.extend(warning.map(|text| (*ordinal, text)));
         }
         if !self.database.spec.common.paused {
-            self.probes.objection = self.try_successor(context, namespace).await;
+            self.probes.objection = self.try_successor(context, namespace).await?;
             self.probes.relocations = nodes::relocations(&context.install, namespace, self).await;
         }
         let (view, Database { kind, name, .. }) = (self.view(None), &self.database);
@@ -132,14 +138,15 @@ impl Observed<'_> {
         Ok(())
     }
 
-    async fn try_successor(&self, context: &Context, namespace: Namespace<'_>) -> Option<String> {
+    async fn try_successor(
+        &self,
+        context: &Context,
+        namespace: Namespace<'_>,
+    ) -> Result<Option<String>> {
         let is_due = |pod: &holdfast_plan::database::Pod| pod.outdated || pod.restart_requested;
-        let ordinal = self
-            .view(None)
-            .instances
-            .iter()
-            .find(|one| one.pod.as_ref().is_some_and(is_due))?
-            .ordinal;
+        let instances = self.view(None).instances;
+        let due = instances.iter().find(|one| one.pod.as_ref().is_some_and(is_due));
+        let Some(ordinal) = due.map(|one| one.ordinal) else { return Ok(None) };
         let image = &self.version.image;
         let trial = render::Instance {
             ordinal,
@@ -150,8 +157,8 @@ impl Observed<'_> {
             old_image: None,
         };
         let objection =
-            namespace.objection_to(&render::instance(&context.install, self, &trial)).await;
-        objection.filter(|why| !quota::fits_without(why, self.own.pods.get(&ordinal)))
+            namespace.objection_to(&render::instance(&context.install, self, &trial)).await?;
+        Ok(objection.filter(|why| !quota::fits_without(why, self.own.pods.get(&ordinal))))
     }
 
     /// `None` if the operator may not know.

@@ -47,6 +47,8 @@ pub struct Own {
     pub given_secrets: ByName<Secret>,
     /// Those of the users that the agents were last told of, and that the spec has dropped.
     pub former_secrets: ByName<Secret>,
+    /// Every one with its labels, while `Retain` has yet to take effect.
+    pub labelled_secrets: Vec<Secret>,
     pub account: Option<ServiceAccount>,
     pub role: Option<Role>,
     pub binding: Option<RoleBinding>,
@@ -153,6 +155,11 @@ impl Own {
             ),
             Pooler::read_all(namespace, kept, database, last, !record_map.reports.is_empty()),
         )?;
+        let is_owned = record.as_ref().is_some_and(|map| !map.owner_references().is_empty());
+        let labelled_secrets = match is_owned && !database.deletes_data() {
+            true => namespace.list(&selection).await?,
+            false => Vec::new(),
+        };
 
         let claims = claims
             .into_iter()
@@ -184,6 +191,7 @@ impl Own {
             secrets,
             given_secrets,
             former_secrets,
+            labelled_secrets,
             account,
             role,
             binding,
@@ -196,7 +204,7 @@ impl Own {
     }
 
     /// A stranger may hold a name that is needed. Where there is a claim, its pod's name is looked up
-    /// only once a pod could not be made.
+    /// only if a pod has reported, which may have lost its labels, or once a pod could not be made.
     pub(super) async fn add_strangers(
         &mut self,
         namespace: Namespace<'_>,
@@ -205,7 +213,8 @@ impl Own {
     ) -> Result<()> {
         let (names, is_thorough) = (database.names(), depth == Depth::Thorough);
         for ordinal in self.wanted(database) {
-            if self.claims.contains_key(&ordinal) && !is_thorough {
+            let has_reported = self.record_map.reports.contains_key(&ordinal);
+            if self.claims.contains_key(&ordinal) && !has_reported && !is_thorough {
                 continue;
             }
             if !self.pods.contains_key(&ordinal) {
@@ -253,6 +262,16 @@ impl Own {
             .chain(named)
             .chain(all(self.pods.values()))
             .chain(all(self.claims.values()))
+    }
+
+    /// The instances of which nothing but a report is left.
+    pub fn abandoned_reports(&self) -> impl Iterator<Item = Ordinal> {
+        let RecordMap { reports, unreadable_reports, .. } = &self.record_map;
+        reports.keys().chain(unreadable_reports.keys()).copied().filter(|one| {
+            !(self.claims.contains_key(one)
+                || self.pods.contains_key(one)
+                || self.outgoing.contains_key(one))
+        })
     }
 
     /// The report of the agent in the instance's present pod.

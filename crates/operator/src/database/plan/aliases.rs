@@ -50,9 +50,13 @@ pub(super) fn plan(
             }
             None => keep(observed, alias, live, writes),
         };
-        let is_own = live.is_some_and(|live| owner.has(live));
+        let was_own =
+            own.last_config.as_ref().is_some_and(|last| last.aliases.contains(&alias.name));
+        let is_own = live.map_or(was_own, |live| owner.has(live));
         found.own.extend(is_own.then(|| alias.name.clone()));
-        found.routes.extend((is_own && alias.is_routed()).then(|| alias.name.clone()));
+        found
+            .routes
+            .extend((is_own && live.is_some() && alias.is_routed()).then(|| alias.name.clone()));
         found.is_contested |= !is_own;
         found.verdict = found.verdict.or(verdict);
     }

@@ -46,6 +46,10 @@ fn write(
     action: &Action,
 ) -> Option<Write> {
     let write = match action {
+        // The last volume's report must go first, or it would be taken to be about this one.
+        Action::CreateClaim(ordinal) if own.abandoned_reports().any(|one| one == *ordinal) => {
+            return None;
+        }
         Action::CreateClaim(ordinal) => Write::create(&new_claim(observed, *ordinal)),
         // The primary of the volumes that a Restore has set aside must be gone before the next routes.
         Action::CreatePod { .. } if own.outgoing.values().any(pod::is_ready) => return None,

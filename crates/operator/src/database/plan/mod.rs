@@ -111,6 +111,18 @@ pub fn plan(install: &Install, observed: &Observed) -> Plan {
     Plan { first: first.0, then: then.0, outcome }
 }
 
+/// What is done even for a database of which only its own objects could be read.
+pub fn rescue(observed: &Observed) -> Vec<Group> {
+    let mut groups = Groups::default();
+    if obstacle(observed).is_none() && !observed.database.spec.common.paused {
+        storage::grow(observed, &mut groups);
+    }
+    if !observed.database.deletes_data() {
+        groups.each(ownership::of_data(observed));
+    }
+    groups.0
+}
+
 fn obstacle(Observed { database, account, own, .. }: &Observed) -> Option<Verdict> {
     if let Some((target, _)) = database.prepares.as_ref().filter(|_| account.is_none()) {
         let why = format!(
@@ -193,6 +205,7 @@ fn converge(
     let config = config::config(observed, parts);
     let too_large = config.check_size().err().map(|why| Verdict::no(Reason::InvalidSpec, why));
     let may_tell = secrets.are_stored && !is_unrecorded && too_large.is_none();
+    first.each(secrets.removals.into_iter().filter(|_| too_large.is_none()));
 
     let view = observed.view(Some(&config));
     let change = steps::plan(&view);

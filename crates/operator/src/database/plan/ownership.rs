@@ -32,11 +32,13 @@ pub(super) fn of_data(Observed { database, own, .. }: &Observed) -> Vec<Write> {
     let generated = sources
         .filter(|source| source.generate)
         .filter_map(|source| own.given_secrets.get(&source.name));
-    let secrets = own.secrets.values().chain(generated).map(|secret| secret as &dyn Live);
+    let secrets = own.secrets.values().chain(generated).chain(&own.labelled_secrets);
+    let secrets =
+        BTreeMap::from_iter(secrets.map(|secret| (secret.name_any(), secret as &dyn Live)));
     let claims = own.claims.values().chain(own.kept.values()).map(|claim| claim as &dyn Live);
     set_owns(
         &database.owner,
-        secrets.chain(any(&own.record)).chain(claims),
+        secrets.into_values().chain(any(&own.record)).chain(claims),
         database.deletes_data(),
     )
 }

@@ -137,13 +137,7 @@ fn of_data(
         changes.set(key::IMAGE, None, restored.or(resolved(observed)).as_ref());
     }
     // A report that stayed would be taken to be about the instance's next volume.
-    let is_gone = |one: &&u8| {
-        !(own.claims.contains_key(one)
-            || own.pods.contains_key(one)
-            || own.outgoing.contains_key(one))
-    };
-    let reporters = record_map.reports.keys().chain(record_map.unreadable_reports.keys());
-    changes.0.extend(reporters.filter(is_gone).map(|ordinal| (key::report(*ordinal), None)));
+    changes.0.extend(own.abandoned_reports().map(|ordinal| (key::report(ordinal), None)));
     changes
 }
 

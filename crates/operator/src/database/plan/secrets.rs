@@ -32,6 +32,8 @@ pub(super) struct Secrets {
     pub revision: Option<String>,
     /// Every one that a config would name exists, and none that it would forget.
     pub are_stored: bool,
+    /// Of the Secrets of users that the spec has dropped, once all the others are as they should be.
+    pub removals: Vec<Write>,
     /// Why a Secret of the user's cannot be used.
     pub trouble: Option<Verdict>,
     /// When the next password is to be rotated.
@@ -61,6 +63,7 @@ pub(super) fn plan(
         roster: database.spec.access.roster.clone(),
         revision: None,
         are_stored,
+        removals,
         trouble: None,
         deadline: None,
     };
@@ -68,9 +71,9 @@ pub(super) fn plan(
         Topology::Primary(engine) => logins::plan(observed, engine, &mut secrets, &mut writes),
         Topology::Raft(_) => of_clients(observed, &mut secrets, &mut writes)?,
     }
+    secrets.removals.retain(|_| writes.is_empty());
     // Each holds a certificate that an earlier one has made or replaced.
     groups.in_order(Part::Core, writes);
-    groups.each(removals);
     Ok(secrets)
 }
 

@@ -133,8 +133,12 @@ impl<'a> Status<'a> {
             Course { config, change, mut findings, deadline },
             Observed { database, own, probes, .. },
         ) = (course, observed);
-        let view = observed.view(Some(&config));
+        let mut view = observed.view(Some(&config));
         findings.failure = findings.failure.or(failures.of(Part::Core).map(apply_failed));
+        // The agents may not have been told.
+        if let Some(told) = own.last_config.as_ref().filter(|_| findings.failure.is_some()) {
+            view.mode = told.mode;
+        }
         findings.aliases = failures.of(Part::Aliases).map(apply_failed).or(findings.aliases);
         findings.poolers = failures.of(Part::Poolers).map(apply_failed).or(findings.poolers);
         findings.growth = failures
