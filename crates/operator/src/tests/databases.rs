@@ -96,19 +96,25 @@ fn compare(kind: Kind, what: &str, found: &str) {
     );
 }
 
-async fn converges(kind: Kind) {
-    let (mut rig, subject) = (live(kind, None).await, Subject::Database(kind));
-    let (writes, end) = (rig.take_writes(), objects(&rig));
-    compare(kind, "writes.txt", &(writes.join("\n") + "\n"));
-    assert_eq!(
-        [HEALTHY, PROGRESSING].map(|name| rig.condition(subject, "db", name).0),
-        ["True:Healthy", "False:UpToDate"]
-    );
-    rig.settle().await;
-    assert_eq!(rig.take_writes(), [""; 0]);
+#[tokio::test]
+async fn each_kind_gets_its_objects_by_the_expected_writes_and_then_no_more() {
+    for kind in Kind::ALL {
+        let (mut rig, subject) = (live(kind, None).await, Subject::Database(kind));
+        compare(kind, "writes.txt", &(rig.take_writes().join("\n") + "\n"));
+        assert_eq!(
+            [HEALTHY, PROGRESSING].map(|name| rig.condition(subject, "db", name).0),
+            ["True:Healthy", "False:UpToDate"]
+        );
+        rig.settle().await;
+        assert_eq!(rig.take_writes(), [""; 0]);
+    }
+}
 
+async fn converges(kind: Kind, accidents: &[Accident]) {
+    let rig = live(kind, None).await;
+    let (writes, end) = (rig.take_writes(), objects(&rig));
     for (number, write) in writes.iter().enumerate() {
-        for accident in [Accident::Refusal, Accident::Crash] {
+        for &accident in accidents {
             let rig = live(kind, Some((number, accident))).await;
             assert_eq!(objects(&rig), end, "after a {accident:?} at {write}");
             let creations = |all: &[String], name: &str| {
@@ -127,18 +133,27 @@ async fn converges(kind: Kind) {
 }
 
 #[tokio::test]
-async fn a_postgres_ends_the_same_whatever_befalls_a_write() {
-    converges(Kind::Postgres).await;
+async fn a_postgres_ends_the_same_whichever_write_is_refused() {
+    converges(Kind::Postgres, &[Accident::Refusal]).await;
 }
 
 #[tokio::test]
-async fn a_mysql_ends_the_same_whatever_befalls_a_write() {
-    converges(Kind::MySQL).await;
+async fn a_postgres_ends_the_same_at_whichever_write_the_operator_dies() {
+    converges(Kind::Postgres, &[Accident::Crash]).await;
 }
 
-#[tokio::test]
-async fn an_etcd_ends_the_same_whatever_befalls_a_write() {
-    converges(Kind::Etcd).await;
+mod long_tail {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_mysql_ends_the_same_whatever_befalls_a_write() {
+        converges(Kind::MySQL, &[Accident::Refusal, Accident::Crash]).await;
+    }
+
+    #[tokio::test]
+    async fn an_etcd_ends_the_same_whatever_befalls_a_write() {
+        converges(Kind::Etcd, &[Accident::Refusal, Accident::Crash]).await;
+    }
 }
 
 #[tokio::test(start_paused = true)]
