@@ -145,7 +145,7 @@ reasons! {
             "Wait, or change `spec.maintenanceWindows`.";
         LastCopy: "A claim that holds the only copy is being deleted.",
             "Add an instance, so that the data can move.";
-        InvalidSpec: "The spec cannot be used.",
+        InvalidSpec: "The spec cannot be used. If `Ready` has this reason, no pod is replaced meanwhile.",
             "Correct the field that the message names.";
         NameTaken: "Another object has a name that is needed.",
             "Delete that object, or choose another name.";
@@ -153,7 +153,7 @@ reasons! {
             "Mend the quota, the policy or the webhook that the message names.";
         PodRefused: "The API server would refuse a new pod, so none is replaced.",
             "Correct `spec.podTemplate` or `spec.resources`, or mend the policy.";
-        ParametersRefused: "The server refuses `spec.parameters`, and runs with the last good ones.",
+        ParametersRefused: "The server refuses `spec.parameters`, and runs with the last good ones, or with none if it is new.",
             "Correct them.";
         VersionRefused: "The data cannot go to `spec.version`.",
             "Choose a version that the message allows.";

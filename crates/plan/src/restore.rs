@@ -238,6 +238,9 @@ impl<'a> Draft<'a> {
             {
                 Unready::failed(&healthy.message)
             }
+            Some(healthy) if Reason::ApplyFailed.is_in(healthy) => {
+                Unready::waiting(Reason::ApplyFailed, &healthy.message)
+            }
             healthy => Unready::waiting(
                 Reason::Restoring,
                 healthy.map_or("it is starting", |one| &one.message),

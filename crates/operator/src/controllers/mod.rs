@@ -198,7 +198,7 @@ async fn work(context: &Context, subject: Subject) {
 
 async fn reconcile(context: &Context, subject: Subject, key: Key) -> (Key, Round) {
     let (started, kind) = (Instant::now(), subject.kind());
-    let span = tracing::info_span!("reconcile", kind, namespace = key.0, name = key.1);
+    let span = tracing::info_span!("reconcile", kind, namespace = key.0, object = key.1);
     let round = subject.reconcile(context, &key).instrument(span.clone()).await;
     let round = round.unwrap_or_else(|error| Round::default().after(Err(error)));
     context.metrics.count(&kind, round.failure.is_none(), started.elapsed());

@@ -39,6 +39,11 @@ impl Round {
     pub fn after(self, outcome: Result<()>) -> Self {
         match outcome {
             Err(error) if is_race(&error) => self.due_in(Duration::ZERO),
+            // Whoever runs the round logs its first failure.
+            Err(error) if self.failure.is_some() => {
+                tracing::warn!("{error:#}");
+                self
+            }
             outcome => Round { failure: self.failure.or(outcome.err()), ..self },
         }
     }

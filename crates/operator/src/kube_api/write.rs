@@ -24,8 +24,6 @@ pub struct Write {
     tolerated: Option<u16>,
     /// What to say before the API server's words, if it fails.
     purpose: Option<String>,
-    /// What to log as it is made.
-    note: Option<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -62,14 +60,7 @@ impl Write {
         let [name, namespace, uid, resource_version] =
             [name, namespace, uid, resource_version].map(Clone::clone);
         let target = ObjectMeta { name, namespace, uid, resource_version, ..ObjectMeta::default() };
-        Write {
-            resource: object.api_resource(),
-            target,
-            verb,
-            tolerated: None,
-            purpose: None,
-            note: None,
-        }
+        Write { resource: object.api_resource(), target, verb, tolerated: None, purpose: None }
     }
 
     /// Fails if the name is taken.
@@ -175,12 +166,19 @@ impl Write {
         Write { purpose: Some(purpose), ..self }
     }
 
-    pub fn logged_as(self, note: String) -> Self {
-        Write { note: Some(note), ..self }
-    }
-
     pub fn deletes(&self) -> bool {
         matches!(self.verb, Verb::Delete { .. })
+    }
+
+    fn log(&self) {
+        let done = match &self.verb {
+            Verb::Create(_) => "created",
+            Verb::Apply(_) if self.target.resource_version.is_none() => "created",
+            Verb::Delete { at_once: false } => "deleted",
+            Verb::Delete { at_once: true } => "deleted, without waiting for its node,",
+            _ => return,
+        };
+        tracing::info!("{done} the {} {}", self.resource.kind, self.name());
     }
 
     fn name(&self) -> &str {
@@ -193,7 +191,10 @@ impl Namespace<'_> {
     pub async fn apply_noting(self, group: &[Write], has_changed: &mut bool) -> Result<()> {
         for write in group {
             match (self.perform(write).await, &write.purpose) {
-                (Ok(is_new), _) => *has_changed |= is_new,
+                (Ok(is_new), _) => {
+                    *has_changed |= is_new;
+                    write.log();
+                }
                 (Err(error), _) if write.tolerated.is_some_and(|code| has_code(&error, code)) => {}
                 (Err(error), _) if matches!(write.verb, Verb::Event(_)) => {
                     tracing::warn!("cannot record an Event: {error:#}")
@@ -224,7 +225,6 @@ impl Namespace<'_> {
         let (Write { resource, target, .. }, cache) = (write, &self.api.cache);
         let home = target.namespace.as_deref().map_or(self, |name| self.api.namespace(name));
         self.api.leadership.ensure_held()?;
-        write.note.iter().for_each(|note| tracing::info!("{note}"));
         let stored = match &write.verb {
             Verb::Create(object) | Verb::Event(object) => {
                 home.post(resource, object, false).await?

@@ -16,6 +16,11 @@ async fn postgres() -> Rig {
     rig
 }
 
+fn too_many_rules() -> Value {
+    let names = vec!["x".repeat(63); 64];
+    json!({"pgHba": vec![json!({"databases": names, "users": names}); 128]})
+}
+
 fn edit_report(rig: &Rig, key: &str, change: Value) {
     let mut report: Value =
         rig.get("configmaps", "db-record").unwrap()["data"][key].as_str().unwrap().parse().unwrap();
@@ -74,12 +79,8 @@ async fn a_stranger_with_a_pods_name_is_left_alone_and_named() {
 #[tokio::test]
 async fn a_config_that_would_not_fit_is_refused_by_name_and_the_last_one_stays() {
     let mut rig = postgres().await;
-    let (config, names) = (rig.get("configmaps", "db-config"), vec!["x".repeat(63); 64]);
-    rig.merge(
-        "postgreses",
-        "db",
-        json!({"spec": {"pgHba": vec![json!({"databases": names, "users": names}); 128]}}),
-    );
+    let config = rig.get("configmaps", "db-config");
+    rig.merge("postgreses", "db", json!({"spec": too_many_rules()}));
     rig.settle().await;
     let (state, message) = rig.condition(POSTGRES, "db", PROGRESSING);
     assert!(state == "False:InvalidSpec" && message.contains("KiB for spec.pgHba"), "{message}");
@@ -230,4 +231,22 @@ async fn the_status_names_no_durability_that_the_agents_were_not_told() {
     rig.merge("postgreses", "db", json!({"spec": {"durability": "Strict"}}));
     rig.settle().await;
     assert_eq!(rig.get("postgreses", "db").unwrap()["status"]["durability"], "Available");
+}
+
+#[tokio::test]
+async fn an_edit_that_cannot_be_applied_holds_up_neither_repairs_nor_backups() {
+    for edit in [json!({"users": [{"name": "b"}]}), too_many_rules()] {
+        let mut rig = postgres().await;
+        let refused = format!("POST secrets/{}", Names("db").login_secret("b"));
+        rig.server.state().forbidden.push(refused);
+        rig.merge("postgreses", "db", json!({"spec": edit}));
+        rig.server.state().remove("roles", "db");
+        rig.add_repository();
+        let backup = json!({"target": {"kind": "Postgres", "name": "db"}, "repository": "main"});
+        rig.apply(Subject::Backup, "first", backup);
+        rig.settle().await;
+        assert!(rig.get("roles", "db").is_some());
+        assert_eq!(rig.get("backups", "first").unwrap()["status"]["phase"], "Completed");
+        assert_ne!(rig.condition(POSTGRES, "db", PROGRESSING).0, "False:UpToDate");
+    }
 }

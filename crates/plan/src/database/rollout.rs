@@ -204,8 +204,9 @@ pub(super) fn refused_parameters(view: &DatabaseView) -> Option<Verdict> {
             report.refused_parameters.as_ref()?
         ))
     })?;
-    let message =
-        format!("the server refuses spec.parameters, and runs with the last good ones. {why}");
+    let message = format!(
+        "the server refuses spec.parameters, and runs with the last good ones, if it has had any. {why}"
+    );
     Some(Verdict::no(Reason::ParametersRefused, message))
 }
 

@@ -45,7 +45,7 @@ fn write(
     observed @ Observed { own, .. }: &Observed,
     action: &Action,
 ) -> Option<Write> {
-    let write = match action {
+    Some(match action {
         // The last volume's report must go first, or it would be taken to be about this one.
         Action::CreateClaim(ordinal) if own.abandoned_reports().any(|one| one == *ordinal) => {
             return None;
@@ -78,8 +78,7 @@ fn write(
         Action::DeleteClaim(ordinal) => Write::delete(own.claims.get(ordinal)?),
         Action::Vacate(ordinal) => record::note(own.record.as_ref()?, key::VACATING, *ordinal),
         Action::Request(request) => record::note(own.record.as_ref()?, key::REQUEST, Some(request)),
-    };
-    Some(write.logged_as(format!("{action:?}")))
+    })
 }
 
 fn new_claim(Observed { database, own, .. }: &Observed, ordinal: Ordinal) -> PersistentVolumeClaim {

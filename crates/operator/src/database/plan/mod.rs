@@ -25,7 +25,7 @@ use holdfast_plan::database::{self as steps, slots};
 use holdfast_plan::task_pod::dismissal;
 use jiff::Timestamp;
 
-use super::observe::Observed;
+use super::observe::{Observed, Own};
 use super::render::{config, rights, services};
 use crate::kube_api::Write;
 use crate::objects::{apply_failed, ensure};
@@ -141,6 +141,18 @@ fn obstacle(Observed { database, account, own, .. }: &Observed) -> Option<Verdic
     })
 }
 
+/// An edit that cannot be applied must keep nothing else from the agents, such as a backup.
+fn without_the_edit(own: &Own, mut parts: config::Parts, is_too_large: bool) -> config::Parts {
+    let Some(last) = own.last_config.clone() else {
+        parts.roster.logins.retain(|login| own.secrets.contains_key(&login.secret));
+        return parts;
+    };
+    if is_too_large {
+        (parts.parameters, parts.client_auth) = (last.parameters, last.client_auth);
+    }
+    config::Parts { roster: last.roster, accounts: last.accounts, ..parts }
+}
+
 fn converge(
     install: &Install,
     observed: &Observed,
@@ -193,6 +205,7 @@ fn converge(
     instances::renew_for_snapshot(observed, bootstrap.as_ref().filter(|_| !is_unrecorded), then);
     let teams = teams::complete(install, observed, secrets.roster);
     let parts = config::Parts {
+        parameters: config::parameters(database),
         client_auth: teams.client_auth,
         accounts: secrets.revision.unwrap_or_else(|| logins::revision(&teams.roster)),
         roster: teams.roster,
@@ -202,9 +215,15 @@ fn converge(
         poolers: poolers.names,
         bootstrap,
     };
-    let config = config::config(observed, parts);
+    let mut config = config::config(observed, parts.clone());
     let too_large = config.check_size().err().map(|why| Verdict::no(Reason::InvalidSpec, why));
-    let may_tell = secrets.are_stored && !is_unrecorded && too_large.is_none();
+    let has_data = own.record_map.has_data() || own.record_map.has_copy();
+    let mut is_sound = secrets.are_stored && too_large.is_none();
+    if !is_sound && has_data && secrets.certificates.stored_revision.is_some() {
+        config = config::config(observed, without_the_edit(own, parts, too_large.is_some()));
+        is_sound = config.check_size().is_ok();
+    }
+    let may_tell = is_sound && !is_unrecorded;
     first.each(secrets.removals.into_iter().filter(|_| too_large.is_none()));
 
     let view = observed.view(Some(&config));
@@ -219,7 +238,7 @@ fn converge(
     ];
     let telling = telling.into_iter().flatten().filter(|_| may_tell);
     then.each(ensure(own.budget.as_ref(), rights::budget(database, config.peers.len())));
-    if own.record_map.has_data() || own.record_map.has_copy() {
+    if has_data {
         then.in_order(Part::Core, telling);
         groups.into_iter().for_each(|writes| then.in_order(Part::Core, writes));
     } else if may_tell {

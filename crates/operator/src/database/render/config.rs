@@ -1,5 +1,7 @@
 //! What the agents are asked to do, as their config.
 
+use std::collections::BTreeMap;
+
 use holdfast_api::backup::snapshot::{self, Stage};
 use holdfast_api::database::access::Roster;
 use holdfast_api::database::access::client_auth::ClientAuth;
@@ -16,7 +18,9 @@ use crate::database::observe::Observed;
 use crate::database::spec::Database;
 
 /// What the other parts of a plan give to the config.
+#[derive(Clone)]
 pub struct Parts {
+    pub parameters: BTreeMap<String, String>,
     pub client_auth: ClientAuth,
     pub roster: Roster,
     pub accounts: String,
@@ -39,7 +43,7 @@ pub fn config(observed @ Observed { database, own, work, .. }: &Observed, parts:
         failover_after_millis: spec.failover_after.as_millis() as u64,
         keep_history_millis: spec.keep_history.map(|time| time.as_millis() as u64),
         volume_bytes: storage::usable(own.wanted_size(database), &own.sizes()),
-        parameters: parameters(database),
+        parameters: parts.parameters,
         initdb: spec.initdb.clone(),
         allow_collation_change: spec.allow_collation_change,
         client_auth: parts.client_auth,
@@ -98,7 +102,7 @@ pub fn config(observed @ Observed { database, own, work, .. }: &Observed, parts:
     }
 }
 
-pub fn parameters(database: &Database) -> std::collections::BTreeMap<String, String> {
+pub fn parameters(database: &Database) -> BTreeMap<String, String> {
     database
         .spec
         .common
