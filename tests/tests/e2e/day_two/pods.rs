@@ -164,7 +164,7 @@ async fn an_object_that_cannot_be_decoded_holds_up_no_other() {
 
     let log = eventually("the operator's log to name it", async || {
         let log = sandbox.operator_log().await?;
-        let place = format!(r#""namespace":"{}","name":"deep""#, sandbox.namespace);
+        let place = format!(r#""namespace":"{}","object":"deep""#, sandbox.namespace);
         ensure!(log.contains(&place));
         Ok(log)
     });
