@@ -94,6 +94,8 @@ fn ensure_config(state: &mut State) {
     let listed = state.pods.iter().filter(|pod| pod.listed);
     let uids = Vec::from_iter(listed.clone().map(|pod| pod.uid.to_string()));
     config.departed = state.api.record_map.departed(&uids);
+    let doomed = state.claims.iter().filter(|(_, claim)| claim.deleting);
+    config.doomed = doomed.map(|(ordinal, _)| *ordinal).collect();
     config.nodes = listed.filter_map(|pod| Some((pod.ordinal, pod.node?.to_string()))).collect();
     if state.api.config.as_ref() != Some(&config) {
         *state.edit(|api| &mut api.config) = Some(config);

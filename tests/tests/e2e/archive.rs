@@ -287,7 +287,11 @@ mod long_tail {
     async fn a_quiet_database_hardly_calls_the_store_and_is_restored_to_now(kind: Kind) {
         let (sandbox, gateway) = (Sandbox::shared().await.of(kind), Gateway::start().await);
         sandbox.bucket(json!({"s3": {"endpoint": gateway.endpoint}})).await;
-        let db = sandbox.archived_database("db", json!({"instances": 1})).await;
+        // In its first minutes, PostgreSQL would analyse its catalogs, which is a write.
+        let parameters = (kind == Kind::Postgres).then(|| json!({"autovacuum": "off"}));
+        let db = sandbox
+            .archived_database("db", json!({"instances": 1, "parameters": parameters}))
+            .await;
         db.sql(TABLE).await;
         let (calls, called) = std::sync::mpsc::channel();
         gateway.treat(move |request| {

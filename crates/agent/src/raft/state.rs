@@ -245,6 +245,7 @@ impl World {
             peers: &peers,
             instances: &self.config.instances,
             existing: &self.config.peers,
+            doomed: &self.config.doomed,
             can_bootstrap: self.config.bootstrap.is_some(),
             running: self.own.run.since.is_some(),
             hung: detection::is_hung(silence, self.own.run.misconfigured),

@@ -72,6 +72,9 @@ pub struct Config {
     /// The UIDs of the pods that have a report, and no longer exist. Their agents may still run.
     #[serde(default)]
     pub departed: Vec<String>,
+    /// The instances whose claim is deleted, so that their volume goes with their pod.
+    #[serde(default)]
+    pub doomed: Vec<Ordinal>,
     /// Where the first data comes from. With none, no database may be created.
     #[serde(rename = "seed")]
     pub bootstrap: Option<Bootstrap>,

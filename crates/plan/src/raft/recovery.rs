@@ -68,7 +68,10 @@ fn choose(view: &View, record: &Record, claim: Election) -> Step {
     // A revision is comparable across recoveries, since each of them raises it.
     let survivors = view.beats().filter(|beat| beat.volume == Volume::Whole && !beat.disk_stalls);
     let best = survivors.max_by_key(|beat| {
-        (sealed(beat).and_then(|sealed| sealed.revision), std::cmp::Reverse(beat.member.ordinal))
+        let (revision, ordinal) =
+            (sealed(beat).and_then(|sealed| sealed.revision), beat.member.ordinal);
+        // For a moment, the chosen volume is the only one in use.
+        (revision, !view.doomed.contains(&ordinal), std::cmp::Reverse(ordinal))
     });
     match best {
         None => Step::Wait(Wait::NoSurvivor),

@@ -21,6 +21,7 @@ struct Case {
     record: Record,
     instances: Vec<u8>,
     existing: Vec<u8>,
+    doomed: Vec<u8>,
     stored: Stored,
     request: Option<Request>,
     stopped: Vec<u8>,
@@ -74,6 +75,7 @@ impl Case {
             record,
             instances: all.clone(),
             existing: all,
+            doomed: Vec::new(),
             stored: Stored::Current,
             request: None,
             stopped: Vec::new(),
@@ -108,6 +110,7 @@ impl Case {
             peers: &peers,
             instances: &self.instances,
             existing: &self.existing,
+            doomed: &self.doomed,
             can_bootstrap: true,
             running: me[0].volume != Volume::Empty && !self.stopped.contains(&ordinal),
             hung: false,
@@ -304,6 +307,18 @@ fn a_recovery_takes_the_highest_revision_and_the_others_keep_theirs_until_it_has
         [4, 5].map(|one| case.step(one)),
         [Step::Wait(Wait::Leader), Step::Start(Vec::new())]
     );
+}
+
+#[test]
+fn of_equal_survivors_a_recovery_takes_one_whose_claim_stays() {
+    let mut case = Case { doomed: vec![1], ..Case::of(3) };
+    case.record = after_undo(case.record);
+    for ordinal in 1..=3 {
+        case.beat(ordinal).sealed = Some(Sealed { epoch: 2, revision: Some(9) });
+    }
+    assert_eq!(case.step(3), Step::Wait(Wait::Refounder(2)));
+    case.beat(1).sealed = Some(Sealed { epoch: 2, revision: Some(10) });
+    assert_eq!(case.step(3), Step::Wait(Wait::Refounder(1)));
 }
 
 #[test]

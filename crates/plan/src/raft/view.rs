@@ -129,6 +129,8 @@ pub struct View<'a> {
     /// The instances that the database should have, and all that exist.
     pub instances: &'a [Ordinal],
     pub existing: &'a [Ordinal],
+    /// Those whose volume goes with their pod.
+    pub doomed: &'a [Ordinal],
     pub can_bootstrap: bool,
 
     pub running: bool,

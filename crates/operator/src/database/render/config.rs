@@ -8,7 +8,7 @@ use holdfast_api::database::access::client_auth::ClientAuth;
 use holdfast_api::names::{key, label};
 use holdfast_api::protocol::{ArchiveTask, BackupTask, Bootstrap, Config, PROTOCOL};
 use holdfast_api::{Backup, fingerprint};
-use holdfast_plan::kubernetes::pod;
+use holdfast_plan::kubernetes::{is_deleted, pod};
 use holdfast_plan::storage;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
@@ -57,6 +57,7 @@ pub fn config(observed @ Observed { database, own, work, .. }: &Observed, parts:
         poolers: Vec::new(),
         nodes: Default::default(),
         departed: Vec::new(),
+        doomed: Vec::new(),
         bootstrap: None,
         shared_bootstrap: None,
         standby: None,
@@ -92,6 +93,12 @@ pub fn config(observed @ Observed { database, own, work, .. }: &Observed, parts:
             .filter_map(|(ordinal, pod)| Some((*ordinal, pod::node(pod)?.to_owned())))
             .collect(),
         departed: record_map.departed(&Vec::from_iter(pods.filter_map(ResourceExt::uid))),
+        doomed: own
+            .claims
+            .iter()
+            .filter(|(_, claim)| is_deleted(*claim))
+            .map(|(ordinal, _)| *ordinal)
+            .collect(),
         bootstrap: parts.bootstrap,
         shared_bootstrap: decision.map(|decision| decision.bootstrap),
         standby: record_map.standby.clone(),
