@@ -182,7 +182,10 @@ fn concerned(
         is_snapshot_crd.then(|| (Subject::SnapshotController, THE_SNAPSHOT_CONTROLLER.into())),
     ];
     let topics = match itself {
-        Some(Subject::Backup) => vec![labelled(label::DATABASE).unwrap_or(ANY.into())],
+        // That of a claim's schedule concerns no other, which at midnight would be each waking all.
+        Some(Subject::Backup) => Vec::from_iter(
+            labelled(label::DATABASE).or(labelled(label::SCHEDULE).is_none().then(|| ANY.into())),
+        ),
         _ => vec![name, ANY.into()],
     };
     let interests = context.controllers.interests.lock();

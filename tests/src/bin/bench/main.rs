@@ -95,6 +95,8 @@ enum Bench {
     Scale {
         #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u16).range(1..))]
         databases: u16,
+        #[arg(long)]
+        only: Option<scale::Part>,
     },
     /// Random faults under load: no write may be lost, and no help may be needed
     Soak {
@@ -144,7 +146,7 @@ async fn main() {
         Bench::Moves { runs } => moves::run(runs).await,
         Bench::Etcd { runs } => etcd::run(runs).await,
         Bench::Soak { engine, faults, seed } => soak::run(engine, faults, seed).await,
-        Bench::Scale { databases } => scale::run(databases.into()).await,
+        Bench::Scale { databases, only } => scale::run(databases.into(), only).await,
         Bench::Saturation { minutes } => load::saturation(minutes).await,
     }
 }

@@ -8,12 +8,16 @@ use jiff::{Timestamp, ToSpan, Unit};
 use kube::api::{ListParams, PostParams};
 use kube::{Api, Client};
 use serde_json::json;
+use xtask::cmd;
+use xtask::shell::Run;
 
 use crate::requests::Requests;
 use crate::scale::{fill, spaces_for};
 
 /// Long enough for every Backup to have been made and to have joined the queue.
 const WATCHED: Duration = Duration::from_secs(150);
+
+const EVERY_NODE: &str = "--selector=kubernetes.io/hostname";
 
 /// Returns the requests for each schedule.
 pub async fn cost(sandbox: &Sandbox, count: usize) -> f64 {
@@ -22,10 +26,12 @@ pub async fn cost(sandbox: &Sandbox, count: usize) -> f64 {
         space.bucket(json!({})).await;
         space.wait_for("Repository", "main", "Ready", "Checked", "").await;
     }
+    // The first Backups then keep their places, so that all the others have to queue.
+    sandbox.afterwards(|| cmd!("kubectl", "uncordon", EVERY_NODE).run());
+    sandbox.kubectl(&["cordon", EVERY_NODE]).await.unwrap();
     let ahead = (60 + i64::try_from(count).unwrap() / 20).seconds();
     let midnight = (Timestamp::now() + ahead).round(Unit::Minute).unwrap();
     fill(&spaces, count, async |namespace, name| {
-        // Nothing listens there. The Backups whose turn it is fail, and the queue is what counts.
         let target = json!({"kind": "Etcd", "name": name, "external": {"endpoints": ["http://127.0.0.1:1"]}});
         let schedule = midnight.strftime("%-M %-H * * *").to_string();
         let spec = json!({"target": target, "repository": "main", "schedule": schedule, "verify": false});
@@ -51,5 +57,6 @@ pub async fn cost(sandbox: &Sandbox, count: usize) -> f64 {
     for space in &spaces {
         space.wipe().await;
     }
+    sandbox.mend();
     requests as f64 / count as f64
 }

@@ -35,21 +35,49 @@ impl std::fmt::Display for Memory {
     }
 }
 
-pub async fn run(count: usize) {
-    let (sandbox, client) = (Sandbox::alone().await, Client::try_default().await.unwrap());
-    let mut spaces = Vec::new();
-    println!("This build, on an empty cluster:");
-    restart_operator(&sandbox, 0).await;
-    println!("  idle: {}", memory(&sandbox).await);
-    settled_cost(&sandbox).await;
-    let (few, many) =
-        (midnight::cost(&sandbox, count.div_ceil(10)).await, midnight::cost(&sandbox, count).await);
-    assert!(many <= few, "requests grow faster than schedules: {few:.1} and {many:.1} for each");
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Part {
+    Rounds,
+    Schedules,
+    Databases,
+}
+
+pub async fn run(count: usize, only: Option<Part>) {
+    let (sandbox, is_due) = (Sandbox::alone().await, |part| only.is_none_or(|only| only == part));
+    if is_due(Part::Rounds) {
+        println!("This build, on an empty cluster:");
+        restart_operator(&sandbox, 0).await;
+        println!("  idle: {}", memory(&sandbox).await);
+        settled_cost(&sandbox).await;
+        sandbox.install_release().await;
+        println!("The last release:");
+        settled_cost(&sandbox).await;
+        sandbox.mend();
+    }
+    if is_due(Part::Schedules) {
+        let few = midnight::cost(&sandbox, count.div_ceil(10)).await;
+        let many = midnight::cost(&sandbox, count).await;
+        assert!(
+            many <= few,
+            "requests grow faster than schedules: {few:.1} and {many:.1} for each"
+        );
+    }
+    if is_due(Part::Databases) {
+        compare(sandbox, count).await;
+    }
+}
+
+async fn compare(sandbox: Sandbox, count: usize) {
+    let client = Client::try_default().await.unwrap();
+    println!("This build:");
+    let (made, spaces) = create(&sandbox, &client, count).await;
+    for space in spaces {
+        space.wipe().await;
+    }
 
     sandbox.install_release().await;
     println!("The last release:");
-    settled_cost(&sandbox).await;
-    let made_before = create(&sandbox, &client, &mut spaces, count).await;
+    let (made_before, spaces) = create(&sandbox, &client, count).await;
     sandbox.change_operator(0, None).await;
     fill(&spaces, count, async |namespace, name| add_backups(&client, namespace, name).await).await;
     let seen_before = restart_and_edit(&sandbox, &client, &spaces, count).await;
@@ -60,8 +88,6 @@ pub async fn run(count: usize) {
     restart_operator(&sandbox, count).await;
     let seen = restart_and_edit(&sandbox, &client, &spaces, count).await;
     assert!(memory(&sandbox).await.most <= MOST_MEMORY, "the operator's memory is not bounded");
-    // The release's databases are still there, which counts against this build.
-    let made = create(&sandbox, &client, &mut spaces, count).await;
     println!(
         "It creates {:.1} times as fast, and looks after a restart {:.1} times as fast.",
         made_before.div_duration_f64(made),
@@ -83,16 +109,10 @@ pub async fn spaces_for(sandbox: &Sandbox, count: usize) -> Vec<Sandbox> {
 }
 
 /// The time from the first manifest until the last database has had its objects made.
-async fn create(
-    sandbox: &Sandbox,
-    client: &Client,
-    spaces: &mut Vec<Sandbox>,
-    count: usize,
-) -> Duration {
-    let (new, existing) =
-        (spaces_for(sandbox, count).await, if spaces.is_empty() { 0 } else { count });
+async fn create(sandbox: &Sandbox, client: &Client, count: usize) -> (Duration, Vec<Sandbox>) {
+    let spaces = spaces_for(sandbox, count).await;
     let started = Instant::now();
-    fill(&new, count, async |namespace, name| {
+    fill(&spaces, count, async |namespace, name| {
         let nowhere = json!({"podTemplate": {"spec": {"schedulerName": "none"}}});
         let database = serde_json::from_value(Sandbox::postgres_manifest(name, nowhere))?;
         Api::<Postgres>::namespaced(client.clone(), namespace)
@@ -101,11 +121,10 @@ async fn create(
         Ok(())
     })
     .await;
-    until_seen(sandbox, existing + count, 0).await;
+    until_seen(sandbox, count, 0).await;
     let time = started.elapsed();
     println!("  {count} databases made in {time:.1?} ({})", memory(sandbox).await);
-    spaces.extend(new);
-    time
+    (time, spaces)
 }
 
 async fn add_backups(client: &Client, namespace: &str, name: &str) -> Result<()> {
