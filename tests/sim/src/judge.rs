@@ -117,10 +117,13 @@ impl State {
 
     /// Lets go of the promises that a person's choice ends, as this record is stored.
     pub fn note_record(&mut self, record: &Record) {
-        let is_new =
-            self.api.record_map.record.as_ref().is_none_or(|last| last.epoch < record.epoch);
+        let last = self.api.record_map.record.as_ref();
+        let is_new = last.is_none_or(|last| last.epoch < record.epoch);
         let is_forced = record.succession.is_some_and(|one| one.cause == Cause::Forced);
-        if is_forced && is_new && record.epoch > self.judge.forced {
+        // Where faults have left no trace of a forced epoch, a person may force it once more.
+        let was_asked =
+            last.and_then(|last| last.election).is_some_and(|claim| claim.cause == Cause::Forced);
+        if is_forced && is_new && (was_asked || record.epoch > self.judge.forced) {
             // Amid faults, the agents may not hear the best volume. Otherwise they must choose it.
             let counts =
                 |ordinal: &&Ordinal| self.judge.is_calm || **ordinal == record.primary.ordinal;
