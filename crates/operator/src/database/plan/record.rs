@@ -25,7 +25,7 @@ struct Changes(BTreeMap<String, Option<String>>);
 impl Changes {
     fn set<T: Serialize + PartialEq>(&mut self, key: &str, stored: Option<&T>, wanted: Option<&T>) {
         if stored != wanted {
-            self.0.insert(key.into(), wanted.map(|value| json!(value).to_string()));
+            self.0.insert(key.into(), wanted.map(text));
         }
     }
 
@@ -34,9 +34,15 @@ impl Changes {
     }
 }
 
+/// An agent makes a write conditional on an entry by serialising what it has read, so the fields
+/// must stay in their own order. A `Value` would sort them.
+fn text(entry: impl Serialize) -> String {
+    serde_json::to_string(&entry).expect("an entry's keys are text")
+}
+
 /// Writes one entry, whatever else has changed.
 pub fn note(map: &ConfigMap, key: &str, value: Option<impl Serialize>) -> Write {
-    Write::merge(map, json!({"data": {key: value.map(|value| json!(value).to_string())}}))
+    Write::merge(map, json!({"data": {key: value.map(text)}}))
 }
 
 /// What decides which image the pods run, and so comes before all else.
@@ -152,4 +158,26 @@ fn resolved(observed @ Observed { own, version, .. }: &Observed) -> Option<Build
         record_map.build.is_none() && fits || is_empty,
         &observed.trials(),
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use holdfast_api::protocol::upgrade::Stage;
+
+    use super::*;
+
+    #[test]
+    fn an_upgrade_is_stored_as_the_text_that_an_agent_commits_it_on() {
+        let since = jiff::Timestamp::UNIX_EPOCH;
+        let upgrade = Upgrade {
+            inputs: "inputs".into(),
+            checked_at: since,
+            major: 18,
+            build: Build { requested: "postgres:18".into(), resolved: "postgres@sha256:1".into() },
+            stage: Stage::Converting { since, epoch: 1 },
+        };
+        let mut changes = Changes::default();
+        changes.set(key::UPGRADE, None, Some(&upgrade));
+        assert_eq!(changes.0[key::UPGRADE], serde_json::to_string(&upgrade).ok());
+    }
 }
