@@ -11,9 +11,6 @@ on_each_engine! {
     core: [
         a_time_a_position_and_the_end_are_restored_exactly_across_failovers,
     ],
-    core_for_postgres: [
-        what_a_deposed_primary_wrote_is_never_restored,
-    ],
 }
 
 const TABLE: &str = "CREATE TABLE t (n int)";
@@ -200,6 +197,7 @@ mod long_tail {
 
     on_each_engine! {
         core: [
+            what_a_deposed_primary_wrote_is_never_restored,
             a_store_that_stalls_across_a_failover_gets_the_log_with_no_gap,
             a_quiet_database_hardly_calls_the_store_and_is_restored_to_now,
         ],

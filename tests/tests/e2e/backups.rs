@@ -17,9 +17,6 @@ on_each_engine! {
     core_for_postgres: [
         a_backup_under_load_restores_every_write_from_before_it,
         an_encrypted_backup_in_s3_outlives_its_database_and_needs_its_key,
-        a_restore_waits_for_its_backup_and_refuses_a_failed_or_damaged_one,
-        a_backup_that_is_cut_short_fails_with_the_cause_and_leaves_no_manifest,
-        a_plain_store_will_do_even_if_it_fails_each_read_once,
     ],
 }
 
@@ -208,6 +205,14 @@ async fn a_plain_store_will_do_even_if_it_fails_each_read_once(kind: Kind) {
 
 mod long_tail {
     use super::*;
+
+    on_each_engine! {
+        core: [
+            a_backup_that_is_cut_short_fails_with_the_cause_and_leaves_no_manifest,
+            a_plain_store_will_do_even_if_it_fails_each_read_once,
+            a_restore_waits_for_its_backup_and_refuses_a_failed_or_damaged_one,
+        ],
+    }
 
     #[tokio::test]
     async fn an_unreachable_store_fails_the_backup_with_that_cause() {

@@ -11,7 +11,6 @@ on_each_engine! {
     core: [],
     core_for_postgres: [
         one_manifest_installs_a_database_and_brings_it_back_after_a_wipe,
-        a_new_database_with_an_old_name_leaves_the_old_backups_whole,
     ],
 }
 
@@ -86,44 +85,6 @@ async fn one_manifest_installs_a_database_and_brings_it_back_after_a_wipe(kind: 
     );
 }
 
-#[tokio::test]
-async fn staging_copies_production_through_a_repository_that_it_cannot_write_to() {
-    let (production, gateway) = (Sandbox::shared().await, Gateway::start().await);
-    production.bucket(json!({})).await;
-    let db = production.archived_database("db", json!({"instances": 1})).await;
-    db.sql("CREATE TABLE t AS SELECT 1 AS n").await;
-    db.archived().await;
-
-    let (writes, written) = std::sync::mpsc::channel();
-    gateway.treat(move |request| {
-        if request.method != "GET" {
-            writes.send(request.uri.clone()).unwrap();
-        }
-        Treatment::Pass
-    });
-    let staging = production.neighbour().await;
-    staging.bucket(json!({"readOnly": true, "s3": {"endpoint": gateway.endpoint}})).await;
-    let copy = staging
-        .start_database("db", json!({"instances": 1, "restore": {"repository": "main"}}))
-        .await;
-    copy.wait_for("Ready", "RestoreRefused", "holds no Postgres").await;
-    let source = format!("{}/db", production.namespace);
-    copy.edit(json!({"restore": {"source": source}, "backup": {"repository": "main"}})).await;
-    assert_eq!(first_rows(&copy).await, ["1"]);
-    copy.wait_for("Recoverable", "ReadOnly", "main").await;
-    let error = staging.holdfast(&["backup", "db"]).await.unwrap_err().to_string();
-    assert!(error.contains("read-only"), "{error}");
-
-    db.sql("INSERT INTO t VALUES (2)").await;
-    db.archived().await;
-    staging
-        .holdfast(&["restore", "db", "--in-place", "--source", &source, "--timeout=3m"])
-        .await
-        .unwrap();
-    assert_eq!(copy.sql(ROWS).await, ["1", "2"]);
-    assert_eq!(written.try_iter().collect::<Vec<_>>(), [] as [&str; 0]);
-}
-
 async fn a_new_database_with_an_old_name_leaves_the_old_backups_whole(kind: Kind) {
     let sandbox = Sandbox::shared().await.of(kind);
     sandbox.bucket(json!({})).await;
@@ -154,6 +115,12 @@ async fn a_new_database_with_an_old_name_leaves_the_old_backups_whole(kind: Kind
 
 mod long_tail {
     use super::*;
+
+    on_each_engine! {
+        core: [
+            a_new_database_with_an_old_name_leaves_the_old_backups_whole,
+        ],
+    }
 
     #[tokio::test]
     async fn a_recovery_passes_over_neither_another_namespaces_data_nor_its_own_newer_data() {
@@ -193,5 +160,43 @@ mod long_tail {
             db.edit(json!({"restore": mend})).await;
             assert_eq!(first_rows(&db).await.len(), rows);
         }
+    }
+
+    #[tokio::test]
+    async fn staging_copies_production_through_a_repository_that_it_cannot_write_to() {
+        let (production, gateway) = (Sandbox::shared().await, Gateway::start().await);
+        production.bucket(json!({})).await;
+        let db = production.archived_database("db", json!({"instances": 1})).await;
+        db.sql("CREATE TABLE t AS SELECT 1 AS n").await;
+        db.archived().await;
+
+        let (writes, written) = std::sync::mpsc::channel();
+        gateway.treat(move |request| {
+            if request.method != "GET" {
+                writes.send(request.uri.clone()).unwrap();
+            }
+            Treatment::Pass
+        });
+        let staging = production.neighbour().await;
+        staging.bucket(json!({"readOnly": true, "s3": {"endpoint": gateway.endpoint}})).await;
+        let copy = staging
+            .start_database("db", json!({"instances": 1, "restore": {"repository": "main"}}))
+            .await;
+        copy.wait_for("Ready", "RestoreRefused", "holds no Postgres").await;
+        let source = format!("{}/db", production.namespace);
+        copy.edit(json!({"restore": {"source": source}, "backup": {"repository": "main"}})).await;
+        assert_eq!(first_rows(&copy).await, ["1"]);
+        copy.wait_for("Recoverable", "ReadOnly", "main").await;
+        let error = staging.holdfast(&["backup", "db"]).await.unwrap_err().to_string();
+        assert!(error.contains("read-only"), "{error}");
+
+        db.sql("INSERT INTO t VALUES (2)").await;
+        db.archived().await;
+        staging
+            .holdfast(&["restore", "db", "--in-place", "--source", &source, "--timeout=3m"])
+            .await
+            .unwrap();
+        assert_eq!(copy.sql(ROWS).await, ["1", "2"]);
+        assert_eq!(written.try_iter().collect::<Vec<_>>(), [] as [&str; 0]);
     }
 }

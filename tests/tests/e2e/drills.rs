@@ -15,8 +15,6 @@ on_each_engine! {
     core: [],
     core_for_postgres: [
         a_drill_writes_only_its_result_cleans_up_and_goes_red_on_a_flipped_bit,
-        an_archive_drills_itself_and_replaces_a_backup_that_fails,
-        a_backup_names_a_rotten_page_and_restores_avoid_it,
         incrementals_restore_across_a_switchover_and_only_delete_removes_one,
     ],
 }
@@ -191,57 +189,15 @@ async fn incrementals_restore_across_a_switchover_and_only_delete_removes_one(ki
     );
 }
 
-#[tokio::test]
-async fn an_incremental_backup_reads_only_the_pages_that_the_wal_names() {
-    let sandbox = Sandbox::shared().await;
-    sandbox.bucket(json!({})).await;
-    let spec = json!({"instances": 1, "parameters": {"wal_keep_size": 0}});
-    let db = sandbox.archived_database("db", spec).await;
-    let run = async |statements: &[&str]| {
-        for statement in statements {
-            db.sql_in("db-1", statement).await.unwrap();
-        }
-    };
-    db.fill().await;
-    // The WAL is only read while it is smaller than the data.
-    db.sql(
-        "CREATE TABLE still (n int, filler text) WITH (fillfactor = 10, autovacuum_enabled = off);
-            INSERT INTO still SELECT n, repeat('x', 700) FROM generate_series(1, 12000) n",
-    )
-    .await;
-    run(&["VACUUM FREEZE"]).await;
-    db.back_up("full", &[]).await.unwrap();
-    let file = db.sql("SELECT pg_relation_filepath('still')").await.remove(0);
-    let rot = format!("printf rot | dd of=/data/postgres/{file} bs=1 seek=175000 conv=notrunc");
-    sandbox.kubectl(&["exec", "db-1", "--", "sh", "-c", &rot]).await.unwrap();
-
-    run(&[
-        "DELETE FROM t WHERE n > 30000",
-        "VACUUM t",
-        "INSERT INTO t SELECT n, 'again' FROM generate_series(30001, 35000) n",
-        "UPDATE t SET hash = 'new' WHERE n % 999 = 0",
-        "CREATE DATABASE other STRATEGY FILE_COPY",
-        "SELECT pg_switch_wal()",
-    ])
-    .await;
-    let segment = "SELECT min(name) FROM pg_ls_waldir() WHERE length(name) = 24";
-    let needed = db.archive().await.unwrap().manifests.pop_last().unwrap().1.description.log_start;
-    eventually("the server to drop some of that WAL", async || {
-        db.sql_in("db-1", "CHECKPOINT").await?;
-        let oldest = db.sql_in("db-1", segment).await?;
-        ensure!(u64::from_str_radix(&oldest[16..], 16)? << 24 > needed, "it has {oldest}");
-        Ok(())
-    })
-    .await;
-    let backup = db.back_up("changes", &["--incremental", "--verify"]).await.unwrap();
-    assert_eq!(backup["stored"]["parents"].as_array().unwrap().len(), 1);
-    let copy = json!({"instances": 1, "restore": {"backup": "changes"}});
-    assert_eq!(sandbox.settled_database("copy", copy).await.digest().await, db.digest().await);
-    assert_fails(db.back_up("all", &[]).await, "the page 21 of");
-}
-
 mod long_tail {
     use super::*;
+
+    on_each_engine! {
+        core: [
+            an_archive_drills_itself_and_replaces_a_backup_that_fails,
+            a_backup_names_a_rotten_page_and_restores_avoid_it,
+        ],
+    }
 
     #[tokio::test]
     async fn a_drill_replays_the_log_and_finds_damage_that_the_database_had() {
@@ -326,5 +282,55 @@ mod long_tail {
         let copy = db.copy("copy", &[]).await.unwrap();
         copy.sql("COMMIT PREPARED 'one'").await;
         assert_eq!(copy.sql("TABLE t").await, ["1"]);
+    }
+
+    #[tokio::test]
+    async fn an_incremental_backup_reads_only_the_pages_that_the_wal_names() {
+        let sandbox = Sandbox::shared().await;
+        sandbox.bucket(json!({})).await;
+        let spec = json!({"instances": 1, "parameters": {"wal_keep_size": 0}});
+        let db = sandbox.archived_database("db", spec).await;
+        let run = async |statements: &[&str]| {
+            for statement in statements {
+                db.sql_in("db-1", statement).await.unwrap();
+            }
+        };
+        db.fill().await;
+        // The WAL is only read while it is smaller than the data.
+        db.sql(
+            "CREATE TABLE still (n int, filler text) WITH (fillfactor = 10, autovacuum_enabled = off);
+                INSERT INTO still SELECT n, repeat('x', 700) FROM generate_series(1, 12000) n",
+        )
+        .await;
+        run(&["VACUUM FREEZE"]).await;
+        db.back_up("full", &[]).await.unwrap();
+        let file = db.sql("SELECT pg_relation_filepath('still')").await.remove(0);
+        let rot = format!("printf rot | dd of=/data/postgres/{file} bs=1 seek=175000 conv=notrunc");
+        sandbox.kubectl(&["exec", "db-1", "--", "sh", "-c", &rot]).await.unwrap();
+
+        run(&[
+            "DELETE FROM t WHERE n > 30000",
+            "VACUUM t",
+            "INSERT INTO t SELECT n, 'again' FROM generate_series(30001, 35000) n",
+            "UPDATE t SET hash = 'new' WHERE n % 999 = 0",
+            "CREATE DATABASE other STRATEGY FILE_COPY",
+            "SELECT pg_switch_wal()",
+        ])
+        .await;
+        let segment = "SELECT min(name) FROM pg_ls_waldir() WHERE length(name) = 24";
+        let needed =
+            db.archive().await.unwrap().manifests.pop_last().unwrap().1.description.log_start;
+        eventually("the server to drop some of that WAL", async || {
+            db.sql_in("db-1", "CHECKPOINT").await?;
+            let oldest = db.sql_in("db-1", segment).await?;
+            ensure!(u64::from_str_radix(&oldest[16..], 16)? << 24 > needed, "it has {oldest}");
+            Ok(())
+        })
+        .await;
+        let backup = db.back_up("changes", &["--incremental", "--verify"]).await.unwrap();
+        assert_eq!(backup["stored"]["parents"].as_array().unwrap().len(), 1);
+        let copy = json!({"instances": 1, "restore": {"backup": "changes"}});
+        assert_eq!(sandbox.settled_database("copy", copy).await.digest().await, db.digest().await);
+        assert_fails(db.back_up("all", &[]).await, "the page 21 of");
     }
 }

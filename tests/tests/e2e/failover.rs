@@ -10,11 +10,10 @@ use serde_json::json;
 use xtask::lab::Node;
 
 on_each_engine! {
-    core: [
+    core: [],
+    core_for_postgres: [
         a_killed_or_hung_server_agent_or_disk_is_failed_over,
         every_node_loses_power_at_once,
-    ],
-    core_for_postgres: [
         a_cut_off_primary_closes_and_acknowledges_nothing_that_is_later_lost,
         the_primarys_node_loses_power_and_takes_the_operator_with_it,
         a_replica_that_missed_writes_is_promoted_only_by_force,

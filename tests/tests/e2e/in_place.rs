@@ -92,44 +92,6 @@ async fn a_dropped_table_comes_back_behind_the_same_service_and_that_can_be_undo
     assert!(error.contains("the claim db-1 has been deleted"), "{error}");
 }
 
-#[tokio::test]
-async fn an_applied_restore_brings_back_a_dropped_database_from_a_volume_repository() {
-    let sandbox = Sandbox::shared().await;
-    sandbox
-        .apply(Sandbox::manifest("Repository", "main", json!({"volume": {"size": "1Gi"}})))
-        .await;
-    let db = sandbox.settled_database("db", json!({"instances": 1})).await;
-    db.wait_for("Recoverable", "NotArchived", "spec.backup.repository").await;
-    db.edit(json!({"backup": {"repository": "main"}})).await;
-    db.wait_for("Recoverable", "InsideNamespace", "destroyed with it").await;
-    db.sql("CREATE TABLE t AS SELECT 1 AS n").await;
-    let time = db.now().await;
-    let drop = [
-        "connect",
-        "db",
-        "--superuser",
-        "--database=postgres",
-        "--",
-        "-c",
-        "DROP DATABASE app WITH (FORCE)",
-    ];
-    sandbox.holdfast(&drop).await.unwrap();
-
-    let request = json!({"target": {"kind": "Postgres", "name": "db"}, "time": time});
-    sandbox.apply(Sandbox::manifest("Restore", "cancelled", request.clone())).await;
-    sandbox.apply(Sandbox::manifest("Restore", "next", request)).await;
-    sandbox.wait_for("Restore", "next", "Completed", "WaitingForRestore", "cancelled").await;
-    sandbox.delete("restore", "cancelled").await;
-    sandbox.wait_for("Restore", "next", "Completed", "Switched", "--undo next").await;
-    assert_eq!(db.sql(ROWS).await, ["1"]);
-
-    // With the record lost, the volumes that were set aside do not come back by themselves.
-    let primary = db.primary().await;
-    sandbox.delete("configmap", "db-record").await;
-    db.settled().await;
-    assert_eq!((db.primary().await, db.sql(ROWS).await), (primary, vec!["1".to_owned()]));
-}
-
 mod long_tail {
     use holdfast_tests::faults::operator_pods;
 
@@ -169,5 +131,43 @@ mod long_tail {
         sandbox.wait_for("Restore", "r", "Completed", "Switched", "").await;
         db.settled().await;
         assert_eq!(db.sql(ROWS).await, ["1"]);
+    }
+
+    #[tokio::test]
+    async fn an_applied_restore_brings_back_a_dropped_database_from_a_volume_repository() {
+        let sandbox = Sandbox::shared().await;
+        sandbox
+            .apply(Sandbox::manifest("Repository", "main", json!({"volume": {"size": "1Gi"}})))
+            .await;
+        let db = sandbox.settled_database("db", json!({"instances": 1})).await;
+        db.wait_for("Recoverable", "NotArchived", "spec.backup.repository").await;
+        db.edit(json!({"backup": {"repository": "main"}})).await;
+        db.wait_for("Recoverable", "InsideNamespace", "destroyed with it").await;
+        db.sql("CREATE TABLE t AS SELECT 1 AS n").await;
+        let time = db.now().await;
+        let drop = [
+            "connect",
+            "db",
+            "--superuser",
+            "--database=postgres",
+            "--",
+            "-c",
+            "DROP DATABASE app WITH (FORCE)",
+        ];
+        sandbox.holdfast(&drop).await.unwrap();
+
+        let request = json!({"target": {"kind": "Postgres", "name": "db"}, "time": time});
+        sandbox.apply(Sandbox::manifest("Restore", "cancelled", request.clone())).await;
+        sandbox.apply(Sandbox::manifest("Restore", "next", request)).await;
+        sandbox.wait_for("Restore", "next", "Completed", "WaitingForRestore", "cancelled").await;
+        sandbox.delete("restore", "cancelled").await;
+        sandbox.wait_for("Restore", "next", "Completed", "Switched", "--undo next").await;
+        assert_eq!(db.sql(ROWS).await, ["1"]);
+
+        // With the record lost, the volumes that were set aside do not come back by themselves.
+        let primary = db.primary().await;
+        sandbox.delete("configmap", "db-record").await;
+        db.settled().await;
+        assert_eq!((db.primary().await, db.sql(ROWS).await), (primary, vec!["1".to_owned()]));
     }
 }

@@ -65,28 +65,36 @@ async fn the_leader_serves_health_and_metrics() {
     }
 }
 
-#[tokio::test]
-async fn a_standby_takes_over_from_a_paused_leader_which_then_steps_down() {
-    let sandbox = Sandbox::alone().await;
-    sandbox.change_operator(2, None).await;
-    let (paused, _) = eventually("a leader", async || {
-        let leader = sandbox.leading_operator().await?;
-        operator_pods().await?.into_iter().find(|(pod, _)| *pod == leader).context("there is none")
-    })
-    .await;
-    let pod = sandbox.kubectl(&["get", SYSTEM, "pod", &paused, "-o", "json"]).await.unwrap();
-    let process = Process::first_in(&serde_json::from_str(&pod).unwrap()).unwrap();
-    process.pause(&sandbox);
+mod long_tail {
+    use super::*;
 
-    let db = sandbox.settled_database("db", json!({"instances": 1})).await;
-    assert_ne!(sandbox.leading_operator().await.unwrap(), paused);
-    process.signal(Signal::SIGCONT);
-    eventually("the old leader to exit", async || {
-        let log = sandbox.kubectl(&["logs", SYSTEM, &paused, "--previous"]).await?;
-        ensure!(log.contains("another operator has taken the Lease"), log);
-        Ok(())
-    })
-    .await;
-    assert_ne!(sandbox.leading_operator().await.unwrap(), paused);
-    db.settled().await;
+    #[tokio::test]
+    async fn a_standby_takes_over_from_a_paused_leader_which_then_steps_down() {
+        let sandbox = Sandbox::alone().await;
+        sandbox.change_operator(2, None).await;
+        let (paused, _) = eventually("a leader", async || {
+            let leader = sandbox.leading_operator().await?;
+            operator_pods()
+                .await?
+                .into_iter()
+                .find(|(pod, _)| *pod == leader)
+                .context("there is none")
+        })
+        .await;
+        let pod = sandbox.kubectl(&["get", SYSTEM, "pod", &paused, "-o", "json"]).await.unwrap();
+        let process = Process::first_in(&serde_json::from_str(&pod).unwrap()).unwrap();
+        process.pause(&sandbox);
+
+        let db = sandbox.settled_database("db", json!({"instances": 1})).await;
+        assert_ne!(sandbox.leading_operator().await.unwrap(), paused);
+        process.signal(Signal::SIGCONT);
+        eventually("the old leader to exit", async || {
+            let log = sandbox.kubectl(&["logs", SYSTEM, &paused, "--previous"]).await?;
+            ensure!(log.contains("another operator has taken the Lease"), log);
+            Ok(())
+        })
+        .await;
+        assert_ne!(sandbox.leading_operator().await.unwrap(), paused);
+        db.settled().await;
+    }
 }

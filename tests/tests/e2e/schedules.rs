@@ -12,7 +12,6 @@ on_each_engine! {
     core: [],
     core_for_postgres: [
         a_schedule_waits_for_its_database_makes_a_repository_and_follows_edits,
-        after_bases_and_log_expire_the_earliest_advertised_time_restores,
     ],
 }
 
@@ -164,6 +163,7 @@ mod long_tail {
 
     on_each_engine! {
         core: [
+            after_bases_and_log_expire_the_earliest_advertised_time_restores,
             runs_never_overlap_and_failed_ones_never_cost_a_good_one,
             after_the_operator_was_down_one_run_makes_up_for_all,
         ],

@@ -59,33 +59,6 @@ async fn a_snapshot_under_writes_and_a_log_across_leaders_restore_every_revision
     assert!(outside.logins[0].pairs("", 0).await == kv.pairs("", 0).await);
 }
 
-#[tokio::test]
-async fn a_watcher_is_told_of_a_restore_in_place_and_of_its_undoing() {
-    let sandbox = Sandbox::shared().await;
-    let db = sandbox.archived_etcd("kv", json!({})).await;
-    let kv = db.kv().await;
-    let wanted = kv.put("a", "1").await.to_string();
-    kv.put("a", "2").await;
-    let mut seen = kv.put("b", "1").await;
-    db.archived().await;
-
-    for (options, expected) in
-        [(&["--in-place", "--revision", &wanted][..], "a=1"), (&["--undo"], "a=2 b=1 c=1")]
-    {
-        seen = seen.max(kv.put("c", "1").await);
-        let mut watch = kv.connected().await.watch::<WatchReply>(seen + 1, false).await.unwrap();
-        sandbox.holdfast(&[&["restore", "kv", "--timeout=3m"], options].concat()).await.unwrap();
-        db.settled().await;
-        assert_eq!(kv.show("").await, expected);
-        // Its stream has ended, so it goes on from where it was, as every client does.
-        while watch.next().await.is_ok_and(|answer| answer.is_some()) {}
-        let mut watch = kv.connected().await.watch::<WatchReply>(seen + 1, false).await.unwrap();
-        watch.next().await.unwrap();
-        assert!(watch.next().await.unwrap().unwrap().compacted > seen);
-        db.recoverable().await;
-    }
-}
-
 mod long_tail {
     use anyhow::ensure;
     use futures::{StreamExt, TryStreamExt};
@@ -252,5 +225,37 @@ mod long_tail {
         .await;
         agent.signal(holdfast_tests::faults::Signal::SIGKILL);
         sandbox.wait_for("Backup", "b", "Completed", "Failed", "during the backup").await;
+    }
+
+    #[tokio::test]
+    async fn a_watcher_is_told_of_a_restore_in_place_and_of_its_undoing() {
+        let sandbox = Sandbox::shared().await;
+        let db = sandbox.archived_etcd("kv", json!({})).await;
+        let kv = db.kv().await;
+        let wanted = kv.put("a", "1").await.to_string();
+        kv.put("a", "2").await;
+        let mut seen = kv.put("b", "1").await;
+        db.archived().await;
+
+        for (options, expected) in
+            [(&["--in-place", "--revision", &wanted][..], "a=1"), (&["--undo"], "a=2 b=1 c=1")]
+        {
+            seen = seen.max(kv.put("c", "1").await);
+            let mut watch =
+                kv.connected().await.watch::<WatchReply>(seen + 1, false).await.unwrap();
+            sandbox
+                .holdfast(&[&["restore", "kv", "--timeout=3m"], options].concat())
+                .await
+                .unwrap();
+            db.settled().await;
+            assert_eq!(kv.show("").await, expected);
+            // Its stream has ended, so it goes on from where it was, as every client does.
+            while watch.next().await.is_ok_and(|answer| answer.is_some()) {}
+            let mut watch =
+                kv.connected().await.watch::<WatchReply>(seen + 1, false).await.unwrap();
+            watch.next().await.unwrap();
+            assert!(watch.next().await.unwrap().unwrap().compacted > seen);
+            db.recoverable().await;
+        }
     }
 }

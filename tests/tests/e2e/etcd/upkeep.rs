@@ -36,24 +36,6 @@ async fn files_shrink_below(db: &Database<'_>, limit: u64) {
     db.settled().await;
 }
 
-#[tokio::test]
-async fn a_full_quota_is_freed_or_else_explained() {
-    let sandbox = Sandbox::shared().await;
-    let db = sandbox.etcd("kv", json!({"parameters": {"quota-backend-bytes": QUOTA}})).await;
-    let (kv, before) = (db.kv().await, pods(&db).await);
-    fill(&kv, |_| "history".into()).await;
-    takes_writes(&kv).await;
-    // A member whose file was not quite full has its turn only after the alarm.
-    files_shrink_below(&db, QUOTA / 2).await;
-
-    fill(&kv, |number| format!("live/{number}")).await;
-    db.wait_for("Ready", "QuotaFull", "quota of 16.0 MiB").await;
-    eventually("the deletion", async || kv.etcdctl(&["del", "--prefix", "live/"]).await).await;
-    takes_writes(&kv).await;
-    db.settled().await;
-    assert_eq!(pods(&db).await, before);
-}
-
 mod long_tail {
     use super::*;
 
@@ -76,5 +58,23 @@ mod long_tail {
             .await
             .unwrap();
         assert!(events.contains("to be defragmented"), "{events}");
+    }
+
+    #[tokio::test]
+    async fn a_full_quota_is_freed_or_else_explained() {
+        let sandbox = Sandbox::shared().await;
+        let db = sandbox.etcd("kv", json!({"parameters": {"quota-backend-bytes": QUOTA}})).await;
+        let (kv, before) = (db.kv().await, pods(&db).await);
+        fill(&kv, |_| "history".into()).await;
+        takes_writes(&kv).await;
+        // A member whose file was not quite full has its turn only after the alarm.
+        files_shrink_below(&db, QUOTA / 2).await;
+
+        fill(&kv, |number| format!("live/{number}")).await;
+        db.wait_for("Ready", "QuotaFull", "quota of 16.0 MiB").await;
+        eventually("the deletion", async || kv.etcdctl(&["del", "--prefix", "live/"]).await).await;
+        takes_writes(&kv).await;
+        db.settled().await;
+        assert_eq!(pods(&db).await, before);
     }
 }

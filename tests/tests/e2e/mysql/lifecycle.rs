@@ -51,38 +51,6 @@ async fn a_wrong_spec_is_refused_with_the_field_and_the_mend() {
     assert_refused(&sandbox, of("9"), &["spec.version", "method Logical"]).await;
 }
 
-#[tokio::test]
-async fn parameters_are_set_where_they_can_be_rolled_where_not_and_a_bad_one_stops_at_one_replica()
-{
-    let sandbox = sandbox().await;
-    let db = sandbox.settled_database("db", json!({})).await;
-    let judge = db.judge().await;
-    let servers = async || [db.server("db-1").await, db.server("db-2").await];
-    let before = servers().await;
-
-    for (value, shown) in [(json!("1M"), "1048576"), (Value::Null, "262144")] {
-        roll(&db, json!({"parameters": {"sort_buffer_size": value}})).await;
-        assert_eq!(everywhere(&db, "SELECT @@global.sort_buffer_size").await, [shown; 3]);
-    }
-    // The server sees the fault in the first two as it reads them, and in the last only as it starts.
-    for (name, value, text) in [
-        ("no_such", "1", "no_such"),
-        ("sql_mode", "lax", "lax"),
-        ("default_time_zone", "Atlantis", "Atlantis"),
-    ] {
-        db.edit(json!({"parameters": {name: value}})).await;
-        db.wait_for("Progressing", "ParametersRefused", text).await;
-        judge.writes_flow().await;
-        roll(&db, json!({"parameters": null})).await;
-    }
-    assert_eq!(servers().await, before);
-
-    roll(&db, json!({"parameters": {"back_log": 77}})).await;
-    assert_eq!(everywhere(&db, "SELECT @@back_log").await, ["77"; 3]);
-    assert_eq!(db.epoch().await, 2);
-    judge.assert_nothing_lost().await;
-}
-
 mod long_tail {
     use super::*;
 
@@ -145,6 +113,38 @@ mod long_tail {
         let backup = db.back_up("b", &["--verify"]).await.unwrap();
         assert_eq!([&backup["instance"], &backup["drill"]["phase"]], ["db-2", "Completed"]);
         sandbox.holdfast(&["switchover", "db"]).await.unwrap();
+        judge.assert_nothing_lost().await;
+    }
+
+    #[tokio::test]
+    async fn parameters_are_set_where_they_can_be_rolled_where_not_and_a_bad_one_stops_at_one_replica()
+     {
+        let sandbox = sandbox().await;
+        let db = sandbox.settled_database("db", json!({})).await;
+        let judge = db.judge().await;
+        let servers = async || [db.server("db-1").await, db.server("db-2").await];
+        let before = servers().await;
+
+        for (value, shown) in [(json!("1M"), "1048576"), (Value::Null, "262144")] {
+            roll(&db, json!({"parameters": {"sort_buffer_size": value}})).await;
+            assert_eq!(everywhere(&db, "SELECT @@global.sort_buffer_size").await, [shown; 3]);
+        }
+        // The server sees the fault in the first two as it reads them, and in the last only as it starts.
+        for (name, value, text) in [
+            ("no_such", "1", "no_such"),
+            ("sql_mode", "lax", "lax"),
+            ("default_time_zone", "Atlantis", "Atlantis"),
+        ] {
+            db.edit(json!({"parameters": {name: value}})).await;
+            db.wait_for("Progressing", "ParametersRefused", text).await;
+            judge.writes_flow().await;
+            roll(&db, json!({"parameters": null})).await;
+        }
+        assert_eq!(servers().await, before);
+
+        roll(&db, json!({"parameters": {"back_log": 77}})).await;
+        assert_eq!(everywhere(&db, "SELECT @@back_log").await, ["77"; 3]);
+        assert_eq!(db.epoch().await, 2);
         judge.assert_nothing_lost().await;
     }
 }

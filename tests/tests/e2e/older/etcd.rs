@@ -72,56 +72,6 @@ async fn running(sandbox: &Sandbox, spec: Value) -> Older<'_> {
     cluster
 }
 
-#[tokio::test]
-async fn a_cluster_is_backed_up_as_a_plain_snapshot_and_restored_only_from_a_whole_one() {
-    let sandbox = Sandbox::shared().await.of(Kind::Etcd);
-    aws_secret(&sandbox).await;
-    let cluster = running(&sandbox, json!({"size": 1, "version": ETCD_BUILDS[0]})).await;
-    let status = cluster.wait_for("Available", "Serving", "").await;
-    let shown = ["serviceName", "clientPort", "members", "currentVersion"]
-        .map(|field| status[field].clone());
-    assert_eq!(
-        json!(shown),
-        json!(["kv-client", 2379, {"ready": ["kv-1"], "unready": []}, ETCD_BUILDS[0]])
-    );
-    wait_for_pods(&sandbox, "app=etcd,etcd_cluster=kv", &["kv-1"]).await;
-    let kv = client(&sandbox, "kv-client", None);
-    let revision = client(&sandbox, "kv", None).put("a", "1").await;
-
-    let spec = json!({"etcdEndpoints": ["http://kv-client:2379"], "storageType": "S3", "s3": s3(&sandbox, "etcd.backup")});
-    let status = Older::create(&sandbox, EtcdBackup, "once", spec)
-        .await
-        .reaches("succeeded", json!(true))
-        .await;
-    assert_eq!(
-        (&status["etcdRevision"], &status["etcdVersion"]),
-        (&json!(revision), &json!(ETCD_BUILDS[0]))
-    );
-    let (store, file) = (folder(&sandbox), tempfile::NamedTempFile::new().unwrap());
-    let snapshot = store.get("etcd.backup", 1 << 30).await.unwrap().unwrap();
-    std::fs::write(&file, &snapshot).unwrap();
-    assert_eq!(
-        Outside::start(&etcd_program("etcd"), 1, Some(file.path())).await.logins[0].show("a").await,
-        "a=1"
-    );
-
-    kv.put("a", "2").await;
-    store.put("torn", snapshot.slice(..snapshot.len() - 4096)).await.unwrap();
-    let torn = restore(&sandbox, "torn", "torn").await;
-    torn.until("a reason", |status| {
-        status["reason"].as_str().is_some_and(|why| why.contains("its own hash"))
-    })
-    .await;
-    assert_eq!(kv.show("a").await, "a=2");
-    let whole = restore(&sandbox, "kv", "etcd.backup").await;
-    whole.reaches("succeeded", json!(true)).await;
-    assert_eq!(kv.show("a").await, "a=1");
-    sandbox.delete("restore", "kv").await;
-    assert_eq!(whole.wait_for("Served", "Served", "Repository").await["succeeded"], true);
-    whole.until("no Restore", |status| !status.to_string().contains("the Restore")).await;
-    assert_eq!(sandbox.find("Restore", "kv").await.unwrap(), None);
-}
-
 mod long_tail {
     use holdfast_tests::clouds::{Clouds, GOOGLE_TOKEN};
 
@@ -334,5 +284,57 @@ mod long_tail {
         assert!(
             names(&*folder(&sandbox)).await.iter().any(|name| name.starts_with("etcd.holdfast/"))
         );
+    }
+
+    #[tokio::test]
+    async fn a_cluster_is_backed_up_as_a_plain_snapshot_and_restored_only_from_a_whole_one() {
+        let sandbox = Sandbox::shared().await.of(Kind::Etcd);
+        aws_secret(&sandbox).await;
+        let cluster = running(&sandbox, json!({"size": 1, "version": ETCD_BUILDS[0]})).await;
+        let status = cluster.wait_for("Available", "Serving", "").await;
+        let shown = ["serviceName", "clientPort", "members", "currentVersion"]
+            .map(|field| status[field].clone());
+        assert_eq!(
+            json!(shown),
+            json!(["kv-client", 2379, {"ready": ["kv-1"], "unready": []}, ETCD_BUILDS[0]])
+        );
+        wait_for_pods(&sandbox, "app=etcd,etcd_cluster=kv", &["kv-1"]).await;
+        let kv = client(&sandbox, "kv-client", None);
+        let revision = client(&sandbox, "kv", None).put("a", "1").await;
+
+        let spec = json!({"etcdEndpoints": ["http://kv-client:2379"], "storageType": "S3", "s3": s3(&sandbox, "etcd.backup")});
+        let status = Older::create(&sandbox, EtcdBackup, "once", spec)
+            .await
+            .reaches("succeeded", json!(true))
+            .await;
+        assert_eq!(
+            (&status["etcdRevision"], &status["etcdVersion"]),
+            (&json!(revision), &json!(ETCD_BUILDS[0]))
+        );
+        let (store, file) = (folder(&sandbox), tempfile::NamedTempFile::new().unwrap());
+        let snapshot = store.get("etcd.backup", 1 << 30).await.unwrap().unwrap();
+        std::fs::write(&file, &snapshot).unwrap();
+        assert_eq!(
+            Outside::start(&etcd_program("etcd"), 1, Some(file.path())).await.logins[0]
+                .show("a")
+                .await,
+            "a=1"
+        );
+
+        kv.put("a", "2").await;
+        store.put("torn", snapshot.slice(..snapshot.len() - 4096)).await.unwrap();
+        let torn = restore(&sandbox, "torn", "torn").await;
+        torn.until("a reason", |status| {
+            status["reason"].as_str().is_some_and(|why| why.contains("its own hash"))
+        })
+        .await;
+        assert_eq!(kv.show("a").await, "a=2");
+        let whole = restore(&sandbox, "kv", "etcd.backup").await;
+        whole.reaches("succeeded", json!(true)).await;
+        assert_eq!(kv.show("a").await, "a=1");
+        sandbox.delete("restore", "kv").await;
+        assert_eq!(whole.wait_for("Served", "Served", "Repository").await["succeeded"], true);
+        whole.until("no Restore", |status| !status.to_string().contains("the Restore")).await;
+        assert_eq!(sandbox.find("Restore", "kv").await.unwrap(), None);
     }
 }

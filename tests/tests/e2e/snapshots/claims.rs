@@ -116,44 +116,54 @@ async fn a_claim_gets_a_schedule_a_drill_and_retention_that_counts_only_ready_sn
         .await;
 }
 
-#[tokio::test]
-async fn a_drivers_error_or_a_missing_class_fails_the_backup_and_only_delete_removes_a_snapshot() {
-    let sandbox = Sandbox::shared().await;
-    install(&sandbox).await;
-    let hiccup = class(&sandbox, "hiccup", json!({"error": "try again", "errorFor": "2"})).await;
-    request(&sandbox, "kept", FILES, json!({"snapshotClassName": hiccup})).await;
-    sandbox.wait_for("Backup", "kept", "Completed", "WaitingForClaim", "files").await;
-    on_new_claim(&sandbox, "files", json!({}), "true").await;
-    sandbox.wait_for("Backup", "kept", "Completed", "Stored", "").await;
+mod long_tail {
+    use super::*;
 
-    let broken = class(&sandbox, "broken", json!({"error": "the array is full"})).await;
-    request(&sandbox, "refused", FILES, json!({"snapshotClassName": broken})).await;
-    request(&sandbox, "unknown", FILES, json!({"snapshotClassName": "none"})).await;
-    request(&sandbox, "doomed", FILES, json!({"deletionPolicy": "Delete"})).await;
-    let volume = sandbox.namespace.clone();
-    sandbox.apply(json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": volume}, "spec": {
-        "capacity": {"storage": "300Mi"}, "accessModes": ["ReadWriteOnce"], "csi": {"driver": "other.test", "volumeHandle": "a"},
-    }})).await;
-    sandbox.apply(claim("foreign", json!({"storageClassName": "", "volumeName": volume}))).await;
-    sandbox.afterwards(move || cmd!("kubectl", "delete", "pv", volume, "--wait=false").run());
-    request(&sandbox, "foreign", (FILES.0, "foreign"), json!({})).await;
-    for (name, cause) in [
-        ("unknown", "set snapshotClassName to one of"),
-        ("refused", "the array is full"),
-        ("foreign", "no VolumeSnapshotClass for the driver other.test"),
-    ] {
-        sandbox.wait_for("Backup", name, "Completed", "Failed", cause).await;
+    #[tokio::test]
+    async fn a_drivers_error_or_a_missing_class_fails_the_backup_and_only_delete_removes_a_snapshot()
+     {
+        let sandbox = Sandbox::shared().await;
+        install(&sandbox).await;
+        let hiccup =
+            class(&sandbox, "hiccup", json!({"error": "try again", "errorFor": "2"})).await;
+        request(&sandbox, "kept", FILES, json!({"snapshotClassName": hiccup})).await;
+        sandbox.wait_for("Backup", "kept", "Completed", "WaitingForClaim", "files").await;
+        on_new_claim(&sandbox, "files", json!({}), "true").await;
+        sandbox.wait_for("Backup", "kept", "Completed", "Stored", "").await;
+
+        let broken = class(&sandbox, "broken", json!({"error": "the array is full"})).await;
+        request(&sandbox, "refused", FILES, json!({"snapshotClassName": broken})).await;
+        request(&sandbox, "unknown", FILES, json!({"snapshotClassName": "none"})).await;
+        request(&sandbox, "doomed", FILES, json!({"deletionPolicy": "Delete"})).await;
+        let volume = sandbox.namespace.clone();
+        sandbox.apply(json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": volume}, "spec": {
+            "capacity": {"storage": "300Mi"}, "accessModes": ["ReadWriteOnce"], "csi": {"driver": "other.test", "volumeHandle": "a"},
+        }})).await;
+        sandbox
+            .apply(claim("foreign", json!({"storageClassName": "", "volumeName": volume})))
+            .await;
+        sandbox.afterwards(move || cmd!("kubectl", "delete", "pv", volume, "--wait=false").run());
+        request(&sandbox, "foreign", (FILES.0, "foreign"), json!({})).await;
+        for (name, cause) in [
+            ("unknown", "set snapshotClassName to one of"),
+            ("refused", "the array is full"),
+            ("foreign", "no VolumeSnapshotClass for the driver other.test"),
+        ] {
+            sandbox.wait_for("Backup", name, "Completed", "Failed", cause).await;
+        }
+        sandbox.wait_for("Backup", "doomed", "Completed", "Stored", "").await;
+        wait_for_snapshots(&sandbox, &["doomed", "kept"]).await;
+        assert!(
+            get(&sandbox, &["volumesnapshot/kept"]).await.unwrap()["metadata"]["ownerReferences"]
+                .is_null()
+        );
+
+        sandbox.kubectl(&["delete", "backup", "kept", "doomed"]).await.unwrap();
+        wait_for_snapshots(&sandbox, &["kept"]).await;
+        request(&sandbox, "kept", FILES, json!({})).await;
+        sandbox
+            .wait_for("Backup", "kept", "Completed", "Failed", "give the Backup another name")
+            .await;
+        wait_for_snapshots(&sandbox, &["kept"]).await;
     }
-    sandbox.wait_for("Backup", "doomed", "Completed", "Stored", "").await;
-    wait_for_snapshots(&sandbox, &["doomed", "kept"]).await;
-    assert!(
-        get(&sandbox, &["volumesnapshot/kept"]).await.unwrap()["metadata"]["ownerReferences"]
-            .is_null()
-    );
-
-    sandbox.kubectl(&["delete", "backup", "kept", "doomed"]).await.unwrap();
-    wait_for_snapshots(&sandbox, &["kept"]).await;
-    request(&sandbox, "kept", FILES, json!({})).await;
-    sandbox.wait_for("Backup", "kept", "Completed", "Failed", "give the Backup another name").await;
-    wait_for_snapshots(&sandbox, &["kept"]).await;
 }

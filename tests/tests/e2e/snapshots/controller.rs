@@ -137,55 +137,6 @@ async fn it_is_installed_repaired_rolled_left_alone_and_removed() {
     get(&sandbox, &["volumesnapshot/s"]).await.unwrap();
 }
 
-#[tokio::test]
-async fn what_the_platform_has_is_left_alone_and_a_stored_version_is_kept() {
-    let sandbox = Sandbox::alone().await;
-    uninstall(&sandbox).await;
-    let [mut newer, _, mut older] = csi::crds();
-    newer.pointer_mut(STATUS_FIELDS).unwrap()["later"] = json!({"type": "string"});
-    older["spec"]["versions"][0]["name"] = json!("v1beta1");
-    for crd in [newer, older] {
-        sandbox.try_apply(crd, &["--server-side"]).await.unwrap();
-    }
-    let image = format!("--image={}:v6", SNAPSHOT_CONTROLLER.0);
-    sandbox.kubectl(&["create", "deployment", "theirs", &image, "--replicas=0"]).await.unwrap();
-    apply_controller(&sandbox).await;
-    wait_for(&sandbox, "Available", "ProvidedByPlatform", &format!("{}/theirs", sandbox.namespace))
-        .await;
-    wait_for_objects(&sandbox, 0).await;
-    assert!(get(&sandbox, &["crd/volumesnapshotcontents.snapshot.storage.k8s.io"]).await.is_err());
-
-    sandbox.delete("deployment", "theirs").await;
-    edit(&sandbox, json!({"logLevel": "Debug"})).await;
-    wait_for(
-        &sandbox,
-        "Available",
-        "Running",
-        "newer than Holdfast's, and are left alone: volumesnapshots.",
-    )
-    .await;
-    wait_for(&sandbox, "Upgradeable", "OldVersionStored", "volumesnapshotclasses").await;
-    wait_for_value(&sandbox, SNAPSHOTS, &format!("{STATUS_FIELDS}/later/type"), json!("string"))
-        .await;
-    let classes = "crd/volumesnapshotclasses.snapshot.storage.k8s.io";
-    wait_for_value(&sandbox, classes, "/status/storedVersions", json!(["v1beta1", "v1"])).await;
-
-    sandbox.kubectl(&["create", "deployment", "late", &image, "--replicas=0"]).await.unwrap();
-    edit(&sandbox, json!({"logLevel": "Trace"})).await;
-    wait_for(&sandbox, "Degraded", "SecondController", "/late").await;
-    wait_for_objects(&sandbox, 7).await;
-    let spec = json!({"renewTime": format!("{:.6}", jiff::Timestamp::now())});
-    sandbox.apply(json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": {"name": "snapshot-controller-leader"}, "spec": spec})).await;
-    edit(&sandbox, json!({"logLevel": "Normal"})).await;
-    wait_for(&sandbox, "Available", "ProvidedByPlatform", "the holder of the Lease").await;
-    wait_for_objects(&sandbox, 0).await;
-    // The next test must not find them in a namespace that is still being deleted.
-    sandbox
-        .kubectl(&["delete", "deployment/late", "lease/snapshot-controller-leader"])
-        .await
-        .unwrap();
-}
-
 mod long_tail {
     use super::*;
 
@@ -214,5 +165,66 @@ mod long_tail {
             sandbox.kubectl(&["auth", "can-i", account, "list", "clusterroles"]).await.is_err()
         );
         sandbox.kubectl(&["auth", "can-i", account, "list", "pods"]).await.unwrap();
+    }
+
+    #[tokio::test]
+    async fn what_the_platform_has_is_left_alone_and_a_stored_version_is_kept() {
+        let sandbox = Sandbox::alone().await;
+        uninstall(&sandbox).await;
+        let [mut newer, _, mut older] = csi::crds();
+        newer.pointer_mut(STATUS_FIELDS).unwrap()["later"] = json!({"type": "string"});
+        older["spec"]["versions"][0]["name"] = json!("v1beta1");
+        for crd in [newer, older] {
+            sandbox.try_apply(crd, &["--server-side"]).await.unwrap();
+        }
+        let image = format!("--image={}:v6", SNAPSHOT_CONTROLLER.0);
+        sandbox.kubectl(&["create", "deployment", "theirs", &image, "--replicas=0"]).await.unwrap();
+        apply_controller(&sandbox).await;
+        wait_for(
+            &sandbox,
+            "Available",
+            "ProvidedByPlatform",
+            &format!("{}/theirs", sandbox.namespace),
+        )
+        .await;
+        wait_for_objects(&sandbox, 0).await;
+        assert!(
+            get(&sandbox, &["crd/volumesnapshotcontents.snapshot.storage.k8s.io"]).await.is_err()
+        );
+
+        sandbox.delete("deployment", "theirs").await;
+        edit(&sandbox, json!({"logLevel": "Debug"})).await;
+        wait_for(
+            &sandbox,
+            "Available",
+            "Running",
+            "newer than Holdfast's, and are left alone: volumesnapshots.",
+        )
+        .await;
+        wait_for(&sandbox, "Upgradeable", "OldVersionStored", "volumesnapshotclasses").await;
+        wait_for_value(
+            &sandbox,
+            SNAPSHOTS,
+            &format!("{STATUS_FIELDS}/later/type"),
+            json!("string"),
+        )
+        .await;
+        let classes = "crd/volumesnapshotclasses.snapshot.storage.k8s.io";
+        wait_for_value(&sandbox, classes, "/status/storedVersions", json!(["v1beta1", "v1"])).await;
+
+        sandbox.kubectl(&["create", "deployment", "late", &image, "--replicas=0"]).await.unwrap();
+        edit(&sandbox, json!({"logLevel": "Trace"})).await;
+        wait_for(&sandbox, "Degraded", "SecondController", "/late").await;
+        wait_for_objects(&sandbox, 7).await;
+        let spec = json!({"renewTime": format!("{:.6}", jiff::Timestamp::now())});
+        sandbox.apply(json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": {"name": "snapshot-controller-leader"}, "spec": spec})).await;
+        edit(&sandbox, json!({"logLevel": "Normal"})).await;
+        wait_for(&sandbox, "Available", "ProvidedByPlatform", "the holder of the Lease").await;
+        wait_for_objects(&sandbox, 0).await;
+        // The next test must not find them in a namespace that is still being deleted.
+        sandbox
+            .kubectl(&["delete", "deployment/late", "lease/snapshot-controller-leader"])
+            .await
+            .unwrap();
     }
 }
