@@ -71,6 +71,8 @@ tests:
       - {series: 'holdfast_database_archived{namespace="a",kind="Etcd",database="well"}', values: 0+0x130}
       - {series: 'holdfast_replication_lag_seconds{namespace="a",kind="Etcd",database="sick"}', values: 61+0x130}
       - {series: 'holdfast_replication_lag_seconds{namespace="a",kind="Etcd",database="well"}', values: 59+0x130}
+      - {series: 'holdfast_instance_stale{namespace="a",kind="Etcd",database="sick"}', values: 1+0x130}
+      - {series: 'holdfast_instance_stale{namespace="a",kind="Etcd",database="well"}', values: 0+0x130}
       - {series: 'holdfast_connections{namespace="a",kind="Etcd",database="sick"}', values: 91+0x130}
       - {series: 'holdfast_connections{namespace="a",kind="Etcd",database="well"}', values: 89+0x130}
       - {series: 'holdfast_connections_limit{namespace="a",kind="Etcd",database="sick"}', values: 100+0x130}
@@ -91,4 +93,4 @@ tests:
     promql_expr_test:
       - expr: count by (database) (count by (database, alertname) (ALERTS{alertstate="firing"}))
         eval_time: 125m
-        exp_samples: [{labels: '{database="sick"}', value: 13}]
+        exp_samples: [{labels: '{database="sick"}', value: 14}]

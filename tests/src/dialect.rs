@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use holdfast_api::database::Kind;
 
-use crate::{Database, eventually};
+use crate::{Database, Session, eventually};
 
 impl Database<'_> {
     pub fn by_engine<T>(&self, postgres: T, mysql: T) -> T {
@@ -89,6 +89,20 @@ impl Database<'_> {
         for _ in 0..count.div_ceil(4) {
             self.sql_in(pod, &statements).await.unwrap();
         }
+    }
+
+    /// Returns the session of a reader whose lock keeps `replica` from applying the log.
+    pub async fn hold_up_replay(&self, replica: &str) -> Session {
+        let table = format!("held_{}", rand::random::<u32>());
+        self.sql(&format!("CREATE TABLE {table} (n int PRIMARY KEY)")).await;
+        let login = self.login().await.at(&self.address_of(replica).await);
+        let reader = eventually("the table on the replica", async || {
+            let reader = login.connect().await?;
+            reader.query(&format!("BEGIN; SELECT n FROM {table}")).await.map(|_| reader)
+        });
+        let reader = reader.await;
+        self.sql(&format!("ALTER TABLE {table} ADD added int")).await;
+        reader
     }
 
     /// Gets the table `doomed` into the log of a primary that no replica hears.

@@ -113,8 +113,17 @@ impl Sandbox {
     }
 
     pub async fn block_on(&self, host: Host, from: &str, to: &str, ports: &str) -> Block {
-        let block =
-            Block { host, rule: format!("PREROUTING -s {from} -d {to} -p tcp {ports} -j DROP") };
+        self.drop_packets(host, &format!("-s {from} -d {to} -p tcp {ports}")).await
+    }
+
+    /// Drops this share of the packets that come to `node` from the others.
+    pub async fn lose_packets(&self, node: Node, share: f64) -> Block {
+        let chosen = format!("-i eth0 -m statistic --mode random --probability {share}");
+        self.drop_packets(Host::Node(node), &chosen).await
+    }
+
+    async fn drop_packets(&self, host: Host, chosen: &str) -> Block {
+        let block = Block { host, rule: format!("PREROUTING {chosen} -j DROP") };
         let (added, removed) = (block.clone(), block.clone());
         // The rule is gone already if the test lifted it, or the node lost power.
         self.afterwards(move || removed.change("-D").or(Ok(())));

@@ -2,13 +2,15 @@
 //! have the names and the labels that Zalando's operator gives them.
 
 use anyhow::ensure;
-use holdfast_net::Authority;
+use holdfast_net::{Authority, INTERNAL_NAME};
+use k8s_openapi::ByteString;
 use serde_json::{Value, json};
 use xtask::lab::images::PEERS;
 
 use crate::{Login, Sandbox, eventually};
 
 pub const NAME: &str = "patroni";
+const REPLICAS: &str = "patroni-replicas";
 /// Of the users postgres and standby.
 pub const PASSWORD: &str = "lab";
 
@@ -47,6 +49,22 @@ impl<'a> Patroni<'a> {
             format!("host={address} user=postgres password={PASSWORD}").parse().unwrap(),
         );
         Patroni { sandbox, login, instances }
+    }
+
+    /// Three instances whose clients use TLS, as Holdfast's do. It also returns a login to the replicas.
+    pub async fn with_tls(sandbox: &'a Sandbox) -> (Self, Login) {
+        let patroni = Self::start(sandbox, 3, true).await;
+        let spec = json!({"selector": {"spilo-role": "replica"}, "ports": [{"port": 5432}]});
+        sandbox.apply(json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": REPLICAS}, "spec": spec})).await;
+        let mut secret = sandbox.get("Secret", "patroni-tls").await.unwrap();
+        let uri =
+            format!("postgresql://postgres:{PASSWORD}@{INTERNAL_NAME}/postgres?sslmode=require");
+        for (key, text) in [("type", "postgresql"), ("uri", &uri)] {
+            secret["data"][key] = json!(ByteString(text.into()));
+        }
+        let (login, db) = (Login::from_secret(secret).unwrap(), sandbox.database(NAME));
+        let replicas = login.at(&db.service_address(REPLICAS).await);
+        (Patroni { login: login.at(&db.service_address(NAME).await), ..patroni }, replicas)
     }
 
     pub async fn in_sync(&self) {
@@ -104,7 +122,7 @@ fn stateful_set(instances: usize, has_tls: bool) -> Value {
         "containers": [container],
         "volumes": [{"name": "tls", "secret": {"secretName": "patroni-tls", "defaultMode": 0o440}}],
     });
-    let claim = json!({"metadata": {"name": "data"}, "spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}});
+    let claim = json!({"metadata": {"name": "data"}, "spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "8Gi"}}}});
     json!({"spec": {
         "replicas": instances,
         "podManagementPolicy": "Parallel",

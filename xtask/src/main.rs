@@ -62,6 +62,8 @@ enum Lab {
         #[arg(long)]
         bench: bool,
     },
+    /// Install the database drivers that the long tail runs
+    Drivers,
     /// Remove the cluster and its data
     Down,
     /// Pull a node's network cable
@@ -161,6 +163,7 @@ fn run_lab(task: Lab) -> Result<ExitCode> {
         ExitCode::from(status.code().and_then(|code| u8::try_from(code).ok()).unwrap_or(1))
     };
     match task {
+        Lab::Drivers => lab::drivers::install()?,
         Lab::Up { bench } => up(if bench { Build::Release } else { Build::Quick })?,
         _ if !nix::unistd::geteuid().is_root() => {
             return Ok(exit_code(xtask_as_root()?.args(std::env::args_os().skip(1)).status()?));

@@ -12,6 +12,7 @@ use crate::{cargo, released};
 const END_TO_END: &str = "e2e";
 /// The module of the tests that need the last release, which takes minutes to build.
 const FROM_THE_RELEASE: &str = "::released::";
+const WITH_DRIVERS: &str = "drivers::long_tail::";
 /// More than there are end-to-end tests, which take their turns by themselves.
 const EVERY_TEST: u32 = 1000;
 
@@ -45,6 +46,9 @@ pub fn run(tier: Tier, filters: &[String]) -> Result<()> {
             let chosen = command.arg("--list").args(filters).read()?;
             if tier == Tier::All && chosen.contains(FROM_THE_RELEASE) {
                 released::build()?;
+            }
+            if tier == Tier::All && chosen.contains(WITH_DRIVERS) {
+                xtask_as_root()?.args(["lab", "drivers"]).run()?;
             }
             command = xtask_as_root()?;
             command.args([

@@ -78,6 +78,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.pod }} is over a minute behind its primary"
+      - alert: HoldfastReplicaStale
+        expr: holdfast_instance_stale == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} is too far behind, and has left the read Service"
       - alert: HoldfastConnectionsNearLimit
         expr: holdfast_connections / holdfast_connections_limit > 0.9
         for: 5m

@@ -208,7 +208,7 @@ impl<P: Protocol> Agent<P> {
     pub async fn hear_from(&self, ordinal: Ordinal) -> Result<()> {
         let (asked_at, patience) = self.note(|world| (world.now, world.config.failover_after()));
         let is_heard = |world: &World<P>| {
-            world.peers.get(&ordinal).is_some_and(|peer| peer.heard_at > asked_at)
+            world.peers.get(&ordinal).is_some_and(|peer| peer.contact.heard_at > asked_at)
         };
         self.until_or(patience, is_heard).await;
         ensure!(

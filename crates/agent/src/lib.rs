@@ -32,6 +32,7 @@ mod report;
 mod repository;
 mod services;
 mod snapshots;
+mod sockets;
 pub mod task_pod;
 mod tokens;
 pub mod upgrade_check;

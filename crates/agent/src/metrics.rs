@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use holdfast_api::protocol::PROTOCOL;
 use holdfast_api::protocol::record::Epoch;
-use holdfast_engine::{Server, files};
+use holdfast_engine::Server;
 use holdfast_net::metrics::{Labels, Page};
 use holdfast_net::{Keyring, certificate};
 use holdfast_plan::timers::Lag;
@@ -12,9 +12,9 @@ use jiff::Timestamp;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 
-use crate::Agent;
 use crate::protocol::Protocol;
 use crate::world::World;
+use crate::{Agent, sockets};
 
 const PERIOD: Duration = Duration::from_millis(500);
 
@@ -63,23 +63,18 @@ pub async fn follow<P: Protocol>(agent: &Agent<P>) {
 }
 
 /// On a replica that hears its primary: how far that is, and how far this one.
-fn positions<P: Protocol>(world: &World<P>) -> Option<(u64, u64)> {
+pub fn positions<P: Protocol>(world: &World<P>) -> Option<(u64, u64)> {
     let primary = world.record()?.primary.ordinal;
     world.heard().find(|heartbeat| heartbeat.ordinal == primary)?.applied.zip(P::applied(world))
 }
 
 pub async fn page<P: Protocol>(agent: &Agent<P>) -> Page {
-    let (kind, primary, ready, epoch) = agent.read(|world| {
+    let (kind, primary, ready, stale, epoch) = agent.read(|world| {
         let epoch = world.record().map(|record| record.epoch as f64);
-        (world.config.kind, P::is_serving(world), P::is_ready(world), epoch)
+        (world.config.kind, P::is_serving(world), P::is_ready(world), P::is_stale(world), epoch)
     });
     let port = holdfast_engine::engine(kind).port();
-    let connections = files::blocking(move || {
-        let tables =
-            ["tcp", "tcp6"].map(|name| std::fs::read_to_string(format!("/proc/net/{name}")));
-        Ok(tables.iter().flatten().map(|table| established(table, port)).sum::<usize>() as f64)
-    });
-    let connections = connections.await.ok();
+    let connections = sockets::open_on(port).await.ok().map(|open| open.len() as f64);
     let (measures, options) = (agent.measures.lock().clone(), &agent.options);
     let delay = measures.archived_until.map(|until| Timestamp::now().duration_since(until));
 
@@ -92,6 +87,7 @@ pub async fn page<P: Protocol>(agent: &Agent<P>) -> Page {
     for (name, help, value) in [
         ("instance_primary", "Whether it takes the writes", Some(f64::from(primary))),
         ("instance_ready", "Whether it serves clients", Some(f64::from(ready))),
+        ("instance_stale", "Whether it is too far behind to serve reads", Some(f64::from(stale))),
         ("instance_epoch", "Raised by every change of primary", epoch),
         ("agent_protocol", "The version of what the agent speaks", Some(PROTOCOL.into())),
         (
@@ -134,27 +130,4 @@ pub async fn page<P: Protocol>(agent: &Agent<P>) -> Page {
     }
     page.add("failovers", "How often this instance has taken over", failovers);
     page
-}
-
-/// Counts in one of the kernel's tables of sockets.
-fn established(table: &str, port: u16) -> usize {
-    let port = format!(":{port:04X}");
-    let is_open = |line: &&str| {
-        let mut fields = line.split_whitespace().skip(1);
-        fields.next().is_some_and(|local| local.ends_with(&port)) && fields.nth(1) == Some("01")
-    };
-    table.lines().filter(is_open).count()
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn only_open_connections_to_the_port_count() {
-        let table = "  sl  local_address rem_address   st\n\
-                     0: 00000000:1538 00000000:0000 0A\n\
-                     1: 0201F40A:1538 0202F40A:A1B2 01\n\
-                     2: 0201F40A:A1B4 0202F40A:1538 01\n\
-                     3: 0201F40A:1538 0202F40A:A1B6 06\n";
-        assert_eq!(super::established(table, 5432), 1);
-    }
 }

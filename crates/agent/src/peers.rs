@@ -2,6 +2,7 @@
 //! changes, and otherwise often enough for silence to mean something.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -34,7 +35,8 @@ pub struct Heartbeat<B> {
 
 /// How often a peer is heard from, and how often the server is probed.
 pub fn interval<P: Protocol>(world: &World<P>) -> Duration {
-    (world.config.failover_after() / 8).min(Duration::from_millis(500))
+    let often = (world.config.failover_after() / 8).min(Duration::from_millis(500));
+    world.config.unreachable_after().map_or(often, |patience| often.min(patience * 2 / 5))
 }
 
 impl<P: Protocol> Agent<P> {
@@ -102,13 +104,22 @@ pub async fn listen<P: Protocol>(agent: &Arc<Agent<P>>) {
 
 async fn listen_to<P: Protocol>(agent: Arc<Agent<P>>, ordinal: Ordinal, address: IpAddr) {
     let mut was_heard = false;
-    loop {
-        let Err(error) = converse(&agent, ordinal, address, &mut was_heard).await;
-        if std::mem::take(&mut was_heard) {
-            tracing::info!(peer = ordinal, "lost a peer: {error:#}");
+    let listen = async {
+        loop {
+            let Err(error) = converse(&agent, ordinal, address, &mut was_heard).await;
+            let cause = error.root_cause().downcast_ref::<io::Error>().map(io::Error::kind);
+            if cause == Some(io::ErrorKind::ConnectionRefused) {
+                agent.update(|world| {
+                    world.note_contact(ordinal, |contact, _| contact.refuses = true)
+                });
+            }
+            match std::mem::take(&mut was_heard) {
+                true => tracing::info!(peer = ordinal, "lost a peer: {error:#}"),
+                false => tokio::time::sleep(agent.read(interval) / 2).await,
+            }
         }
-        tokio::time::sleep(agent.read(interval) / 2).await;
-    }
+    };
+    tokio::join!(listen, P::knock(&agent, ordinal, address));
 }
 
 async fn converse<P: Protocol>(

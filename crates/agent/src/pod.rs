@@ -21,7 +21,7 @@ use crate::protocol::Protocol;
 use crate::services::Services;
 use crate::{
     Agent, Failover, Options, Raft, archive, backups, certificates, init, metrics, report,
-    snapshots, tokens,
+    snapshots, sockets, tokens,
 };
 
 /// Runs until the pod is told to stop. Call it on the process's main thread.
@@ -48,7 +48,10 @@ pub fn run(options: Options) -> Result<()> {
         let pod = Pod { options, api, config, keys };
         match holdfast_engine::engine(pod.config.kind).topology() {
             Topology::Primary(engine) => {
-                pod.work::<Failover>(engine.replicated(home)?, told_to_stop).await
+                let server = engine.replicated(home)?;
+                let port = holdfast_engine::engine(pod.config.kind).port();
+                tokio::spawn(sockets::end_abandoned_sessions(server.clone(), port));
+                pod.work::<Failover>(server, told_to_stop).await
             }
             Topology::Raft(engine) => pod.work::<Raft>(engine.member(home)?, told_to_stop).await,
         }

@@ -1,10 +1,11 @@
 //! What differs between an agent that fails its database over and one that leaves that to Raft.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use anyhow::Result;
 use holdfast_api::protocol::Report;
-use holdfast_api::protocol::record::{Epoch, Position, Record};
+use holdfast_api::protocol::record::{Epoch, Ordinal, Position, Record};
 use holdfast_engine::Server;
 use holdfast_engine::etcd::Quota;
 use jiff::Timestamp;
@@ -32,6 +33,10 @@ pub trait Protocol: Default + Send + 'static {
     /// Sees a peer's heartbeat before it replaces the last one.
     fn hear(_world: &mut World<Self>, _heartbeat: &Heartbeat<Self::Beat>) {}
     fn beat(world: &World<Self>) -> Self::Beat;
+    /// Runs beside the listening to a peer, to find out why its heartbeat is late.
+    fn knock(_agent: &Agent<Self>, _: Ordinal, _: IpAddr) -> impl Future<Output = ()> + Send {
+        async {}
+    }
 
     fn next_step(world: &World<Self>) -> Self::Step;
     fn step_kind(step: &Self::Step) -> StepKind;
@@ -57,6 +62,10 @@ pub trait Protocol: Default + Send + 'static {
     /// For a server that limits its own data.
     fn quota(_agent: &Agent<Self>) -> Option<Quota> {
         None
+    }
+    /// It is a replica that is too far behind to serve reads.
+    fn is_stale(_world: &World<Self>) -> bool {
+        false
     }
     /// What the kubelet is told.
     fn is_ready(world: &World<Self>) -> bool;

@@ -91,6 +91,7 @@ fn report<P: Protocol>(agent: &Agent<P>, world: &World<P>) -> Report {
         lacks_snapshot: progress.lacks_snapshot,
         archive: progress.archive.clone(),
         progress: progress.measured.clone(),
+        stale: P::is_stale(world),
         ..own
     }
 }

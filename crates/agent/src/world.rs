@@ -9,6 +9,7 @@ use holdfast_api::protocol::{
     ArchiveReport, BackupOutcome, Config, Disk, PROTOCOL, RecordMap, Restart,
 };
 use holdfast_api::{backup::snapshot, database};
+use holdfast_plan::failover::Contact;
 use holdfast_plan::founding::{Stored, Volume};
 use holdfast_plan::timers::{AwakeClock, Stopwatch};
 use tokio::time::Instant;
@@ -56,7 +57,7 @@ pub struct World<P: Protocol> {
 
 pub struct Peer<B> {
     pub heartbeat: Heartbeat<B>,
-    pub heard_at: Duration,
+    pub contact: Contact,
 }
 
 /// What the agent's tasks have done, for its report.
@@ -202,7 +203,10 @@ impl<P: Protocol> World<P> {
     /// The heartbeats of the peers that are not silent.
     pub fn heard(&self) -> impl Iterator<Item = &Heartbeat<P::Beat>> + Clone {
         let (now, after) = (self.now, self.config.failover_after());
-        let recent = self.peers.values().filter(move |peer| now - peer.heard_at < after);
+        let unreachable_after = self.config.unreachable_after();
+        let recent = self.peers.values().filter(move |Peer { contact, .. }| {
+            now - contact.heard_at < after && !contact.is_gone(now, unreachable_after)
+        });
         recent.map(|peer| &peer.heartbeat)
     }
 
@@ -226,7 +230,14 @@ impl<P: Protocol> World<P> {
                 self.archived = self.archived.max(heartbeat.archived);
             }
         }
-        self.peers.insert(heartbeat.ordinal, Peer { heartbeat, heard_at: self.now });
+        self.peers.insert(heartbeat.ordinal, Peer { heartbeat, contact: Contact::heard(self.now) });
+    }
+
+    /// Of a peer that has been heard before.
+    pub fn note_contact(&mut self, ordinal: Ordinal, change: impl FnOnce(&mut Contact, Duration)) {
+        if let Some(peer) = self.peers.get_mut(&ordinal) {
+            change(&mut peer.contact, self.now);
+        }
     }
 
     /// For how long the latest claim has been known.

@@ -27,7 +27,7 @@ use holdfast_api::names::Names;
 use holdfast_api::protocol::RecordMap;
 use holdfast_repo::Recovery;
 use jiff::Timestamp;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, PercentEncode, utf8_percent_encode};
 
 pub use dump::extract_dump;
 pub use log::{Log, lay_out, plan, unpack};
@@ -36,7 +36,7 @@ pub use postgres::pgbouncer::PgBouncer;
 pub use postgres::upgrade::{check_upgrade, copy_server};
 pub use process::Pause;
 use replicated::FORKS_TOLD;
-pub use replicated::{LogLost, Passwords, ReplicaVitals, Replicated, Upstream, Vitals};
+pub use replicated::{Answer, LogLost, Passwords, ReplicaVitals, Replicated, Upstream, Vitals};
 pub use server::{Home, Recovered, Server, Settings, Site};
 pub use standby::{Link, Standby, StandbyState};
 pub use topology::{Backends, Consensus, Relational, Topology};
@@ -70,6 +70,10 @@ pub trait Engine: Sync {
     }
     /// Lets the image's own client reach the server from inside the pod.
     fn pod_environment(&self) -> Vec<(&'static str, &'static str)>;
+    /// Settings of the pod's kernel, for what the server has no setting of its own.
+    fn sysctls(&self) -> &'static [(&'static str, u32)] {
+        &[]
+    }
     /// A position in the log, as the database's own tools print it.
     fn format_offset(&self, offset: u64) -> String {
         offset.to_string()
@@ -102,11 +106,21 @@ pub struct Account {
 }
 
 impl Account {
-    fn uri(&self, engine: &dyn Engine, host: &str) -> String {
+    fn escaped(&self) -> [PercentEncode<'_>; 3] {
         const ESCAPED: &AsciiSet =
             &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
-        let [user, password, database] = [&self.user, &self.password, &self.database]
-            .map(|text| utf8_percent_encode(text, ESCAPED));
+        [&self.user, &self.password, &self.database].map(|text| utf8_percent_encode(text, ESCAPED))
+    }
+
+    /// No JDBC driver takes a login before the host.
+    fn jdbc_uri(&self, engine: &dyn Engine, host: &str) -> String {
+        let ([user, password, database], scheme, port) =
+            (self.escaped(), engine.scheme(), engine.port());
+        format!("jdbc:{scheme}://{host}:{port}/{database}?user={user}&password={password}")
+    }
+
+    fn uri(&self, engine: &dyn Engine, host: &str) -> String {
+        let [user, password, database] = self.escaped();
         format!("{}://{user}:{password}@{host}:{}/{database}", engine.scheme(), engine.port())
     }
 }

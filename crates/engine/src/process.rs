@@ -11,6 +11,7 @@ use anyhow::{Context, Result, bail};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use parking_lot::Mutex;
+use rustix::process::setpriority_process;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, Command};
 use tokio::sync::watch;
@@ -18,6 +19,7 @@ use tokio::task::JoinHandle;
 
 use crate::reserve::Keeper;
 
+const NICENESS: i32 = 5;
 const LINES_KEPT: usize = 8;
 const COMPLAINT_LINES: usize = 4;
 /// Of a longer line, a complaint keeps so much of each end. The rest is a statement that it quotes.
@@ -57,6 +59,8 @@ impl Process {
         let mut child = child
             .with_context(|| format!("cannot start {}: is it on the image's PATH?", self.name))?;
         let pid = Pid::from_raw(child.id().context("the server has no process id")?.try_into()?);
+        // Within the container, the agent comes first. Against other pods, only its cgroup counts.
+        let _ = setpriority_process(rustix::process::Pid::from_raw(pid.as_raw()), NICENESS);
         self.pid.send_replace(Some(pid));
         self.log_tail.lock().clear();
 
@@ -149,6 +153,13 @@ fn kill_all(name: &str, folder: &Path) -> usize {
         .filter(|entry| belongs(&entry.path()))
         .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     pids.filter(|pid| kill(Pid::from_raw(*pid), Signal::SIGKILL).is_ok()).count()
+}
+
+/// Whether the kernel has killed a process of this container, by cgroup v2 or v1.
+pub fn has_had_oom_kills() -> bool {
+    let files = ["/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"];
+    let is_count = |line: &str| line.strip_prefix("oom_kill ").is_some_and(|count| count != "0");
+    files.into_iter().flat_map(std::fs::read_to_string).any(|text| text.lines().any(is_count))
 }
 
 /// A helper program that runs. Dropping this kills it and its children.

@@ -1,7 +1,8 @@
 //! What the failover needs of a server, beside what every [`Server`] does.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::io::ErrorKind;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -10,8 +11,10 @@ use holdfast_api::database::access::Roster;
 use holdfast_api::protocol::Slot;
 use holdfast_api::protocol::hazard::Hazard;
 use holdfast_api::protocol::record::{Epoch, Member, Ordinal, Position, Quorum};
-pub use holdfast_plan::failover::{ReplicaVitals, Vitals};
+pub use holdfast_plan::failover::{Answer, ReplicaVitals, Vitals};
 use holdfast_repo::Recovery;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 
 use crate::{MajorUpgrade, Server, Standby};
 
@@ -48,7 +51,9 @@ pub trait Replicated: Server {
     ) -> Result<()>;
     async fn rewind(&self, upstream: Upstream, fork: Option<Position>) -> Result<()>;
     /// `forks` are where the latest epochs end in the primary's log.
-    async fn follow(&self, upstream: Upstream, forks: &[Position]) -> Result<()>;
+    async fn follow(&self, upstream: Upstream, forks: &[Position], is_open: bool) -> Result<()>;
+    /// Lets clients into a replica that began to follow without them.
+    async fn admit_readers(&self) -> Result<()>;
     /// Once this returns, the log is durable up to the position and nothing more can be added.
     async fn seal(&self) -> Result<Position>;
 
@@ -90,6 +95,15 @@ pub trait Replicated: Server {
     /// Asks the server how it is. A hung server does not answer; `afresh` also tries a new connection.
     async fn vitals(&self, afresh: bool) -> Result<Vitals>;
 
+    /// Tells what the instance at `address` answers on the port for replicas. It may never return.
+    async fn knock(&self, address: IpAddr, hear: &(dyn Fn(Answer) + Sync));
+    /// The kernel has killed one of its processes for want of memory.
+    fn ran_out_of_memory(&self) -> bool;
+    /// Ends the sessions of these clients.
+    async fn end_sessions(&self, _clients: &[SocketAddr]) -> Result<()> {
+        Ok(())
+    }
+
     /// Its logical replication slots.
     async fn slots(&self) -> Result<Vec<Slot>> {
         Ok(Vec::new())
@@ -103,6 +117,21 @@ pub trait Replicated: Server {
     }
     fn upgrade(&self) -> Option<Box<dyn MajorUpgrade + '_>> {
         None
+    }
+}
+
+/// Connects, says `opening`, and waits for the server's first byte.
+pub(crate) async fn knock(server: SocketAddr, opening: &[u8], hear: &(dyn Fn(Answer) + Sync)) {
+    match TcpStream::connect(server).await {
+        Ok(mut stream) => {
+            hear(Answer::Kernel);
+            if stream.write_all(opening).await.is_ok() && stream.read_u8().await.is_ok() {
+                hear(Answer::Server);
+            }
+        }
+        Err(error) if error.kind() == ErrorKind::ConnectionRefused => hear(Answer::Kernel),
+        // A router, or this node, says that there is no way.
+        Err(_) => {}
     }
 }
 

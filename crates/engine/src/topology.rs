@@ -49,6 +49,7 @@ impl Topology {
 
 pub trait Relational: Engine {
     fn uri(&self, host: &str, account: &Account) -> String;
+    fn jdbc_uri(&self, host: &str, account: &Account) -> String;
     /// The image's interactive client, signed in as `user`.
     fn client(&self, user: &str, database: &str) -> Vec<String>;
     fn superuser(&self) -> &'static str;

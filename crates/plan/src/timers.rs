@@ -40,12 +40,16 @@ impl Stall {
 pub struct Lag {
     /// The positions that are still ahead, and when each was first heard of.
     ahead: VecDeque<(u64, Duration)>,
+    caught_up_at: Option<Duration>,
 }
 
 impl Lag {
     const MOST_NOTED: usize = 1024;
 
     pub fn observe(&mut self, primary: u64, applied: u64, now: Duration) -> Duration {
+        let passed = self.ahead.iter().take_while(|(position, _)| *position <= applied).last();
+        let passed = if applied >= primary { Some(now) } else { passed.map(|(_, at)| *at) };
+        self.caught_up_at = passed.or(self.caught_up_at);
         // A later primary may lack the end of the last one's log.
         self.ahead.retain(|(position, _)| (applied + 1..=primary).contains(position));
         if primary > self.ahead.back().map_or(applied, |(last, _)| *last) {
@@ -55,6 +59,11 @@ impl Lag {
             self.ahead = self.ahead.iter().copied().step_by(2).collect();
         }
         self.ahead.front().map_or(Duration::ZERO, |(_, since)| now.saturating_sub(*since))
+    }
+
+    /// The latest time at which the primary was heard to have no more than the replica has now.
+    pub fn caught_up_at(&self) -> Option<Duration> {
+        self.caught_up_at
     }
 }
 

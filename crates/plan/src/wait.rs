@@ -18,6 +18,8 @@ pub enum Wait {
     Votes(Vec<Ordinal>),
     /// The volume may hold writes that nobody else has yet.
     Marker(Ordinal),
+    /// The primary serves on, until one of these could take over without a long pause.
+    Successor(Vec<Ordinal>),
     Isolated,
     Server,
     Collation,
@@ -75,6 +77,11 @@ impl Wait {
             Wait::Marker(primary) => format!(
                 "its log has diverged, and is kept until another replica acknowledges {}",
                 names.instance(*primary)
+            ),
+            Wait::Successor(behind) => format!(
+                "primary, and serves on until its successor has nearly caught up, which {} {} not",
+                list(behind),
+                if behind.len() == 1 { "has" } else { "have" }
             ),
             Wait::Isolated => {
                 "stopped, since it reaches neither the API server nor enough of its peers".into()

@@ -62,6 +62,7 @@ impl Node {
             disk_stalls: false,
             missorts: false,
             slots: 0,
+            delay: 0,
         }
     }
 

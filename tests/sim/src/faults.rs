@@ -21,7 +21,9 @@ pub enum Fault {
     PowerOff,
     PauseServer,
     PauseAgent,
-    /// One of those five strikes whichever agent takes one of the next steps.
+    /// A replica is busy with one long statement.
+    HoldReplay,
+    /// One of the first five strikes whichever agent takes one of the next steps.
     Ambush,
 
     StallDisk,
@@ -60,12 +62,13 @@ pub enum Fault {
     Force,
 }
 
-const WEIGHTS: [(Fault, u32); 31] = [
+const WEIGHTS: [(Fault, u32); 32] = [
     (Fault::CrashServer, 20),
     (Fault::CrashAgent, 10),
     (Fault::PowerOff, 20),
     (Fault::PauseServer, 6),
     (Fault::PauseAgent, 6),
+    (Fault::HoldReplay, 6),
     (Fault::Ambush, 30),
     (Fault::StallDisk, 6),
     (Fault::FillDisk, 4),
@@ -117,7 +120,7 @@ impl Mix {
         let is_raft = state.engine == Engine::Etcd;
         let applies = |fault: Fault| match fault {
             Fault::CorruptVolume => is_raft,
-            Fault::DropLog | Fault::ChangeDurability => !is_raft,
+            Fault::DropLog | Fault::ChangeDurability | Fault::HoldReplay => !is_raft,
             _ => true,
         };
         let share = [0.2, 0.4, 1.0][state.random.random_range(0..3)];
@@ -189,7 +192,7 @@ impl State {
         self.request(Request { epoch, cause: Cause::Forced, to });
     }
 
-    fn request(&mut self, request: Request) {
+    pub fn request(&mut self, request: Request) {
         if !self.troubles.has(Trouble::ApiAway) && self.api.record_map.generation.is_some() {
             tracing::info!("a person asks for {request:?}");
             self.edit_record_map().request = Some(request);
@@ -197,14 +200,18 @@ impl State {
     }
 
     fn inflict(&mut self, fault: Fault, pod: usize) {
-        let (ordinal, volume) = (self.pods[pod].ordinal, self.pods[pod].volume);
-        let Some(node) = self.pods[pod].node else { return };
-        tracing::info!("FAULT {fault:?} at {NAME}-{ordinal}");
         let length = match self.random.random_range(0..10) {
             0..3 => self.millis(100..1500),
             3..8 => self.millis(1500..7000),
-            _ => self.millis(7000..30_000),
+            _ => self.millis(7000..40_000),
         };
+        self.inflict_for(fault, pod, length);
+    }
+
+    pub fn inflict_for(&mut self, fault: Fault, pod: usize, length: Duration) {
+        let (ordinal, volume) = (self.pods[pod].ordinal, self.pods[pod].volume);
+        let Some(node) = self.pods[pod].node else { return };
+        tracing::info!("FAULT {fault:?} at {NAME}-{ordinal}");
         let is_api_up = !self.troubles.has(Trouble::ApiAway);
         match fault {
             Fault::CrashServer => self.pods[pod].end_server(None),
@@ -216,6 +223,11 @@ impl State {
             Fault::PauseServer => {
                 if let Some(server) = self.pods[pod].server() {
                     self.begin(Trouble::Paused(server.id), length);
+                }
+            }
+            Fault::HoldReplay => {
+                if let Some(server) = self.pods[pod].server() {
+                    self.begin(Trouble::ReplayHeld(server.id), length);
                 }
             }
             Fault::PauseAgent => {

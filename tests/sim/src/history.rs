@@ -10,7 +10,7 @@ use rand::RngExt;
 use crate::engines::Simulated;
 use crate::faults::Mix;
 use crate::state::{Sim, State};
-use crate::{Tally, kubelet, operator};
+use crate::{Tally, kubelet, operator, trials};
 
 const TICK: Duration = Duration::from_millis(25);
 const TICKS_PER_PROBE: u32 = 8;
@@ -60,6 +60,12 @@ async fn torment<P: Simulated>(sim: &Sim, tally: &mut Tally) {
     };
     if is_born_in_peace && !heal::<P>(sim, tally).await {
         return;
+    }
+    if is_born_in_peace && sim.lock().random.random_bool(0.3) {
+        trials::run(sim).await;
+        if !heal::<P>(sim, tally).await {
+            return;
+        }
     }
     for _ in 0..BURSTS {
         let faults = sim.lock().random.random_range(1..=16);

@@ -12,6 +12,7 @@ mod kubelet;
 mod operator;
 mod state;
 mod transcript;
+mod trials;
 mod troubles;
 
 use std::sync::atomic::{AtomicU64, Ordering};

@@ -106,6 +106,7 @@ fn first_config(state: &State) -> Config {
     let config = json!({
         "protocol": PROTOCOL, "revision": "", "kind": state.engine.kind(), "instances": [], "peers": [],
         "mode": state.spec.mode(), "failoverAfterMillis": FAILOVER_AFTER.as_millis() as u64,
+        "unreachableAfterMillis": (state.engine != crate::Engine::Etcd).then_some(700), "maxReplicaLagMillis": 10_000,
         "keepHistoryMillis": 20_000, "volumeBytes": 1 << 30, "parameters": {}, "accounts": ACCOUNTS, "backups": [],
     });
     serde_json::from_value(config).expect("these are the fields that a config needs")

@@ -24,6 +24,8 @@ pub enum Trouble {
     Full(VolumeId),
     /// The agent or the server of this ID is stopped by a signal.
     Paused(u64),
+    /// The server of this ID receives its log, and applies none of it.
+    ReplayHeld(u64),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -103,7 +103,7 @@ async fn a_killed_or_hung_server_agent_or_disk_is_failed_over(kind: Kind) {
     for (fault, cause) in [
         ("kill", "server was down"),
         ("server", "server hung"),
-        ("agent", "was silent"),
+        ("pod", "was silent"),
         ("disk", "disk failed"),
     ] {
         let primary = db.primary().await;
@@ -111,7 +111,7 @@ async fn a_killed_or_hung_server_agent_or_disk_is_failed_over(kind: Kind) {
         match fault {
             "kill" => server.signal(Signal::SIGKILL),
             "server" => server.pause(&sandbox),
-            "agent" => agent.pause(&sandbox),
+            "pod" => [agent, server].into_iter().for_each(|one| one.pause(&sandbox)),
             _ => db.freeze_disk(&primary).await,
         }
         db.successor_of(&primary).await;

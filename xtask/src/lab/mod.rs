@@ -5,6 +5,7 @@
 mod cgroups;
 mod credentials;
 mod deploy;
+pub mod drivers;
 pub mod exec;
 pub mod host;
 mod hub;

@@ -56,11 +56,11 @@ pub fn install() -> Result<()> {
         Path::new("/dev/loop-control").exists(),
         "The lab's volumes need loop devices: load them with `modprobe loop`."
     );
-    install_from_debian()?;
+    from_debian(&DEBIAN)?;
     install_tools()
 }
 
-fn install_from_debian() -> Result<()> {
+pub(super) fn from_debian(packages: &[&str]) -> Result<()> {
     let known = cmd!("dpkg-query", "-W", "-f=${db:Status-Status} ${Package}\n").read()?;
     let installed =
         |package: &str| known.lines().any(|line| line.strip_prefix("installed ") == Some(package));
@@ -68,7 +68,7 @@ fn install_from_debian() -> Result<()> {
     let provided =
         |package: &str| ["containerd", "runc"].contains(&package) && installed("containerd.io");
     let missing: Vec<_> =
-        DEBIAN.into_iter().filter(|name| !installed(name) && !provided(name)).collect();
+        packages.iter().copied().filter(|name| !installed(name) && !provided(name)).collect();
     if missing.is_empty() {
         return Ok(());
     }

@@ -217,7 +217,7 @@ spec:
                 properties:
                   after:
                     default: 2s
-                    description: How long the primary may be silent or hung before it is replaced.
+                    description: How long the primary's server or disk may hang before it is replaced.
                     maxLength: 32
                     type: string
                     x-kubernetes-validations:
@@ -239,7 +239,24 @@ spec:
                         each, such as 2s, 10m or 1h30m
                       rule: >-
                         self.matches('^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}([.][0-9]{1,3})?s|([0-9]{1,5}s)?[0-9]{1,5}ms)?$') && self != '' && duration(self) >= duration('500ms')
+                  unreachableAfter:
+                    description: |-
+                      How long the primary's node may answer nothing at all before it is replaced. The default is
+                      700ms, unless `after` is raised: then a lost node and an ended container wait for that.
+                    maxLength: 32
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: >-
+                        must be a time of at least 500ms with its unit and at most five digits before
+                        each, such as 2s, 10m or 1h30m
+                      rule: >-
+                        self.matches('^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}([.][0-9]{1,3})?s|([0-9]{1,5}s)?[0-9]{1,5}ms)?$') && self != '' && duration(self) >= duration('500ms')
                 type: object
+                x-kubernetes-validations:
+                - fieldPath: .unreachableAfter
+                  message: "cannot be longer than failover.after: raise that too"
+                  rule: "!has(self.unreachableAfter) || duration(self.unreachableAfter) <= duration(self.after)"
               hibernated:
                 default: false
                 description: Stops every instance, and keeps the volumes.
@@ -297,6 +314,19 @@ spec:
                   type: object
                 maxItems: 14
                 type: array
+              maxReplicaLag:
+                description: |-
+                  A replica whose data is older than this leaves the Service NAME-ro, until it is within half
+                  of it. The default is 1m.
+                maxLength: 32
+                nullable: true
+                type: string
+                x-kubernetes-validations:
+                - message: >-
+                    must be a time of at least 500ms with its unit and at most five digits before
+                    each, such as 2s, 10m or 1h30m
+                  rule: >-
+                    self.matches('^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}([.][0-9]{1,3})?s|([0-9]{1,5}s)?[0-9]{1,5}ms)?$') && self != '' && duration(self) >= duration('500ms')
               parameters:
                 additionalProperties:
                   x-kubernetes-preserve-unknown-fields: true

@@ -1,6 +1,8 @@
 //! The agent of a database with one primary and replicas. `holdfast_plan::failover` decides.
 
 mod copy;
+mod handover;
+mod knock;
 mod poolers;
 mod probe;
 mod progress;
@@ -11,13 +13,14 @@ mod steps;
 mod upgrade;
 mod upkeep;
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use anyhow::Result;
-use holdfast_api::protocol::record::{Cause, Epoch, Position, Record};
+use holdfast_api::protocol::record::{Cause, Epoch, Ordinal, Position, Record};
 use holdfast_api::protocol::{Activity, Report};
 use holdfast_engine::Replicated;
-use holdfast_plan::failover::{Bulletin, Role, Step};
+use holdfast_plan::failover::{Bulletin, Freshness, Role, Step};
 use holdfast_plan::founding::{Stored, Volume};
 use holdfast_plan::wait::Wait;
 use jiff::Timestamp;
@@ -44,6 +47,9 @@ impl Protocol for Failover {
     fn observe(world: &mut World, server: &Self::Server) {
         world.own.anonymous = server.hears_anonymously();
         world.note_server(server.is_running());
+        world.own.selected_at = world.is_selected().then_some(world.now).or(world.own.selected_at);
+        world.note_replication();
+        world.note_handover();
     }
 
     fn hear(world: &mut World, heartbeat: &Heartbeat) {
@@ -58,7 +64,12 @@ impl Protocol for Failover {
             streaming: evidence.streaming(),
             oldest_offset: world.own.watch.oldest_offset,
             progress: world.own_progress(),
+            hands_over: world.own.handover.is_some(),
         }
+    }
+
+    async fn knock(agent: &Agent, ordinal: Ordinal, address: IpAddr) {
+        knock::while_late(agent, ordinal, address).await;
     }
 
     fn next_step(world: &World) -> Step {
@@ -83,6 +94,7 @@ impl Protocol for Failover {
             probe::watch_server(agent),
             route::observe(agent),
             route::keep_aliases(agent),
+            route::admit_readers(agent),
             upkeep::run(agent),
             upgrade::run(agent)
         );
@@ -107,6 +119,10 @@ impl Protocol for Failover {
     fn applied(world: &World) -> Option<u64> {
         let vitals = world.own.watch.vitals.as_ref()?;
         Some(if world.lead().is_some() { vitals.flushed } else { vitals.applied })
+    }
+
+    fn is_stale(world: &World) -> bool {
+        world.own.freshness.verdict == Freshness::Stale && world.evidence().is_streaming()
     }
 
     /// A ready replica is in the read Service. The write Service takes no notice of readiness.
@@ -192,11 +208,24 @@ fn activity(agent: &Agent, world: &World) -> (Activity, String) {
         (_, Step::StandBy) if let Some(trouble) = &world.own.standby.report.trouble => {
             trouble.clone()
         }
+        (None, Step::Wait(wait @ Wait::Successor(_))) if world.is_open() => {
+            return (Activity::Serving, wait.explain(agent.names()));
+        }
         (None, _) if world.is_open() => return (Activity::Serving, "primary".into()),
         _ if world.missorts() => Wait::Collation.explain(agent.names()),
         (None, _) if world.serves_reads() => {
             return (Activity::Streaming, "replica, streaming".into());
         }
+        (None, _) if Failover::is_stale(world) => {
+            let limit =
+                jiff::SignedDuration::try_from(world.config.max_replica_lag()).unwrap_or_default();
+            let message = format!(
+                "replica, over {limit:#} behind, and so out of {} until it has caught up",
+                agent.names().read_service()
+            );
+            return (Activity::Streaming, message);
+        }
+        (None, _) if world.evidence().is_streaming() => "replica, catching up".into(),
         _ if let Some(trouble) = report::trouble(agent, world) => trouble,
         (Some(Cause::StreamStalled), _) => "writes wait for a replica's acknowledgement".into(),
         (Some(fault @ (Cause::ServerHung | Cause::DiskFailed)), _) => fault.to_string(),

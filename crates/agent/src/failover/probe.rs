@@ -66,11 +66,17 @@ pub async fn watch_server(agent: &Arc<Agent>) {
                 tracing::warn!("{error:#}");
             }
         }
-        agent.until_or(agent.read(pause), |world| world.own.watch.term != term).await;
+        let (pause, was_chase_on) = agent.read(|world| (pause(world), world.is_chase_on()));
+        agent
+            .until_or(pause, |world| {
+                (world.own.watch.term, world.is_chase_on()) != (term, was_chase_on)
+            })
+            .await;
     }
 }
 
-/// Shorter while a role is new, since the next steps wait for what the probe finds.
+/// Shorter while a role is new or about to end, since the next steps wait for what the probe finds.
 fn pause(world: &World) -> Duration {
-    peers::interval(world).min(world.role_age() / 8 + Duration::from_millis(20))
+    let usual = peers::interval(world).min(world.role_age() / 8 + Duration::from_millis(20));
+    if world.is_chase_on() { usual.min(Duration::from_millis(50)) } else { usual }
 }

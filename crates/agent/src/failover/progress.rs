@@ -15,7 +15,7 @@ impl World {
     pub(super) fn own_progress(&self) -> Option<LogProgress> {
         let watch = &self.own.watch;
         let answers = watch.server_unanswered.length(self.now) < self.config.failover_after();
-        let is_wanted = self.own.anonymous || self.config.snapshot.is_some();
+        let is_wanted = self.own.anonymous || self.config.snapshot.is_some() || self.is_chase_on();
         let vitals = watch.vitals.as_ref().filter(|_| is_wanted && answers)?;
         let offset = match self.lead() {
             Some(_) => watch.acknowledged,

@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use futures::future::join_all;
 use holdfast_api::protocol::record::Record;
+use holdfast_plan::failover::Role;
 use tokio::sync::Notify;
 
 use super::{Agent, World};
@@ -24,6 +25,29 @@ pub async fn take(agent: &Agent, record: &Record) -> Result<()> {
         Ok(())
     };
     tokio::join!(own, join_all(aliases.iter().map(|alias| point(agent, alias, record)))).0
+}
+
+/// Opens an old primary as a replica, once the write Service no longer leads to it.
+pub async fn admit_readers(agent: &Agent) {
+    let due = |world: &World| {
+        let (own, answers) = (&world.own, world.own.watch.vitals.is_some());
+        let is_shut = own.turns_readers_away && matches!(own.role, Role::Following(_));
+        (is_shut && answers && !world.may_get_writers()).then_some(own.watch.term)
+    };
+    loop {
+        let term = agent.until(due).await;
+        tokio::select! {
+            biased;
+            () = agent.until(|world| (world.own.watch.term != term).then_some(())) => {}
+            admitted = agent.server.admit_readers() => match admitted {
+                Ok(()) => agent.update(|world| world.own.turns_readers_away = false),
+                Err(error) => {
+                    tracing::warn!("cannot let readers in: {error:#}");
+                    tokio::time::sleep(PERIOD).await;
+                }
+            },
+        }
+    }
 }
 
 /// Repairs the aliases. Only the primary watches them.

@@ -7,10 +7,15 @@ use holdfast_api::protocol::hazard::Hazard;
 use holdfast_api::protocol::record::{Epoch, Member, Position, Record};
 use holdfast_api::protocol::{Restart, Slot};
 use holdfast_engine::{Upstream, Vitals};
-use holdfast_plan::failover::{self, Beat, Bulletin, Evidence, Lead, Role, Step, View, Watch};
+use holdfast_plan::failover::{
+    self, Beat, Bulletin, Evidence, Freshness, FreshnessWatch, Lead, Role, Step, View, Watch,
+    ranking,
+};
 
+use super::handover::Handover;
 use super::{Heartbeat, World, standby, upgrade};
 use crate::environment::Route;
+use crate::metrics;
 
 #[derive(Default)]
 pub struct Failover {
@@ -29,7 +34,15 @@ pub struct Failover {
     pub anonymous: bool,
     /// That of the write Service.
     pub route: Option<Route>,
+    /// When that last selected this pod.
+    pub selected_at: Option<Duration>,
+    pub turns_readers_away: bool,
     pub watch: Watch,
+    pub freshness: FreshnessWatch,
+    /// How long its server would take to serve as the primary. It outlasts the seal.
+    pub delay: Duration,
+    pub handover: Option<Handover>,
+    pub close_at_retirement: Vec<Member>,
     /// The revision of the passwords that this primary has applied.
     pub accounts: String,
     pub refused_accounts: Option<String>,
@@ -70,7 +83,7 @@ impl World {
         }
         self.own.role = role;
         self.own.role_since = self.now;
-        (self.own.promoted, self.own.draining) = (false, false);
+        (self.own.promoted, self.own.draining, self.own.handover) = (false, false, None);
         self.own.watch = self.own.watch.successor();
     }
 
@@ -79,6 +92,9 @@ impl World {
     }
 
     pub fn note_server(&mut self, running: bool) {
+        if !running {
+            self.own.delay = self.own.delay.max(ranking::START);
+        }
         if !running && matches!(self.own.role, Role::Leading(_) | Role::Following(_)) {
             self.failed_starts += u32::from(self.own.watch.vitals.is_none());
             self.take_role(Role::Stopped);
@@ -90,6 +106,19 @@ impl World {
             && self.upstream().is_some_and(|upstream| Some(upstream) != self.own.upstream)
         {
             self.take_role(Role::Stopped);
+        }
+    }
+
+    /// On a replica: how its primary is, and how far ahead.
+    pub fn note_replication(&mut self) {
+        let ails =
+            |primary: &Heartbeat| primary.beat.fault.is_some() || primary.beat.own.disk_stalls;
+        let ails = self.primary_heartbeat().is_some_and(ails);
+        self.own.watch.primary_ails.observe(ails, self.now);
+        if let Some((primary, applied)) =
+            metrics::positions(self).filter(|_| self.primary_lead().is_some())
+        {
+            self.own.freshness.observe(primary, applied, self.now, self.config.max_replica_lag());
         }
     }
 
@@ -124,10 +153,20 @@ impl World {
     }
 
     pub fn is_routed(&self) -> bool {
-        self.record().zip(self.route()).is_some_and(|(record, route)| {
-            let ordinal = route.pod.rsplit('-').next().and_then(|number| number.parse().ok());
-            (route.epoch, ordinal) == (record.epoch, Some(self.ordinal))
-        })
+        self.is_selected()
+            && self.route().map(|route| route.epoch) == self.record().map(|record| record.epoch)
+    }
+
+    /// By the write Service, in whichever epoch.
+    pub fn is_selected(&self) -> bool {
+        self.route().and_then(|route| route.pod.rsplit('-').next()?.parse().ok())
+            == Some(self.ordinal)
+    }
+
+    /// A pool that reached an old primary as a replica would keep that read-only session for good.
+    pub fn may_get_writers(&self) -> bool {
+        const PROXY_LAG: Duration = Duration::from_secs(2);
+        self.own.selected_at.is_some_and(|at| self.now - at < PROXY_LAG)
     }
 
     /// Whether this runs as the primary of an epoch that a later one has fenced off.
@@ -146,7 +185,7 @@ impl World {
         let mut watch = std::mem::take(&mut self.own.watch);
         let peers = self.heard().map(|heartbeat| &heartbeat.beat);
         watch.note_vitals(vitals, self.lead(), peers, self.now, self.config.failover_after());
-        self.own.watch = watch;
+        (self.own.delay, self.own.watch) = (watch.replay_lag, watch);
     }
 
     /// Sees a heartbeat before it replaces the last one.
@@ -168,10 +207,18 @@ impl World {
     pub fn evidence(
         &self,
     ) -> Evidence<'_, impl Iterator<Item = (&Bulletin, Option<&Record>)> + Clone> {
+        let exists = |ordinal: &_| {
+            let report = self.record_map.reports.get(ordinal);
+            report.is_none_or(|report| !self.config.departed.contains(&report.pod_uid))
+        };
+        let primary = self.record().map(|record| record.primary.ordinal).filter(exists);
+        let primary = primary.and_then(|ordinal| self.peers.get(&ordinal));
         Evidence {
             now: self.now,
             after: self.config.failover_after(),
+            unreachable_after: self.config.unreachable_after(),
             listening_since: self.listening_since,
+            last_of_primary: primary.map(|peer| (&peer.heartbeat.beat, peer.contact)),
             peers: self.heard().map(|heartbeat| (&heartbeat.beat, heartbeat.record.as_ref())),
             me: self.me(),
             record: self.record(),
@@ -199,7 +246,10 @@ impl World {
     }
 
     pub fn serves_reads(&self) -> bool {
-        self.evidence().is_streaming() && !self.missorts()
+        self.evidence().is_streaming()
+            && !self.missorts()
+            && !self.own.turns_readers_away
+            && self.own.freshness.verdict == Freshness::Fresh
     }
 
     pub fn beat(&self) -> Beat {
@@ -216,6 +266,7 @@ impl World {
             disk_stalls: self.disk_stalls(),
             missorts: self.missorts(),
             slots: self.own.slots.iter().filter(|slot| slot.failover && slot.usable).count(),
+            delay: ranking::delay(self.own.delay),
         }
     }
 
@@ -236,12 +287,14 @@ impl World {
             peers: &peers,
             instances: &self.config.instances,
             existing: &self.config.peers,
+            doomed: &self.config.doomed,
             mode: self.config.mode,
             can_bootstrap: self.config.bootstrap.is_some(),
             stands_by: self.config.standby.is_some(),
             upgrading: self.is_upgrade_ordered(),
             election_age: self.claim_age().div_duration_f32(self.config.failover_after()) as u32,
             streaming: &evidence.streaming(),
+            close: &self.close_replicas(),
             absent: &evidence.absent(),
             neighbours: &neighbours,
             routed: self.is_routed(),

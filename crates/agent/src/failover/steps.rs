@@ -6,22 +6,16 @@ use std::time::Duration;
 use crate::driver::{LONGEST_PAUSE, back_off, has_moved_on, race};
 use anyhow::{Context, Result, ensure};
 use holdfast_api::protocol::Restart;
-use holdfast_api::protocol::record::{Cause, Epoch, Position, Record};
+use holdfast_api::protocol::record::{Cause, Position, Record};
 use holdfast_engine::{LogLost, Upstream};
 use holdfast_plan::failover::{Lead, Role, Step};
 use holdfast_plan::founding::Volume;
 
+use super::handover::{self, SHUTDOWN_PATIENCE};
 use super::{Agent, World, poolers, standby};
 use crate::environment::Change;
 use crate::{archive, bootstrap, record_map};
 
-/// Less than the pod's grace period.
-const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(50);
-/// After this, killing the primary and failing over is the quicker way to a new one.
-const HANDOVER_PATIENCE: Duration = Duration::from_secs(5);
-/// kube-proxy applies one change a second, and a pod's deletion is one. A primary that serves on
-/// for that long does not have its successor's route wait behind it.
-const PROXY_PACE: Duration = Duration::from_secs(1);
 /// After the API server was away, kube-proxy and the controller of EndpointSlices may take this long
 /// to come back to it. When clients reach a new primary is then not known here.
 const PROXY_RECONNECTION: Duration = Duration::from_secs(120);
@@ -103,10 +97,12 @@ async fn perform(agent: &Arc<Agent>, step: &Step) -> Result<()> {
         Step::Follow => {
             let upstream = agent.read(upstream)?;
             let forks = agent.read(|world| world.primary_lead().map(|lead| lead.forks.clone()));
-            start(agent, server.follow(upstream, &forks.context("the primary is silent")?)).await?;
+            let (forks, is_open) =
+                (forks.context("the primary is silent")?, !agent.read(World::may_get_writers));
+            start(agent, server.follow(upstream, &forks, is_open)).await?;
             agent.update(|world| {
                 world.take_role(Role::Following(upstream.epoch));
-                world.own.upstream = Some(upstream);
+                (world.own.upstream, world.own.turns_readers_away) = (Some(upstream), !is_open);
             });
         }
         Step::Seal(epoch) => {
@@ -159,7 +155,7 @@ async fn perform(agent: &Arc<Agent>, step: &Step) -> Result<()> {
             agent.update(|world| world.edit_lead(|lead| lead.open = true));
         }
         Step::Route => route(agent, &record()?).await?,
-        Step::Retire => retire(agent, record()?.epoch).await?,
+        Step::Retire => handover::retire(agent, record()?.epoch).await?,
         Step::Exit => {
             poolers::drain(agent).await;
             archive::flushed(agent).await;
@@ -274,30 +270,5 @@ async fn route(agent: &Agent, record: &Record) -> Result<()> {
             world.own.outage = Some((record.epoch, since.map(|since| world.now - since + untold)));
         }
     });
-    Ok(())
-}
-
-async fn retire(agent: &Agent, epoch: Epoch) -> Result<()> {
-    if agent.read(|world| world.leaving) {
-        tokio::time::sleep(PROXY_PACE).await;
-    }
-    match tokio::time::timeout(SHUTDOWN_PATIENCE, agent.server.prepare_to_stop()).await {
-        Ok(Ok(())) => {}
-        Ok(Err(error)) => tracing::warn!("{error:#}"),
-        Err(_) => tracing::warn!("the checkpoint before the handover takes too long"),
-    }
-    poolers::drain(agent).await;
-    let in_place = agent.update(|world| {
-        world.take_role(Role::Retired(epoch));
-        !world.leaving
-            && world
-                .record_map
-                .request
-                .is_some_and(|request| request.to == Some(agent.options.ordinal))
-    });
-    match in_place {
-        true => agent.server.stop(SHUTDOWN_PATIENCE).await,
-        false => agent.server.hand_over(HANDOVER_PATIENCE).await,
-    }
     Ok(())
 }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use holdfast_api::database::access::Login;
+use holdfast_api::protocol::hazard::{Hazard, HazardKind, OUT_OF_MEMORY};
 use holdfast_engine::Passwords;
 use tokio::time::Instant;
 
@@ -104,7 +105,10 @@ async fn note_slots(agent: &Agent) -> Result<()> {
 async fn note_hazards(agent: &Agent) -> Result<()> {
     let term =
         agent.until(|world| world.own.watch.vitals.as_ref().map(|_| world.own.watch.term)).await;
-    let hazards = agent.server.hazards().await?;
+    let mut hazards = agent.server.hazards().await?;
+    if agent.server.ran_out_of_memory() {
+        hazards.push(Hazard { kind: HazardKind::Notice, message: OUT_OF_MEMORY.into() });
+    }
     if agent.read(|world| world.own.hazards != hazards) {
         agent.update(|world| world.own.hazards = hazards);
     }

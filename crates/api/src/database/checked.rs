@@ -32,6 +32,8 @@ pub struct CheckedSpec {
     pub grow_to: Option<u64>,
     pub mode: Mode,
     pub failover_after: Duration,
+    pub unreachable_after: Option<Duration>,
+    pub max_replica_lag: Option<Duration>,
     pub rebuild_after: Duration,
     pub read_service: Option<Exposure>,
     /// The Secret of the user's certificate that clients are shown in place of Holdfast's.
@@ -122,6 +124,8 @@ impl CheckedSpec {
                 client_secret: tls.client_secret,
             }),
             keep_history: Some(keep_history.duration()?),
+            unreachable_after: None,
+            max_replica_lag: None,
             ..Self::of_shared(database, ReplicationSpec { failover, ..ReplicationSpec::default() })?
         })
     }
@@ -133,6 +137,7 @@ impl CheckedSpec {
         {
             exposure.iter().try_for_each(|exposure| exposure.metadata.check(field))?;
         }
+        let max_replica_lag = Some(replication.max_replica_lag()?);
         let (storage, tls) = (&common.storage, replication.tls.unwrap_or_default());
         let grow_to = storage.grow_to.as_ref().map(Size::bytes).transpose();
         Ok(CheckedSpec {
@@ -145,6 +150,8 @@ impl CheckedSpec {
             grow_to: grow_to.map_err(|error| format!("spec.storage.growTo: {error}"))?,
             mode: replication.durability.mode(common.instances),
             failover_after: replication.failover.after.duration()?,
+            unreachable_after: replication.failover.unreachable_after()?,
+            max_replica_lag,
             rebuild_after: replication.failover.rebuild_after.duration()?,
             read_service: replication.read_service,
             overlap: tls.rotation.overlap()?,

@@ -52,6 +52,11 @@ pub struct Config {
     pub upgrade: Option<u32>,
     /// Changes whenever the roster or a password does.
     pub accounts: String,
+    /// With none, a lost node and an ended container count only as silence.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unreachable_after_millis: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_replica_lag_millis: Option<u64>,
     /// The last parameters that the primary ran with, for a volume that has none of its own.
     #[serde(default)]
     pub proven_parameters: BTreeMap<String, String>,
@@ -119,6 +124,14 @@ impl Config {
 
     pub fn failover_after(&self) -> Duration {
         Duration::from_millis(self.failover_after_millis)
+    }
+
+    pub fn unreachable_after(&self) -> Option<Duration> {
+        self.unreachable_after_millis.map(Duration::from_millis)
+    }
+
+    pub fn max_replica_lag(&self) -> Duration {
+        self.max_replica_lag_millis.map_or(Duration::MAX, Duration::from_millis)
     }
 }
 

@@ -2,6 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
+/// The agent tells of a server that was killed, and the operator of a whole container.
+pub const OUT_OF_MEMORY: &str = "its server has been killed for want of memory since the pod began: \
+                                 raise spec.resources, or have queries use less";
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Hazard {
     pub kind: HazardKind,

@@ -48,6 +48,9 @@ pub struct Report {
     pub streaming: Vec<Ordinal>,
     /// From a replica: the primary is silent or has failed.
     pub lost_primary: bool,
+    /// From a replica: it streams, but is too far behind to serve reads.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub stale: bool,
     /// From the primary: how long writes were away when it took over.
     pub outage_millis: Option<u64>,
     pub backups: BTreeMap<String, BackupOutcome>,

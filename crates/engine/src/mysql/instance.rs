@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use tokio::process::Command;
 
 use super::backlog::Blockage;
+use super::gate::Gate;
 use super::gtid::{self, GtidSet, Uuid};
 use super::hazards::Search;
 use super::log_files::{self, Cursor, LogFiles};
@@ -58,6 +59,7 @@ pub struct State {
     pub stuck_rounds: u32,
     /// The replica has committed a write of its own.
     pub errant: bool,
+    pub gate: Option<Gate>,
     pub sweep: Option<Sweep>,
     pub blockage: Option<Blockage>,
     /// The replica's receiver rests, so that its applier has room.

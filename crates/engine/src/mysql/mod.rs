@@ -11,6 +11,7 @@ mod checksums;
 mod chunk;
 mod dump;
 mod events;
+mod gate;
 mod gtid;
 mod hazards;
 mod instance;
@@ -86,6 +87,15 @@ impl Engine for MySql {
         PORT
     }
 
+    /// A client whose node is lost must not keep its locks for hours.
+    fn sysctls(&self) -> &'static [(&'static str, u32)] {
+        &[
+            ("net.ipv4.tcp_keepalive_time", 20),
+            ("net.ipv4.tcp_keepalive_intvl", 5),
+            ("net.ipv4.tcp_keepalive_probes", 4),
+        ]
+    }
+
     fn pod_environment(&self) -> Vec<(&'static str, &'static str)> {
         vec![
             ("MYSQL_UNIX_PORT", "/holdfast-run/mysql.sock"),
@@ -142,6 +152,10 @@ impl Relational for MySql {
     /// It has no option for TLS, since each client names that differently and refuses the others'.
     fn uri(&self, host: &str, account: &Account) -> String {
         account.uri(self, host)
+    }
+
+    fn jdbc_uri(&self, host: &str, account: &Account) -> String {
+        account.jdbc_uri(self, host) + "&sslMode=REQUIRED&connectTimeout=2000"
     }
 
     fn client(&self, user: &str, database: &str) -> Vec<String> {

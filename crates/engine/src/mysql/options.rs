@@ -66,6 +66,8 @@ pub fn tunable(settings: &Settings, memory: Option<u64>) -> Options {
         ),
         // The server's default follows the node's cores, and a few servers would use up its slots for I/O.
         ("innodb_read_io_threads", "4".into()),
+        // Its commits share their syncs only as far as there are workers.
+        ("replica_parallel_workers", "16".into()),
         ("replica_net_timeout", "10".into()),
         // Replicas that retry through an outage must not lock themselves out.
         ("host_cache_size", "0".into()),
@@ -175,10 +177,10 @@ pub fn fixed(home: &Home, purpose: Purpose, server_id: u32) -> Vec<String> {
         "--sync-binlog=1",
         "--innodb-flush-log-at-trx-commit=1",
         "--binlog-expire-logs-auto-purge=OFF",
-        // A replica acknowledges what is in its relay log, so that is synced and outlives a crash.
-        "--sync-relay-log=1",
+        // A replica acknowledges what is in its relay log. The gate syncs that, and it outlives a crash.
+        "--sync-relay-log=0",
         "--relay-log-recovery=OFF",
-        // Each event costs a replica a sync.
+        // The receiver writes each event by itself.
         "--binlog-row-event-max-size=1M",
         "--rpl-semi-sync-source-wait-point=AFTER_SYNC",
         "--rpl-semi-sync-source-wait-no-replica=ON",

@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use holdfast_api::protocol::record::Position;
 
+use super::gate::{self, Gate};
 use super::gtid::GtidSet;
 use super::instance::{Duty, Instance};
 use super::note::Part;
@@ -86,6 +87,9 @@ async fn stop_receiving(instance: &Instance) -> Result<GtidState> {
         instance.sql.run("STOP REPLICA IO_THREAD").await?;
         found = standing(instance, "").await?;
     }
+    instance.state.lock().gate = None;
+    let data = instance.data.clone();
+    files::blocking(move || Ok(gate::sync_relay_log(&data).map(drop)?)).await?;
     if found.has_channel && !found.applier_runs && instance.note().await?.part == Part::Replica {
         // This also proves that the server could read its relay log, and so has counted that.
         instance
@@ -120,7 +124,12 @@ async fn conclude(instance: &Instance, all: &GtidSet) -> Result<Position> {
     Ok(note.position(all.count()))
 }
 
-pub async fn follow(instance: &Instance, upstream: Upstream, forks: &[Position]) -> Result<()> {
+pub async fn follow(
+    instance: &Instance,
+    upstream: Upstream,
+    forks: &[Position],
+    is_open: bool,
+) -> Result<()> {
     if !instance.is_running() || instance.duty() != Duty::Sealed {
         instance.start(Purpose::Serving).await?;
         stop_receiving(instance).await?;
@@ -136,11 +145,14 @@ pub async fn follow(instance: &Instance, upstream: Upstream, forks: &[Position])
     } else {
         primary::learner(upstream.epoch)
     };
+    let gate = Gate::open((upstream.address, ADMIN_PORT).into(), &instance.data)?;
     let source = format!(
-        "CHANGE REPLICATION SOURCE TO SOURCE_HOST = '{}', SOURCE_USER = '{user}', SOURCE_PASSWORD = '{}'",
-        upstream.address,
+        "CHANGE REPLICATION SOURCE TO SOURCE_HOST = '{}', SOURCE_PORT = {}, SOURCE_USER = '{user}', SOURCE_PASSWORD = '{}'",
+        gate.address.ip(),
+        gate.address.port(),
         primary::OPEN_PASSWORD
     );
+    instance.state.lock().gate = Some(gate);
     if before.applier_runs {
         // While the applier runs, this keeps the relay log.
         instance.sql.run(&source).await?;
@@ -153,9 +165,7 @@ pub async fn follow(instance: &Instance, upstream: Upstream, forks: &[Position])
         let tls = options::certificates()
             .map(|(name, file)| format!(", SOURCE_SSL_{name} = {}", sql::literal(&file)))
             .concat();
-        let rest = format!(
-            "SOURCE_PORT = {ADMIN_PORT}, SOURCE_AUTO_POSITION = 1, SOURCE_CONNECT_RETRY = 1, SOURCE_RETRY_COUNT = 86400"
-        );
+        let rest = "SOURCE_AUTO_POSITION = 1, SOURCE_CONNECT_RETRY = 1, SOURCE_RETRY_COUNT = 86400";
         instance
             .sql
             .run(&format!("RESET REPLICA ALL; {source}, {rest}, SOURCE_SSL = 1{tls}"))
@@ -171,14 +181,10 @@ pub async fn follow(instance: &Instance, upstream: Upstream, forks: &[Position])
         (note.part, note.epoch, note.forks) = (Part::Replica, upstream.epoch, forks.into())
     });
     follows.await?;
-    // One that synced each event would be no faster than the voters, and so never catch up with them.
-    if upstream.votes && instance.sql.value("@@sync_relay_log").await? != "1" {
-        files::sync_volume(&instance.data).await?;
-    }
-    let (acknowledges, syncs) = (upstream.votes, u8::from(upstream.votes));
     let threads = if backlog::starves(instance, &before).await? { "SQL_THREAD" } else { "" };
     let start = format!(
-        "SET GLOBAL sync_relay_log = {syncs}, rpl_semi_sync_replica_enabled = {acknowledges}, offline_mode = OFF; START REPLICA {threads}"
+        "SET GLOBAL rpl_semi_sync_replica_enabled = {}, offline_mode = {}; START REPLICA {threads}",
+        upstream.votes, !is_open
     );
     strays::withhold_gtids(instance).await?;
     instance.sql.run(&start).await?;

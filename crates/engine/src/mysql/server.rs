@@ -1,6 +1,7 @@
 //! The [`Server`] and [`Replicated`] traits for MySQL.
 
 use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 use std::time::Duration;
 
@@ -21,7 +22,9 @@ use super::{
     CLIENT_FILE, accounts, backup, chunk, dump, hazards, log_files, options, own, primary,
     recovery, replica, seeding, snapshot, sql, tuning, upkeep,
 };
-use crate::{Log, Passwords, Replicated, Server, Settings, Upstream, Vitals, files};
+use crate::{
+    Answer, Log, Passwords, Replicated, Server, Settings, Upstream, Vitals, files, replicated,
+};
 
 const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
 const PURGE_PATIENCE: Duration = Duration::from_secs(2);
@@ -215,8 +218,14 @@ impl Replicated for Instance {
         bail!("it has transactions that the primary lacks, and MySQL cannot undo them")
     }
 
-    async fn follow(&self, upstream: Upstream, forks: &[Position]) -> Result<()> {
-        replica::follow(self, upstream, forks).await
+    async fn follow(&self, upstream: Upstream, forks: &[Position], is_open: bool) -> Result<()> {
+        replica::follow(self, upstream, forks, is_open).await
+    }
+
+    async fn admit_readers(&self) -> Result<()> {
+        let _steering = self.steering.lock().await;
+        ensure!(self.duty() == Duty::Replica, "the server is no longer a replica");
+        self.sql.run("SET GLOBAL offline_mode = OFF").await
     }
 
     async fn seal(&self) -> Result<Position> {
@@ -282,6 +291,20 @@ impl Replicated for Instance {
         }
         // It must not hold up the next round.
         tokio::time::timeout(PURGE_PATIENCE, self.purge_log()).await.unwrap_or(Ok(())).and(kept)
+    }
+
+    async fn knock(&self, address: IpAddr, hear: &(dyn Fn(Answer) + Sync)) {
+        replicated::knock((address, super::ADMIN_PORT).into(), &[], hear).await;
+    }
+
+    fn ran_out_of_memory(&self) -> bool {
+        crate::process::has_had_oom_kills()
+    }
+
+    async fn end_sessions(&self, clients: &[SocketAddr]) -> Result<()> {
+        let hosts =
+            Vec::from_iter(clients.iter().map(|one| format!("{}:{}", one.ip(), one.port())));
+        self.sql.kill(|row| hosts.contains(&row.text("Host"))).await.map(drop)
     }
 
     async fn hazards(&self) -> Result<Vec<Hazard>> {

@@ -46,6 +46,7 @@ pub struct Config {
     pub preload: Option<Preload>,
     /// On a replica: the log that waits for replay is filling the volume.
     pub hurries: bool,
+    pub turns_readers_away: bool,
     /// The size of a segment of the log, once a server has started.
     pub segment_bytes: u64,
     /// How much log the archive's slot may hold, where that is more than other slots may.
@@ -90,7 +91,10 @@ impl Config {
     }
 
     pub fn access_file(&self) -> String {
-        let is_open = !matches!(self.duty, Duty::Primary { open: false, .. });
+        let is_open = match self.duty {
+            Duty::Primary { open, .. } => open,
+            _ => !self.turns_readers_away,
+        };
         let peers = matches!(self.duty, Duty::Standby(_)).then(super::hba::standby_line);
         peers.unwrap_or_default() + &super::hba::file(is_open.then_some(&self.settings.client_auth))
     }
@@ -167,6 +171,11 @@ impl Config {
             ("wal_sender_timeout", "10s".to_owned()),
             ("wal_receiver_timeout", "10s".to_owned()),
             ("wal_retrieve_retry_interval", "500ms".to_owned()),
+            // A client whose node is lost must not keep its locks for hours.
+            ("tcp_keepalives_idle", "20".to_owned()),
+            ("tcp_keepalives_interval", "5".to_owned()),
+            ("tcp_keepalives_count", "4".to_owned()),
+            ("client_connection_check_interval", "5s".to_owned()),
             ("ssl_min_protocol_version", "TLSv1.2".to_owned()),
         ];
         values.extend(CAPACITIES.map(|(name, default, _)| (name, default.to_string())));

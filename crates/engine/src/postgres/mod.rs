@@ -150,6 +150,10 @@ impl Relational for Postgres {
         account.uri(self, host) + "?sslmode=require"
     }
 
+    fn jdbc_uri(&self, host: &str, account: &Account) -> String {
+        account.jdbc_uri(self, host) + "&sslmode=require&connectTimeout=2&tcpKeepAlive=true"
+    }
+
     fn client(&self, user: &str, database: &str) -> Vec<String> {
         // psql would read a --dbname that holds `=` as a connection string.
         vec![

@@ -184,6 +184,10 @@ fn settings(pooling: &Pooling, run: &Path, servers: &[IpAddr]) -> String {
         ("max_prepared_statements", "200"),
         // By default, one failed connection would turn clients away for 15 s.
         ("server_login_retry", "0.1"),
+        // A client whose node is lost must not keep its locks for hours.
+        ("tcp_keepidle", "20"),
+        ("tcp_keepintvl", "5"),
+        ("tcp_keepcnt", "4"),
     ];
     let mut values =
         BTreeMap::from(defaults.map(|(name, value)| (name.to_owned(), value.to_owned())));

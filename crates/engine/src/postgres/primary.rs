@@ -10,12 +10,16 @@ use nix::sys::signal::Signal;
 use super::config::{self, Duty};
 use super::instance::{Instance, STANDBY_SIGNAL};
 use super::wal::{Wal, format_lsn};
-use super::{replica, sql};
+use super::{readers, replica, sql};
 use crate::process::Pause;
 use crate::{FORKS_TOLD, LogLost, ReplicaVitals, Server, Vitals, files};
 
 /// Replay may take any time, but a server that is replaying still answers, if only to refuse.
 const PROMOTION_SILENCE: Duration = Duration::from_secs(10);
+/// Whether it still replays, and whether that may be waiting for a reader.
+const REPLAY: &str = "SELECT pg_is_in_recovery(), EXISTS (
+    SELECT FROM pg_stat_get_activity(NULL) WHERE backend_type = 'startup'
+    AND (wait_event_type = 'Lock' OR wait_event_type LIKE 'Buffer%' OR wait_event LIKE 'RecoveryConflict%'))";
 
 pub async fn promote(
     instance: &Instance,
@@ -87,7 +91,12 @@ pub async fn leave_recovery(instance: &Instance) -> Result<()> {
             if started.elapsed() > Duration::from_secs(1) {
                 instance.connect().await?;
             }
-            sql::value::<bool>(&*instance.session().await?, "SELECT pg_is_in_recovery()").await
+            let session = instance.session().await?;
+            let replay = session.query_typed_one(REPLAY, &[]).await?;
+            if replay.try_get(1)? {
+                readers::clear_the_way(&session, "this replica is being promoted").await?;
+            }
+            anyhow::Ok(replay.try_get(0)?)
         };
         match tokio::time::timeout(PROMOTION_SILENCE, answer).await.context("the server hangs")? {
             Ok(false) => return files::remove(&request),

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::Result;
+use tokio_postgres::Client;
 use walkdir::WalkDir;
 
 use super::config::Duty;
@@ -65,18 +66,18 @@ pub async fn make_room(instance: &Instance) -> Result<()> {
         instance.change(|config| config.hurries = hurries).await?;
     }
     if hurries {
-        // The new settings do not end a wait that has begun.
-        session
-            .batch_execute("SELECT pg_wal_replay_resume() WHERE pg_is_wal_replay_paused()")
-            .await?;
-        let end = format!("SELECT count(pg_terminate_backend(reader.pid)) {IN_THE_WAY}");
-        let ended = sql::value::<i64>(&session, &end).await?;
-        if ended > 0 {
-            tracing::warn!(
-                ended,
-                "readers are ended, because the log that they hold up is filling the volume"
-            );
-        }
+        clear_the_way(&session, "the log that they hold up is filling the volume").await?;
+    }
+    Ok(())
+}
+
+/// Ends the readers that replay waits for. New settings do not end a wait that has begun.
+pub async fn clear_the_way(session: &Client, because: &str) -> Result<()> {
+    session.batch_execute("SELECT pg_wal_replay_resume() WHERE pg_is_wal_replay_paused()").await?;
+    let end = format!("SELECT count(pg_terminate_backend(reader.pid)) {IN_THE_WAY}");
+    let ended = sql::value::<i64>(session, &end).await?;
+    if ended > 0 {
+        tracing::warn!(ended, "readers are ended, because {because}");
     }
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! The [`Server`] and [`Replicated`] traits for PostgreSQL.
 
 use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -27,8 +28,8 @@ use super::{
     recovery, repair, replica, slots, snapshot,
 };
 use crate::{
-    Log, MajorUpgrade, Passwords, Recovered, Replicated, Server, Settings, Standby, Upstream,
-    Vitals, files, process,
+    Answer, Log, MajorUpgrade, Passwords, Recovered, Replicated, Server, Settings, Standby,
+    Upstream, Vitals, files, process, replicated,
 };
 
 #[async_trait]
@@ -294,12 +295,17 @@ impl Replicated for Instance {
         replica::rewind(self, upstream, fork.context("its log is from too many epochs ago")?).await
     }
 
-    async fn follow(&self, upstream: Upstream, _: &[Position]) -> Result<()> {
+    async fn follow(&self, upstream: Upstream, _: &[Position], is_open: bool) -> Result<()> {
+        self.config.lock().turns_readers_away = !is_open;
         // Another primary may change the passwords.
         if let Ok(mut last) = self.roster.try_lock() {
             *last = None;
         }
         replica::follow(self, upstream).await
+    }
+
+    async fn admit_readers(&self) -> Result<()> {
+        self.reloaded(self.change(|config| config.turns_readers_away = false).await?).await
     }
 
     async fn seal(&self) -> Result<Position> {
@@ -387,6 +393,23 @@ impl Replicated for Instance {
             Ok(Vitals { sorted_otherwise: needs::sorted_otherwise(self).await, ..vitals })
         };
         self.sessions.probe(queries).await
+    }
+
+    async fn knock(&self, address: IpAddr, hear: &(dyn Fn(Answer) + Sync)) {
+        const SSL_REQUEST: [u8; 8] = [0, 0, 0, 8, 4, 210, 22, 47];
+        replicated::knock((address, super::PORT).into(), &SSL_REQUEST, hear).await;
+    }
+
+    fn ran_out_of_memory(&self) -> bool {
+        crate::process::has_had_oom_kills()
+    }
+
+    async fn end_sessions(&self, clients: &[SocketAddr]) -> Result<()> {
+        let end = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE client_addr = $1 AND client_port = $2";
+        for client in clients {
+            self.session().await?.execute(end, &[&client.ip(), &i32::from(client.port())]).await?;
+        }
+        Ok(())
     }
 
     async fn slots(&self) -> Result<Vec<Slot>> {

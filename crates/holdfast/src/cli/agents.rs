@@ -30,9 +30,18 @@ impl Agents<'_> {
     }
 
     pub async fn request(&self, request: Request) -> Result<()> {
+        self.request_for(request, Duration::ZERO).await
+    }
+
+    /// For what they may put off for as long as `patience`.
+    pub async fn request_for(&self, request: Request, patience: Duration) -> Result<()> {
         let mut request = json!(request);
-        request["until"] = json!(Timestamp::now() + REQUEST_LIFE);
-        let patch = Patch::Merge(json!({"data": {key::REQUEST: request.to_string()}}));
+        request["until"] = json!((Timestamp::now() + REQUEST_LIFE).saturating_add(patience)?);
+        self.set_request(Some(request.to_string())).await
+    }
+
+    pub async fn set_request(&self, text: Option<String>) -> Result<()> {
+        let patch = Patch::Merge(json!({"data": {key::REQUEST: text}}));
         self.session
             .api::<ConfigMap>()
             .patch(&self.names.record(), &PatchParams::default(), &patch)

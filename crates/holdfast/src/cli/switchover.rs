@@ -18,7 +18,7 @@ use super::wait::{self, Check};
 pub struct Switchover {
     /// The database
     name: String,
-    /// The instance to promote [default: a streaming replica; with --force, the most advanced]
+    /// The instance to promote [default: the replica that can serve soonest; with --force, the most advanced]
     #[arg(long, value_name = "POD")]
     to: Option<String>,
     /// Promote an instance even if it may lack acknowledged writes
@@ -27,7 +27,7 @@ pub struct Switchover {
     /// With --force, do not ask first
     #[arg(long, requires = "force")]
     yes: bool,
-    /// How long to wait for the new primary
+    /// How long to wait for a replica to catch up, and for the new primary
     #[arg(long, default_value = "5m", value_parser = wait::parse_timeout)]
     timeout: Duration,
 }
@@ -62,8 +62,10 @@ impl Switchover {
                 self.yes,
             )?;
         }
-        let ask =
-            async |epoch, cause| agents.request(Request { epoch, cause, to }).await.map(|()| epoch);
+        let patience = if self.force { Duration::ZERO } else { self.timeout };
+        let ask = async |epoch, cause| {
+            agents.request_for(Request { epoch, cause, to }, patience).await.map(|()| epoch)
+        };
         let epoch = match &record_map.record {
             Some(record) if self.force => ask(record.epoch, Cause::Forced).await?,
             Some(record) => {
@@ -85,8 +87,11 @@ impl Switchover {
             None => bail!("{} has no primary yet: see `holdfast status {0}`", self.name),
         };
 
-        let primary =
-            wait::until(self.timeout, async || self.outcome(&agents, epoch).await).await?;
+        let primary = wait::until(self.timeout, async || self.outcome(&agents, epoch).await).await;
+        if primary.is_err() {
+            withdraw(&agents, Request { epoch, cause: Cause::Requested, to }).await?;
+        }
+        let primary = primary?;
         ensure!(
             to.is_none_or(|to| to == primary),
             "{} became the primary instead, as the safe choice",
@@ -109,6 +114,13 @@ impl Switchover {
         let report = record_map.reports.get(&primary).filter(|report| report.epoch == record.epoch);
         let serving = report.is_some_and(|report| report.activity == Activity::Serving);
         Ok(match report {
+            Some(report) if record.epoch == before && record.election.is_none() && serving => {
+                Check::Waiting(format!(
+                    "{}: {}",
+                    Names(&self.name).instance(primary),
+                    report.message
+                ))
+            }
             _ if record.epoch == before => {
                 Check::Waiting("waiting for the agents to choose a primary".into())
             }
@@ -126,6 +138,21 @@ impl Switchover {
             None => Check::Waiting("waiting for the new primary".into()),
         })
     }
+}
+
+/// Fails with the reason if the primary has not begun to hand over, so that it does not do so later.
+async fn withdraw(agents: &Agents<'_>, request: Request) -> Result<()> {
+    let record_map = agents.record_map().await?;
+    let is_at_rest = record_map.record.as_ref().is_some_and(|record| record.election.is_none());
+    let report = record_map.primary_report().filter(|report| report.activity == Activity::Serving);
+    let Some(report) = report.filter(|_| is_at_rest && record_map.request == Some(request)) else {
+        return Ok(());
+    };
+    agents.set_request(None).await?;
+    bail!(
+        "the switchover is called off: try again later, or with a longer --timeout. The old one is still the {}",
+        report.message
+    )
 }
 
 fn check(names: Names, record_map: &RecordMap, record: &Record, to: Option<Ordinal>) -> Result<()> {

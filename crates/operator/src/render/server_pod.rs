@@ -46,7 +46,8 @@ pub fn move_onto(spec: &mut PodSpec, kind: Kind, image: &str, template: Option<&
 
 /// The agent's program, and a place for its sockets.
 pub fn attach_agent_volumes(spec: &mut PodSpec) {
-    spec.volumes.get_or_insert_default().push(scratch(PROGRAMS));
+    // On a disk, its pages would be the first to go when the server is short of memory.
+    spec.volumes.get_or_insert_default().push(in_memory(PROGRAMS));
     if let Some(container) = spec.containers.first_mut() {
         container
             .volume_mounts

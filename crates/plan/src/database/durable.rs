@@ -1,7 +1,7 @@
 //! The condition Durable, and the notes on what the guarantee does not cover.
 
 use holdfast_api::condition::{Reason, Verdict};
-use holdfast_api::protocol::hazard::{Hazard, HazardKind};
+use holdfast_api::protocol::hazard::{Hazard, HazardKind, OUT_OF_MEMORY};
 use holdfast_api::protocol::record::{Member, Record};
 
 use super::DatabaseView;
@@ -71,7 +71,13 @@ fn hazardous(view: &DatabaseView, record: &Record) -> Option<Verdict> {
 
 /// What the user should know, although the guarantee holds for the rest.
 pub fn notices(view: &DatabaseView) -> Vec<String> {
-    told(view, HazardKind::Notice)
+    let starved = view
+        .instances
+        .iter()
+        .filter(|one| one.pod.as_ref().is_some_and(|pod| pod.ran_out_of_memory));
+    let starved =
+        starved.map(|one| format!("{}: {OUT_OF_MEMORY}", view.names.instance(one.ordinal)));
+    told(view, HazardKind::Notice).into_iter().chain(starved).collect()
 }
 
 /// Each hazard of a kind once, after the names of the instances that report it.

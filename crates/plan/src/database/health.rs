@@ -83,8 +83,10 @@ fn ready(view: &DatabaseView) -> Verdict {
 
 fn healthy(view: &DatabaseView) -> Verdict {
     let wanted = || view.instances.iter().filter(|instance| instance.ordinal <= view.last);
-    let down: Vec<_> =
-        wanted().filter(|one| !view.is_ready(one)).map(|one| view.describe(one)).collect();
+    let down: Vec<_> = wanted()
+        .filter(|one| !view.is_ready(one) || view.is_stale(one))
+        .map(|one| view.describe(one))
+        .collect();
     if down.is_empty() {
         Verdict::yes(Reason::Healthy, "every instance is ready")
     } else {

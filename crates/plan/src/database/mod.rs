@@ -97,6 +97,8 @@ pub struct Pod {
     pub problem: Option<String>,
     /// The last warning among its Events or its claim's, while it has not started.
     pub warning: Option<String>,
+    /// Its container has been started again, after the kernel killed it for want of memory.
+    pub ran_out_of_memory: bool,
     pub relocation: Relocation,
 }
 
@@ -164,6 +166,12 @@ impl DatabaseView<'_> {
         ))
     }
 
+    /// Whether it is a replica that acknowledges commits, but is too far behind to serve reads.
+    pub fn is_stale(&self, instance: &Instance) -> bool {
+        self.report(instance).is_some_and(|report| report.stale)
+    }
+
+    /// A stale replica is, since the change that would let it catch up must not wait for it.
     pub fn is_ready(&self, instance: &Instance) -> bool {
         if self.standby().is_some() {
             return self.follows(instance);
@@ -171,7 +179,8 @@ impl DatabaseView<'_> {
         let Some(primary) = self.serving() else { return false };
         let streams = primary.streaming.contains(&instance.ordinal)
             && self.report(instance).is_some_and(|report| report.activity == Activity::Streaming);
-        instance.pod.as_ref().is_some_and(|pod| pod.ready && !pod.deleting)
+        let is_up = |pod: &Pod| pod.ready || pod.agent_runs && self.is_stale(instance);
+        instance.pod.as_ref().is_some_and(|pod| is_up(pod) && !pod.deleting)
             && (streams || self.is_primary(instance))
     }
 

@@ -102,8 +102,10 @@ pub(super) fn leave_deleted_volume(
 ) -> Option<Verdict> {
     let primary = view.primary().filter(|primary| volume_deleted(primary))?;
     actions.push(hand_over(view, record)?);
-    let name = view.names.instance(primary.ordinal);
-    Some(Verdict::yes(Reason::RollingOut, format!("switching over from {name}")))
+    Some(Verdict::yes(
+        Reason::RollingOut,
+        format!("switching over from {}", view.describe(primary)),
+    ))
 }
 
 /// Whether an instance that the config leaves out has lost its vote.

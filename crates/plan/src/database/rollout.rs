@@ -310,7 +310,7 @@ fn roll(view: &DatabaseView, record: &Record, actions: &mut Vec<Action>) -> Opti
         rolling(format!("restarting the server of {name}"))
     } else {
         actions.extend(hand_over(view, record));
-        rolling(format!("switching over from {name}"))
+        rolling(format!("switching over from {}", view.describe(next)))
     }
 }
 
@@ -336,20 +336,16 @@ fn is_voter(view: &DatabaseView, record: &Record, instance: &Instance) -> bool {
     member.is_some_and(|member| record.quorums.iter().all(|quorum| quorum.voters.contains(&member)))
 }
 
-/// The election chooses, unless some replica must not take over or would lose more slots than another.
+/// The agents choose the successor, and the moment.
 pub(super) fn hand_over(view: &DatabaseView, record: &Record) -> Option<Action> {
-    let slots_lost = |one: &Instance| {
-        let is_fit = one.ordinal <= view.last
+    view.instances.iter().find(|one| {
+        !view.is_primary(one)
+            && one.ordinal <= view.last
             && !volume_deleted(one)
             && view.is_ready(one)
-            && is_voter(view, record, one);
-        is_fit.then(|| view.slots_lacking(one).count())
-    };
-    let mut replicas = view.instances.iter().filter(|one| !view.is_primary(one));
-    let (least, best) =
-        replicas.clone().filter_map(|one| Some((slots_lost(one)?, one.ordinal))).min()?;
-    let to = replicas.any(|one| slots_lost(one) != Some(least)).then_some(best);
-    let request = Request { epoch: record.epoch, cause: Cause::Rollout, to };
+            && is_voter(view, record, one)
+    })?;
+    let request = Request { epoch: record.epoch, cause: Cause::Rollout, to: None };
     view.record_map
         .request
         .is_none_or(|pending| pending.epoch != record.epoch)

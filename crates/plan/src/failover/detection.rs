@@ -5,12 +5,16 @@ use std::time::Duration;
 use holdfast_api::protocol::record::{Cause, Epoch, Member, Position, Record};
 use serde::{Deserialize, Serialize};
 
-use super::{Beat, Role, Vitals, Volume, Watch};
+use super::{Beat, Contact, Role, Vitals, Volume, Watch};
 
 /// A fresh copy whose server fails this often is given up.
 const STARTS_OF_A_COPY: u32 = 5;
 /// So is a replica whose log cannot be sealed this often in a row.
 const SEALS: u32 = 8;
+/// While its server works, a primary's agent may be silent for so many times `failover.after`.
+pub const SILENT_AGENT: u32 = 15;
+/// And while its log arrives, it may tell of a slow server or disk for so many times.
+const SLOW_SERVER: u32 = 4;
 
 /// All that an agent's heartbeat tells of its part in the protocol.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -23,6 +27,9 @@ pub struct Bulletin {
     pub oldest_offset: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub progress: Option<LogProgress>,
+    /// From the primary: it wants to know at once how far its replicas have applied the log.
+    #[serde(default)]
+    pub hands_over: bool,
 }
 
 /// How far a log is, where the primary's server cannot tell, or a replica must know.
@@ -46,10 +53,13 @@ pub struct Evidence<'a, Peers> {
     pub now: Duration,
     /// `failover.after`.
     pub after: Duration,
+    pub unreachable_after: Option<Duration>,
     /// Silence counts from here at the earliest.
     pub listening_since: Duration,
     /// The latest bulletin of each peer that is not silent, and the newest record that it knows.
     pub peers: Peers,
+    /// The last bulletin from the recorded primary's pod, however old, if that pod still exists.
+    pub last_of_primary: Option<(&'a Bulletin, Contact)>,
 
     pub me: Member,
     pub record: Option<&'a Record>,
@@ -138,11 +148,14 @@ where
         if record.primary.ordinal == self.me.ordinal {
             return Some(Cause::VolumeLost);
         }
-        let Some((primary, its_record)) = self.primary() else {
-            return (self.now - self.listening_since >= self.after).then_some(Cause::Silent);
-        };
+        let Some((primary, its_record)) = self.primary() else { return self.silence() };
         if primary.own.member != record.primary {
             return Some(Cause::VolumeLost);
+        }
+        let is_open = matches!(&primary.own.role, Role::Leading(lead) if lead.open);
+        let is_lasting = self.watch.primary_ails.length(self.now) >= self.after * SLOW_SERVER;
+        if is_open && self.log_arrives(self.after) && !is_lasting {
+            return None;
         }
         // It may not even have mirrored the record that makes it the primary.
         if primary.own.disk_stalls {
@@ -157,9 +170,43 @@ where
         primary.fault.filter(|fault| current && (*fault != Cause::StreamStalled || was_ready))
     }
 
+    /// Whether the primary's agent, which is not heard, has been so for too long.
+    fn silence(&self) -> Option<Cause> {
+        let listened = self.now - self.listening_since;
+        let Some((_, contact)) = self.last_of_primary else {
+            return (listened >= self.after).then_some(Cause::Silent);
+        };
+        if let Some(patience) = self.unreachable_after.filter(|patience| listened >= *patience) {
+            if contact.refuses {
+                return Some(Cause::ServerDown);
+            }
+            if contact.is_gone(self.now, Some(patience)) && !self.log_arrives(patience) {
+                return Some(Cause::Silent);
+            }
+        }
+        let patience = self.after * if self.silent_primary_works() { SILENT_AGENT } else { 1 };
+        (listened.min(self.now - contact.heard_at) >= patience).then_some(Cause::Silent)
+    }
+
+    fn silent_primary_works(&self) -> bool {
+        self.last_of_primary.is_some_and(|(last, contact)| {
+            let greets = contact.greeted_at.is_some_and(|at| self.now - at < self.after);
+            !contact.refuses && (self.log_arrives(self.after) || greets && last.takes_writes())
+        })
+    }
+
+    fn log_arrives(&self, within: Duration) -> bool {
+        self.record.is_some_and(|record| *self.role == Role::Following(record.epoch))
+            && self.watch.log_arrived_at.is_some_and(|at| self.now - at < within)
+    }
+
     /// On a replica: both ends say that it keeps up.
     pub fn is_streaming(&self) -> bool {
-        self.primary().is_some_and(|(primary, _)| primary.streaming.contains(&self.me))
+        let is_recent = |contact: &Contact| {
+            self.now - contact.heard_at < self.after || self.silent_primary_works()
+        };
+        self.last_of_primary
+            .is_some_and(|(last, contact)| is_recent(&contact) && last.streaming.contains(&self.me))
             && self.is_whole()
             && self.watch.receives()
     }

@@ -5,6 +5,7 @@ use holdfast_api::protocol::record::{
     Cause, Election, Member, Ordinal, Position, Quorum, Record, Succession,
 };
 
+use super::ranking::Rank;
 use super::{Beat, Role, Step, View, Volume, Wait};
 
 /// A forced choice can lose writes, so it waits for so many times `failover.after` for a member
@@ -115,21 +116,8 @@ pub(super) fn take_part(view: &View, record: &Record, claim: Election) -> Step {
         return Step::Wait(missing(view, record));
     }
 
-    // Replicas come before the old primary, which has just failed or is to be stopped.
     let rank = |vote: &&Vote| {
-        let beat = view.beat_of(vote.member);
-        let wanted = view.instances.contains(&vote.member.ordinal);
-        let preferred = claim.prefer == Some(vote.member.ordinal);
-        (
-            beat.is_some_and(|beat| !beat.missorts),
-            preferred,
-            beat.is_some_and(|beat| !beat.leaving),
-            vote.member != record.primary,
-            wanted,
-            beat.map(|beat| beat.slots),
-            vote.end,
-            std::cmp::Reverse(vote.member),
-        )
+        view.beat_of(vote.member).map(|beat| Rank::of(view, record, beat, vote.end, claim.prefer))
     };
     let overruled =
         |vote: &&Vote| forced && claim.prefer.is_some_and(|ordinal| ordinal != vote.member.ordinal);

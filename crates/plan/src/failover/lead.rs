@@ -1,8 +1,8 @@
 //! The steps of the recorded primary.
 
-use holdfast_api::protocol::record::{Cause, Member, Ordinal, Record};
+use holdfast_api::protocol::record::{Cause, Ordinal, Record};
 
-use super::{Lead, Role, Step, Stored, View, Volume, Wait, election, isolation, voters};
+use super::{Lead, Role, Step, Stored, View, Volume, Wait, election, isolation, ranking, voters};
 
 pub(super) fn lead(view: &View, record: &Record) -> Step {
     let must_stop = isolation::of_primary(view, record);
@@ -29,8 +29,8 @@ pub(super) fn lead(view: &View, record: &Record) -> Step {
 fn serve(view: &View, record: &Record, lead: &Lead) -> Step {
     let can_record = view.stored == Stored::Current;
     let hands_over = view.me.leaving && can_record && !view.upgrading;
-    if hands_over && successor(view, record, None).is_some() {
-        return Step::Retire;
+    if hands_over && let Some(step) = make_way(view, record, lead, None) {
+        return step;
     }
     // A quorum is recorded before commits rely on it, and stays until a marker has passed the next.
     if lead.requires.as_ref() != Some(record.quorum()) {
@@ -46,8 +46,11 @@ fn serve(view: &View, record: &Record, lead: &Lead) -> Step {
     if !lead.confirmed {
         return Step::Confirm;
     }
-    if view.me.missorts && can_record && successor(view, record, None).is_some() {
-        return Step::Retire;
+    if view.me.missorts
+        && can_record
+        && let Some(step) = make_way(view, record, lead, None)
+    {
+        return step;
     }
     if !lead.open {
         return match view.me.missorts {
@@ -72,29 +75,31 @@ fn serve(view: &View, record: &Record, lead: &Lead) -> Step {
         Some(request) if request.to == Some(view.me.member.ordinal) && view.restart_pending => {
             Step::Retire
         }
-        Some(request) if successor(view, record, request.to).is_some() => Step::Retire,
-        Some(_) => Step::DropRequest,
+        Some(request) => make_way(view, record, lead, request.to).unwrap_or(Step::DropRequest),
         None => Step::Rest,
     }
 }
 
-/// A voter that could take over now: instance `to`, or else any.
-fn successor(view: &View, record: &Record, to: Option<Ordinal>) -> Option<Member> {
-    view.streaming.iter().copied().find(|member| {
-        to.is_none_or(|ordinal| ordinal == member.ordinal)
-            && record.is_voter(*member)
-            && view.beat_of(*member).is_some_and(|beat| !beat.leaving && !beat.missorts)
+/// The next step towards a planned change, unless nobody could take over.
+fn make_way(view: &View, record: &Record, lead: &Lead, to: Option<Ordinal>) -> Option<Step> {
+    let successors = ranking::successors(view, record, to);
+    let has_clients = lead.open && view.routed;
+    let is_due = !has_clients || successors.iter().any(|member| view.close.contains(member));
+    (!successors.is_empty()).then(|| match is_due {
+        true => Step::Retire,
+        false => Step::Wait(Wait::Successor(successors.iter().map(|one| one.ordinal).collect())),
     })
 }
 
 fn hand_over(view: &View, record: &Record) -> Step {
     let request =
         view.request_for(record).filter(|request| request.to != Some(view.me.member.ordinal));
+    let closest = ranking::closest(view, record);
     match request {
         _ if view.stored != Stored::Current => Step::Resume,
-        Some(request) => election::claim(record, request.cause, request.to),
-        None if view.me.leaving => election::claim(record, Cause::PodDeleted, None),
-        None if view.me.missorts => election::claim(record, Cause::Rollout, None),
+        Some(request) => election::claim(record, request.cause, request.to.or(closest)),
+        None if view.me.leaving => election::claim(record, Cause::PodDeleted, closest),
+        None if view.me.missorts => election::claim(record, Cause::Rollout, closest),
         None => Step::Resume,
     }
 }

@@ -3,12 +3,15 @@
 //! An agent mirrors the newest record that it knows of on its volume, calls [`next`], does the
 //! step, and asks again. Nothing here knows which database it runs.
 
+mod contact;
 mod detection;
 pub mod election;
 mod follow;
 mod founding;
+mod freshness;
 mod isolation;
 mod lead;
+pub mod ranking;
 mod view;
 mod vitals;
 mod voters;
@@ -18,7 +21,9 @@ use holdfast_api::protocol::record::{Epoch, Quorum, Record};
 
 use crate::founding::{Stored, Volume};
 use crate::wait::Wait;
-pub use detection::{Bulletin, Evidence, LogProgress};
+pub use contact::{Answer, Contact};
+pub use detection::{Bulletin, Evidence, LogProgress, SILENT_AGENT};
+pub use freshness::{Freshness, FreshnessWatch};
 pub use view::{Beat, Lead, Role, View};
 pub use vitals::{ReplicaVitals, Vitals};
 pub use watch::Watch;
@@ -94,7 +99,7 @@ fn decide(view: &View) -> Step {
 fn worth_staying(view: &View, step: &Step) -> bool {
     let electing = view.record.is_some_and(|record| record.election.is_some());
     match step {
-        Step::Retire | Step::Write(_) => true,
+        Step::Retire | Step::Write(_) | Step::Wait(Wait::Successor(_)) => true,
         Step::Seal(_) => electing,
         Step::Wait(_) => electing && view.election_age == 0,
         _ => false,

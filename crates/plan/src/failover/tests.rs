@@ -45,6 +45,7 @@ fn beat(ordinal: u8, role: Role) -> Beat {
         disk_stalls: false,
         missorts: false,
         slots: 0,
+        delay: 0,
     }
 }
 
@@ -71,12 +72,14 @@ fn view<'a>(record: &'a Record, beats: &'a [Beat]) -> View<'a> {
         peers: &beats[1..],
         instances: &[1, 2, 3],
         existing: &[1, 2, 3],
+        doomed: &[],
         mode: Mode::Strict,
         can_bootstrap: true,
         stands_by: false,
         upgrading: false,
         election_age: 0,
         streaming: &[],
+        close: &[],
         absent: &[],
         neighbours: &[],
         routed: true,
@@ -287,8 +290,43 @@ fn a_primary_whose_pod_is_deleted_hands_over_if_anyone_can_take_over() {
     let record = record(vec![quorum(&[2, 3], 1)]);
     let (beats, streaming) =
         ([Beat { leaving: true, ..leading(&record) }, beat(2, Role::Following(1))], [member(2)]);
-    assert_eq!(next(&View { streaming: &streaming, ..view(&record, &beats) }), Step::Retire);
+    let behind = View { streaming: &streaming, ..view(&record, &beats) };
+    assert_eq!(next(&behind), Step::Wait(Wait::Successor(vec![2])));
+    assert_eq!(next(&View { close: &streaming, ..behind }), Step::Retire);
     assert_eq!(next(&view(&record, &beats)), Step::Exit);
+}
+
+#[test]
+fn a_switchover_waits_for_the_replica_that_keeps_the_most_and_takes_either_of_equals() {
+    let (record, both) = (record(vec![quorum(&[2, 3], 1)]), [member(2), member(3)]);
+    let step = |slots, doomed, to| {
+        let [two, three] = [2, 3].map(|ordinal| beat(ordinal, Role::Following(1)));
+        let beats = [leading(&record), two, Beat { slots, ..three }];
+        let request = Some(Request { epoch: 1, cause: Cause::Requested, to });
+        next(&View {
+            request,
+            doomed,
+            streaming: &both,
+            close: &both[..1],
+            ..view(&record, &beats)
+        })
+    };
+    assert_eq!(step(0, &[], None), Step::Retire);
+    assert_eq!(step(1, &[3], None), Step::Retire);
+    for waits in [step(1, &[], None), step(0, &[2], None), step(0, &[], Some(3))] {
+        assert_eq!(waits, Step::Wait(Wait::Successor(vec![3])));
+    }
+}
+
+#[test]
+fn of_safe_replicas_the_one_that_serves_soonest_is_chosen_unless_seconds_save_a_slot() {
+    let chosen = |seconds, slots, offset| {
+        let delay = ranking::delay(std::time::Duration::from_secs(seconds));
+        let beats = [Beat { delay, slots, ..sealed(2, offset) }, sealed(3, 12)];
+        written(&view(&claimed(Cause::Silent, None), &beats)).primary.ordinal
+    };
+    assert_eq!([chosen(0, 0, 12), chosen(1, 0, 12), chosen(30, 0, 13)], [2, 3, 2]);
+    assert_eq!([chosen(5, 1, 12), chosen(30, 1, 12)], [2, 3]);
 }
 
 #[test]

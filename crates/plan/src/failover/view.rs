@@ -33,6 +33,9 @@ pub struct Beat {
     /// How many logical slots it has that a consumer could go on from after a failover.
     #[serde(default)]
     pub slots: usize,
+    /// See [`delay`](super::ranking::delay).
+    #[serde(default)]
+    pub delay: u8,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -93,6 +96,8 @@ pub struct View<'a> {
     pub instances: &'a [Ordinal],
     /// Every instance that exists, this one included.
     pub existing: &'a [Ordinal],
+    /// The instances whose volume goes with their pod.
+    pub doomed: &'a [Ordinal],
     pub mode: Mode,
     pub can_bootstrap: bool,
     /// The first data is a copy of a source outside the database.
@@ -104,6 +109,8 @@ pub struct View<'a> {
     pub election_age: u32,
     /// On a primary: the replicas that stream from it and have caught up.
     pub streaming: &'a [Member],
+    /// On a primary that hands over: those that have applied nearly all of its log.
+    pub close: &'a [Member],
     /// On a primary: the voters that have not streamed for `failover.after`.
     pub absent: &'a [Member],
     /// The other instances on this one's node.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use holdfast_api::protocol::record::Member;
 
 use super::{Bulletin, Lead, LogProgress, ReplicaVitals, Role, Vitals};
-use crate::timers::{Stall, Stopwatch};
+use crate::timers::{Lag, Stall, Stopwatch};
 
 /// Nothing else ends the hang of a replica, or of a primary that cannot be replaced.
 const SILENCES_OF_A_HANG: u32 = 3;
@@ -28,6 +28,15 @@ pub struct Watch {
     /// On a primary: the furthest that its voters were seen to have acknowledged.
     pub acknowledged: u64,
 
+    /// On a replica: for how long the primary has told of a fault.
+    pub primary_ails: Stopwatch,
+
+    /// On a replica: log has arrived since this time.
+    pub(super) log_arrived_at: Option<Duration>,
+    answered_at: Duration,
+    backlog: Lag,
+    /// On a replica: the age of the oldest entry that it has received and not applied.
+    pub replay_lag: Duration,
     /// The probes in a row that got no answer, not even an error.
     silences: u32,
     recent: Option<RecentEnds>,
@@ -92,6 +101,16 @@ impl Watch {
         self.replay_stalled =
             self.replay.observe(vitals.applied.wrapping_add(vitals.pulse), true, now);
         self.probes += 1;
+        let received = |vitals: &Vitals| (vitals.flushed, vitals.pulse);
+        if vitals.receiving
+            && self.vitals.as_ref().is_some_and(|last| received(last) != received(&vitals))
+        {
+            self.log_arrived_at = Some(self.answered_at);
+        }
+        self.answered_at = now;
+        if lead.is_none() {
+            self.replay_lag = self.backlog.observe(vitals.flushed, vitals.applied, now);
+        }
 
         self.replicas.values_mut().for_each(|replica| replica.streams = false);
         for seen in vitals.replicas.iter().filter(|replica| replica.caught_up) {

@@ -44,6 +44,11 @@ pub fn is_running(pod: &Pod, container: &str) -> bool {
         .is_some()
 }
 
+pub fn ran_out_of_memory(pod: &Pod, container: &str) -> bool {
+    let last = container_status(pod, container).and_then(|status| status.last_state.as_ref());
+    last.and_then(|last| last.terminated.as_ref()?.reason.as_deref()) == Some("OOMKilled")
+}
+
 /// The containers that run for as long as the pod, and those that end before them.
 pub(super) fn containers(pod: &Pod) -> (Vec<&Container>, Vec<&Container>) {
     let first = pod.spec.iter().flat_map(|spec| spec.init_containers.iter().flatten());

@@ -40,7 +40,10 @@ fn hand_over(view: &View, lead: &Lead, to: Option<Ordinal>, cause: Cause) -> Opt
             && !beat.leaving
             && beat.member != view.me.member
             && lead.turn != Some(ordinal)
-            && to.map_or(view.instances.contains(&ordinal), |to| to == ordinal)
+            && to.map_or(
+                view.instances.contains(&ordinal) && !view.doomed.contains(&ordinal),
+                |to| to == ordinal,
+            )
     };
     let successor = voters(lead).filter_map(|listed| view.holder(listed)).find(is_fit)?;
     Some(Step::HandOver(successor.id()?, cause))

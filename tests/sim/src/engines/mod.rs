@@ -76,6 +76,8 @@ pub struct Process {
     /// The commits whose clients wait.
     waiting: Vec<Write>,
     duty: replication::Duty,
+    /// How much of the log a replica has applied.
+    applied: usize,
     raft: raft::Volatile,
     /// For how long it has served reads as the primary of an epoch that is over.
     pub stale_for: Duration,
@@ -83,7 +85,7 @@ pub struct Process {
 
 impl State {
     /// Returns the entry's place and its ID.
-    fn append(
+    pub fn append(
         &mut self,
         pod: usize,
         epoch: Epoch,

@@ -1,13 +1,16 @@
 //! What an agent asks of PostgreSQL or MySQL. Where the real two differ, so do these.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
 use holdfast_api::database::access::Roster;
 use holdfast_api::protocol::record::{Epoch, Position, Quorum};
-use holdfast_engine::{LogLost, Passwords, ReplicaVitals, Replicated, Server, Upstream, Vitals};
+use holdfast_engine::{
+    Answer, LogLost, Passwords, ReplicaVitals, Replicated, Server, Upstream, Vitals,
+};
 use holdfast_repo::Recovery;
 
 use super::Data;
@@ -161,11 +164,15 @@ impl Replicated for Port {
         .await
     }
 
-    async fn follow(&self, upstream: Upstream, _: &[Position]) -> Result<()> {
+    async fn follow(&self, upstream: Upstream, _: &[Position], _: bool) -> Result<()> {
         if !self.is_running() || self.is_primary() {
             self.launch().await?;
         }
         self.take_duty(Duty::Replica(Replica { upstream, source: None, lacks_log: false })).await
+    }
+
+    async fn admit_readers(&self) -> Result<()> {
+        self.ask_server(|_, _| Some(Ok(()))).await
     }
 
     async fn seal(&self) -> Result<Position> {
@@ -192,6 +199,10 @@ impl Replicated for Port {
         let found = self.settle().await?;
         ensure!(found.offset >= end.offset, LogLost(format!("its log ends at {found:?}")));
         ensure!(found == end, "its log ends at {found:?}, and was sealed at {end:?}");
+        let is_applied = |state: &mut State, pod: usize| {
+            (state.pods[pod].server()?.applied as u64 >= end.offset).then_some(Ok(()))
+        };
+        self.ask_server(is_applied).await?;
         if !self.is_mysql() {
             // PostgreSQL begins its timeline with a record.
             self.ask_server(|state, pod| state.append(pod, epoch, None).map(|_| Ok(()))).await?;
@@ -267,6 +278,21 @@ impl Replicated for Port {
             == Some(true)
     }
 
+    async fn knock(&self, address: IpAddr, hear: &(dyn Fn(Answer) + Sync)) {
+        let reached = |state: &mut State, me| {
+            let peer = state.pods.iter().position(|pod| pod.address() == address)?;
+            state.talk(me, peer).then(|| state.server_is_awake(peer))
+        };
+        if let Some(is_awake) = self.with(reached).await {
+            self.sim.sleep(1..8).await;
+            hear(if is_awake { Answer::Server } else { Answer::Kernel });
+        }
+    }
+
+    fn ran_out_of_memory(&self) -> bool {
+        false
+    }
+
     async fn vitals(&self, _: bool) -> Result<Vitals> {
         self.ask_server(|state, pod| Some(vitals(state, pod).context("the server is starting up")))
             .await
@@ -278,7 +304,12 @@ fn vitals(state: &State, pod: usize) -> Option<Vitals> {
     let flushed = Some(data.synced as u64).filter(|_| data.synced >= data.consistent_at)?;
     let Some(primary) = server.primary() else {
         let receiving = server.replica().is_some_and(|replica| replica.source.is_some());
-        return Some(Vitals { flushed, applied: flushed, receiving, ..Vitals::default() });
+        return Some(Vitals {
+            flushed,
+            applied: server.applied as u64,
+            receiving,
+            ..Vitals::default()
+        });
     };
     if state.engine == Engine::Mysql {
         let committed = primary.committed as u64;

@@ -15,7 +15,7 @@ use crate::Engine;
 use crate::environment::Port;
 use crate::judge::Write;
 use crate::state::State;
-use crate::troubles::Traffic;
+use crate::troubles::{Traffic, Trouble};
 
 /// Either end gives up a connection on which it has heard nothing for this long.
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
@@ -235,6 +235,14 @@ impl State {
         Some(())
     }
 
+    fn replay(&mut self, pod: usize) -> Option<()> {
+        let (id, synced) = (self.pods[pod].server()?.id, self.data(pod)?.synced);
+        if !self.troubles.has(Trouble::ReplayHeld(id)) || self.primary(pod).is_some() {
+            self.pods[pod].server_mut()?.applied = synced;
+        }
+        Some(())
+    }
+
     fn commit(&mut self, pod: usize) -> Option<()> {
         let primary = self.primary(pod)?;
         let (epoch, open, is_async) = (primary.epoch, primary.open, primary.quorum.is_async());
@@ -278,6 +286,7 @@ impl Simulated for Failover {
         for pod in 0..state.pods.len() {
             if state.works(pod) && state.sync(pod).is_some() {
                 state.drop_connections(pod);
+                state.replay(pod);
                 state.receive(pod).or_else(|| state.commit(pod));
             }
         }

@@ -40,6 +40,7 @@ impl Port {
                 id,
                 waiting: Vec::new(),
                 duty: Default::default(),
+                applied: 0,
                 raft: Default::default(),
                 stale_for: Duration::ZERO,
             });

@@ -1,5 +1,6 @@
 //! Heartbeats between agents.
 
+use std::io;
 use std::marker::PhantomData;
 use std::net::IpAddr;
 use std::time::Duration;
@@ -41,7 +42,8 @@ impl<P: Protocol> Connection<P::Beat> for Peer<P> {
             (answers && state.agent_is_awake(me) && state.passes(peer, me, Traffic::Heartbeats))
                 .then(|| container.and_then(|one| Some((one.id, one.agent.clone()?))))
         };
-        let (id, agent) = port.until(container).await.context("connection refused")?;
+        let (id, agent) =
+            port.until(container).await.ok_or(io::Error::from(io::ErrorKind::ConnectionRefused))?;
         let agent = agent.downcast::<Agent<P>>().ok().context("it speaks another protocol")?;
         let answer = agent.answer(seen).await;
         let sender = port.until(container).await;

@@ -14,23 +14,27 @@ use holdfast_tests::patroni::Patroni;
 /// kube-proxy applies one change a second, so a fault must not inherit the wait of the last one.
 const QUIET: Duration = Duration::from_secs(2);
 
+/// The share of Patroni's outage that Holdfast's should stay within, for each of [`Fault::ALL`].
+const TARGETS: [u32; 5] = [4, 4, 2, 20, 20];
+
 #[derive(Clone, Copy, Debug)]
 pub enum Fault {
-    PowerLoss,
-    CutOff,
     ServerKilled,
     Switchover,
     PodDeleted,
+    CutOff,
+    PowerLoss,
 }
 
-/// Each fault, and the share of Patroni's outage that Holdfast's should stay within.
-pub const TARGETS: [(Fault, u32); 5] = [
-    (Fault::ServerKilled, 4),
-    (Fault::Switchover, 4),
-    (Fault::PodDeleted, 2),
-    (Fault::CutOff, 8),
-    (Fault::PowerLoss, 8),
-];
+impl Fault {
+    pub const ALL: [Fault; 5] = [
+        Fault::ServerKilled,
+        Fault::Switchover,
+        Fault::PodDeleted,
+        Fault::CutOff,
+        Fault::PowerLoss,
+    ];
+}
 
 /// A database of three instances that can be failed over.
 pub trait Subject {
@@ -72,34 +76,49 @@ pub async fn run(runs: usize, only: Option<Peer>) {
             .await
     };
     let postgres = of(Kind::Postgres).await;
-    let outcome = |met: bool| if met { "met" } else { "missed" };
     if only != Some(Peer::Mysql) {
         let sandbox = Sandbox::alone().await;
-        let patroni =
-            measure("Patroni", &sandbox, &Patroni::start(&sandbox, 3, false).await, runs).await;
-        println!("\n| Fault | Holdfast | Patroni | Share | Target |\n|---|---|---|---|---|");
-        for (((fault, divisor), ours), theirs) in TARGETS.iter().zip(&postgres).zip(patroni) {
-            let (share, outcome) =
-                (theirs.div_duration_f64(*ours), outcome(*ours * *divisor <= theirs));
-            println!(
-                "| {fault:?} | {ours:.2?} | {theirs:.2?} | 1/{share:.1} | 1/{divisor}, {outcome} |"
-            );
-        }
+        let patroni = Patroni::start(&sandbox, 3, false).await;
+        compare_with_patroni(
+            &postgres,
+            &measure("Patroni", &sandbox, &patroni, runs).await,
+            TARGETS,
+        );
     }
     if only != Some(Peer::Patroni) {
-        let mysql = of(Kind::MySQL).await;
-        println!("\n| Fault | MySQL | PostgreSQL | Ratio | Target |\n|---|---|---|---|---|");
-        for (((fault, _), mysql), postgres) in TARGETS.iter().zip(mysql).zip(postgres) {
-            let ratio = mysql.div_duration_f64(postgres);
-            println!(
-                "| {fault:?} | {mysql:.2?} | {postgres:.2?} | {ratio:.2} | 1.5, {} |",
-                outcome(ratio <= 1.5)
-            );
-        }
+        compare_engines(&of(Kind::MySQL).await, &postgres);
     }
 }
 
-/// The median outage for each of [`TARGETS`].
+fn outcome(is_met: bool) -> &'static str {
+    if is_met { "met" } else { "missed" }
+}
+
+pub fn compare_with_patroni(holdfast: &[Duration], patroni: &[Duration], targets: [u32; 5]) {
+    println!("\n| Fault | Holdfast | Patroni | Share | Target |\n|---|---|---|---|---|");
+    for (((fault, divisor), ours), theirs) in
+        Fault::ALL.iter().zip(targets).zip(holdfast).zip(patroni)
+    {
+        let (share, outcome) =
+            (theirs.div_duration_f64(*ours), outcome(*ours * divisor <= *theirs));
+        println!(
+            "| {fault:?} | {ours:.2?} | {theirs:.2?} | 1/{share:.1} | 1/{divisor}, {outcome} |"
+        );
+    }
+}
+
+pub fn compare_engines(mysql: &[Duration], postgres: &[Duration]) {
+    println!("\n| Fault | MySQL | PostgreSQL | Ratio | Target |\n|---|---|---|---|---|");
+    for ((fault, mysql), postgres) in Fault::ALL.iter().zip(mysql).zip(postgres) {
+        let ratio = mysql.div_duration_f64(*postgres);
+        println!(
+            "| {fault:?} | {mysql:.2?} | {postgres:.2?} | {ratio:.2} | 1.5, {} |",
+            outcome(ratio <= 1.5)
+        );
+    }
+}
+
+/// The median outage for each of [`Fault::ALL`].
 pub async fn measure(
     name: &str,
     sandbox: &Sandbox,
@@ -109,10 +128,13 @@ pub async fn measure(
     subject.settled().await;
     let judge = subject.judge().await;
     let mut medians = Vec::new();
-    for (fault, _) in TARGETS {
+    for fault in Fault::ALL {
         let mut gaps = Vec::new();
         for _ in 0..runs {
-            gaps.push(outage(sandbox, subject, &judge, fault).await);
+            // The varying part keeps the fault from always meeting a subject's timers at the same moment.
+            tokio::time::sleep(QUIET + Duration::from_millis(rand::random_range(0..1000))).await;
+            gaps.push(strike(sandbox, subject, &judge, fault).await);
+            subject.settled().await;
         }
         medians.push(median(gaps.clone()));
         println!("{name}, {fault:?}: {gaps:.2?}");
@@ -122,14 +144,13 @@ pub async fn measure(
     medians
 }
 
-async fn outage(
+/// Returns the longest gap between writes, once they flow again and the node is back.
+pub async fn strike(
     sandbox: &Sandbox,
     subject: &impl Subject,
     judge: &Judge,
     fault: Fault,
 ) -> Duration {
-    // The varying part keeps the fault from always meeting a subject's timers at the same moment.
-    tokio::time::sleep(QUIET + Duration::from_millis(rand::random_range(0..1000))).await;
     let primary = subject.primary().await;
     let pod = sandbox.get("Pod", &primary).await.unwrap();
     let node: Node = pod["spec"]["nodeName"].as_str().unwrap().parse().unwrap();
@@ -150,6 +171,5 @@ async fn outage(
     judge.writes_flow().await;
     let gap = judge.longest_gap_since(started);
     sandbox.power_on(node).await;
-    subject.settled().await;
     gap
 }

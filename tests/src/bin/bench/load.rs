@@ -1,13 +1,9 @@
-//! A database under pgbench: its speed, and whether mere load makes it fail over.
+//! A database under pgbench: its speed, and the agent's memory.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
 
 use holdfast_tests::{Database, Sandbox};
 use serde_json::json;
-
-static BURNING: AtomicBool = AtomicBool::new(true);
 
 /// Runs pgbench in a pod, against the write Service as the application.
 pub async fn pgbench(db: &Database<'_>, pod: &str, options: &[&str]) -> String {
@@ -63,30 +59,4 @@ pub async fn throughput(seconds: u32, runs: usize) {
             "| {clients} | {durability} | {median:.0} | {least:.0} to {most:.0} | {latency:.2} ms |"
         );
     }
-}
-
-pub async fn saturation(minutes: u32) {
-    let sandbox = Sandbox::alone().await;
-    let db = prepared(&sandbox).await;
-    let (judge, epoch, started) = (db.judge().await, db.epoch().await, Instant::now());
-    let burners = 2 * std::thread::available_parallelism().unwrap().get();
-    for _ in 0..burners {
-        std::thread::spawn(|| {
-            while BURNING.load(Ordering::Relaxed) {
-                std::hint::spin_loop();
-            }
-        });
-    }
-    let report = pgbench(&db, "db-1", &["--client=8", "--time", &(minutes * 60).to_string()]).await;
-    BURNING.store(false, Ordering::Relaxed);
-
-    let failovers = db.epoch().await - epoch;
-    println!(
-        "{minutes} minutes with {burners} busy threads and pgbench at {} transactions a second: {failovers} failovers, \
-         and at most {:.2?} between two writes",
-        figure(&report, "tps = "),
-        judge.longest_gap_since(started)
-    );
-    assert_eq!(failovers, 0);
-    judge.assert_nothing_lost().await;
 }

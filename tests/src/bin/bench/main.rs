@@ -3,6 +3,8 @@
 mod aging;
 mod archive;
 mod backup;
+mod busy;
+mod commits;
 mod delay;
 mod etcd;
 mod failover;
@@ -17,8 +19,10 @@ mod recovery;
 mod requests;
 mod scale;
 mod soak;
+mod strain;
+mod traffic;
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use clap::{Parser, ValueEnum};
 use holdfast_api::database::Kind;
@@ -41,7 +45,18 @@ enum Bench {
         #[arg(long)]
         beside: Option<failover::Peer>,
     },
-    /// The same gaps through the pooler, beside the write Service's
+    /// The same with a gigabyte of data under load, commits a second, and whether mere strain fails over
+    Busy {
+        /// Measure only these
+        #[arg(long, value_delimiter = ',')]
+        only: Vec<busy::Part>,
+        #[arg(long, default_value_t = 5)]
+        runs: usize,
+        /// How long the strain lasts
+        #[arg(long, default_value_t = 30)]
+        minutes: u32,
+    },
+    /// The idle gaps through the pooler, beside the write Service's
     Pooler {
         #[arg(long, default_value_t = 3)]
         runs: usize,
@@ -108,11 +123,6 @@ enum Bench {
         #[arg(long, default_value_t = 1)]
         seed: u64,
     },
-    /// Every core busy and no fault: there may be no failover
-    Saturation {
-        #[arg(long, default_value_t = 15)]
-        minutes: u32,
-    },
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -147,7 +157,7 @@ async fn main() {
         Bench::Etcd { runs } => etcd::run(runs).await,
         Bench::Soak { engine, faults, seed } => soak::run(engine, faults, seed).await,
         Bench::Scale { databases, only } => scale::run(databases.into(), only).await,
-        Bench::Saturation { minutes } => load::saturation(minutes).await,
+        Bench::Busy { only, runs, minutes } => busy::run(&only, runs, minutes).await,
     }
 }
 
@@ -166,7 +176,7 @@ async fn start(runs: usize) {
     );
 }
 
-fn median(mut times: Vec<Duration>) -> Duration {
+fn median<T: Ord + Copy + Default>(mut times: Vec<T>) -> T {
     times.sort_unstable();
     times.get(times.len() / 2).copied().unwrap_or_default()
 }

@@ -3,7 +3,7 @@
 use holdfast_tests::{Database, Judge, Sandbox};
 use serde_json::json;
 
-use crate::failover::{Subject, TARGETS, measure};
+use crate::failover::{Fault, Subject, measure};
 
 struct Pooled<'a>(&'a Database<'a>);
 
@@ -38,7 +38,7 @@ pub async fn run(runs: usize) {
     let pooled = measure("Pooler", &sandbox, &Pooled(&db), runs).await;
     let direct = measure("Service", &sandbox, &db, runs).await;
     println!("\n| Fault | Through the pooler | Through the write Service |\n|---|---|---|");
-    for (((fault, _), pooled), direct) in TARGETS.iter().zip(pooled).zip(direct) {
+    for ((fault, pooled), direct) in Fault::ALL.iter().zip(pooled).zip(direct) {
         println!("| {fault:?} | {pooled:.2?} | {direct:.2?} |");
     }
 }

@@ -62,6 +62,7 @@ impl Observed<'_> {
             finished: matches!(pod::phase(pod), "Failed" | "Succeeded"),
             ready: pod::is_ready(pod),
             agent_runs: pod::is_running(pod, CONTAINER),
+            ran_out_of_memory: pod::ran_out_of_memory(pod, CONTAINER),
             problem: pod::problem(pod),
             warning: self.probes.warnings.get(&ordinal).cloned(),
             relocation: self

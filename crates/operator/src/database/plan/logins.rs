@@ -16,6 +16,8 @@ use crate::database::observe::Observed;
 use crate::kube_api::Write;
 use crate::objects::{self, secret_entries};
 
+const POOLER_URI: &str = "pooler-uri";
+
 pub(super) fn plan(
     observed @ Observed { database, own, now, .. }: &Observed,
     engine: &dyn Relational,
@@ -60,6 +62,8 @@ pub(super) fn plan(
         let entries = [
             ("type", engine.scheme()),
             ("uri", &engine.uri(&host, &account)),
+            ("jdbc-uri", &engine.jdbc_uri(&host, &account)),
+            ("read-uri", &engine.uri(&database.host(&database.names().read_service()), &account)),
             ("host", &host),
             ("port", &engine.port().to_string()),
             ("username", &account.user),
@@ -67,7 +71,12 @@ pub(super) fn plan(
             ("database", &account.database),
             ("ca.crt", &authority),
         ];
-        writes.extend(secrets::write(observed, &secret, objects::labels(entries), &[], is_due));
+        let mut entries = objects::labels(entries);
+        if let [Some(_), _] = database.spec.poolers {
+            let [pooler, _] = database.names().poolers();
+            entries.insert(POOLER_URI.into(), engine.uri(&database.host(&pooler), &account));
+        }
+        writes.extend(secrets::write(observed, &secret, entries, &[POOLER_URI], is_due));
         secrets.roster.logins.push(Login {
             user: user.name.clone(),
             secret,

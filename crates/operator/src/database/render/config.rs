@@ -50,6 +50,8 @@ pub fn config(observed @ Observed { database, own, work, .. }: &Observed, parts:
         roster: parts.roster,
         upgrade: record_map.converting().map(|upgrade| upgrade.major),
         accounts: parts.accounts,
+        unreachable_after_millis: None,
+        max_replica_lag_millis: None,
         proven_parameters: Default::default(),
         certificates: String::new(),
         aliases: Vec::new(),
@@ -79,6 +81,8 @@ pub fn config(observed @ Observed { database, own, work, .. }: &Observed, parts:
     let decision = record_map.decision.clone().filter(|_| own.awaits_shared_bootstrap());
     Config {
         revision: fingerprint(json!(settings).to_string()),
+        unreachable_after_millis: spec.unreachable_after.map(|time| time.as_millis() as u64),
+        max_replica_lag_millis: spec.max_replica_lag.map(|time| time.as_millis() as u64),
         proven_parameters: record_map
             .primary_report()
             .map(|report| report.proven_parameters.clone())

@@ -3,7 +3,7 @@
 use holdfast_api::database::pod_template::PodTemplate;
 use holdfast_api::names::{CONTAINER, Names, annotation, label, path, port};
 use holdfast_api::protocol::record::Ordinal;
-use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, Probe};
+use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, Probe, Sysctl};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::ResourceExt;
 use kube::api::DynamicObject;
@@ -40,7 +40,8 @@ pub fn instance(install: &Install, observed: &Observed, instance: &Instance) -> 
     let installers = installers
         .map(|installer| Container { resources: container.resources.clone(), ..installer });
     let mut spec = PodSpec {
-        termination_grace_period_seconds: Some(120),
+        // A primary may first have to wait for its successor.
+        termination_grace_period_seconds: Some(300),
         affinity: Some(pod::apart(&database.owner.labels, &[ZONE, HOST])),
         init_containers: Some(installers.collect()),
         ..pod::restricted(database.engine.user_id(), container.clone())
@@ -49,6 +50,12 @@ pub fn instance(install: &Install, observed: &Observed, instance: &Instance) -> 
         &mut spec,
         pod::claimed("data", &volumes.instance(instance.ordinal)),
     );
+    let sysctls = database.engine.sysctls().iter();
+    let sysctls = Vec::from_iter(
+        sysctls.map(|(name, value)| Sysctl { name: (*name).into(), value: value.to_string() }),
+    );
+    spec.security_context.get_or_insert_default().sysctls =
+        Some(sysctls).filter(|all| !all.is_empty());
     attach_keys(&mut spec, database.names());
     if let Some(secret) =
         database.spec.client_tls.as_ref().and_then(|tls| tls.server_secret.as_ref())

@@ -31,7 +31,7 @@ fn archive_report<'a>(view: &'a DatabaseView) -> Option<&'a ArchiveReport> {
 pub fn of(observed: &Observed, view: &DatabaseView, earlier: &DatabaseStatus) -> DatabaseStatus {
     let instances = Vec::from_iter(view.instances.iter().map(|instance| InstanceStatus {
         name: view.names.instance(instance.ordinal),
-        ready: view.is_ready(instance),
+        ready: view.is_ready(instance) && !view.is_stale(instance),
         state: view.state(instance),
         node: instance.pod.as_ref().and_then(|pod| pod.node.clone()),
     }));

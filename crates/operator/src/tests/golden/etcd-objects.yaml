@@ -306,12 +306,13 @@ spec:
       type: RuntimeDefault
   serviceAccountName: db
   subdomain: db-peers
-  terminationGracePeriodSeconds: 120
+  terminationGracePeriodSeconds: 300
   volumes:
   - name: data
     persistentVolumeClaim:
       claimName: db-1
-  - emptyDir: {}
+  - emptyDir:
+      medium: Memory
     name: programs
   - emptyDir:
       medium: Memory

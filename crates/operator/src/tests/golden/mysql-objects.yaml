@@ -306,13 +306,21 @@ spec:
     runAsUser: 999
     seccompProfile:
       type: RuntimeDefault
+    sysctls:
+    - name: net.ipv4.tcp_keepalive_time
+      value: "20"
+    - name: net.ipv4.tcp_keepalive_intvl
+      value: "5"
+    - name: net.ipv4.tcp_keepalive_probes
+      value: "4"
   serviceAccountName: db
-  terminationGracePeriodSeconds: 120
+  terminationGracePeriodSeconds: 300
   volumes:
   - name: data
     persistentVolumeClaim:
       claimName: db-1
-  - emptyDir: {}
+  - emptyDir:
+      medium: Memory
     name: programs
   - emptyDir:
       medium: Memory
@@ -412,8 +420,10 @@ data:
 - ca.crt
 - database
 - host
+- jdbc-uri
 - password
 - port
+- read-uri
 - type
 - uri
 - username
@@ -470,8 +480,10 @@ data:
 - ca.crt
 - database
 - host
+- jdbc-uri
 - password
 - port
+- read-uri
 - type
 - uri
 - username

@@ -168,7 +168,8 @@ spec:
           type: RuntimeDefault
       serviceAccountName: db-pooler
       volumes:
-      - emptyDir: {}
+      - emptyDir:
+          medium: Memory
         name: programs
       - emptyDir:
           medium: Memory
@@ -392,12 +393,13 @@ spec:
     seccompProfile:
       type: RuntimeDefault
   serviceAccountName: db
-  terminationGracePeriodSeconds: 120
+  terminationGracePeriodSeconds: 300
   volumes:
   - name: data
     persistentVolumeClaim:
       claimName: db-1
-  - emptyDir: {}
+  - emptyDir:
+      medium: Memory
     name: programs
   - emptyDir:
       medium: Memory
@@ -634,8 +636,11 @@ data:
 - ca.crt
 - database
 - host
+- jdbc-uri
 - password
+- pooler-uri
 - port
+- read-uri
 - type
 - uri
 - username
@@ -711,8 +716,11 @@ data:
 - ca.crt
 - database
 - host
+- jdbc-uri
 - password
+- pooler-uri
 - port
+- read-uri
 - type
 - uri
 - username
@@ -734,8 +742,11 @@ data:
 - ca.crt
 - database
 - host
+- jdbc-uri
 - password
+- pooler-uri
 - port
+- read-uri
 - type
 - uri
 - username

@@ -120,12 +120,12 @@ fn feed() -> Vec<Slot> {
 }
 
 #[test]
-fn a_hand_over_names_a_successor_only_if_the_replicas_differ() {
+fn a_stale_replica_makes_the_database_unhealthy_and_holds_up_no_change() {
     let mut case = Case::new();
-    (case.pod(1).outdated, case.of(1).slots, case.of(3).slots) = (true, feed(), feed());
-    assert_eq!(case.actions(), [request(Some(3))]);
-    case.of(2).slots = feed();
-    assert_eq!(case.actions(), [request(None)]);
+    (case.pod(2).ready, case.pod(2).agent_runs, case.of(2).stale) = (false, true, true);
+    case.pod(3).outdated = true;
+    assert_eq!(health(&case.view()).healthy.reason.name(), "Degraded");
+    assert_eq!(case.actions(), [Action::DeletePod(3)]);
 }
 
 #[test]
