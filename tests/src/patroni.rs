@@ -85,13 +85,15 @@ fn labels() -> Value {
 
 fn stateful_set(instances: usize, has_tls: bool) -> Value {
     let labels = labels();
+    // Without these, an old primary that was busy does not come back.
+    let rejoining = json!({"use_pg_rewind": true, "remove_data_directory_on_rewind_failure": true, "parameters": {"wal_keep_size": "2GB"}});
     let config = json!({
         "scope": NAME,
         "kubernetes": {"labels": {"application": "spilo"}, "role_label": "spilo-role", "leader_label_value": "master", "use_endpoints": true, "ports": [{"name": "postgresql", "port": 5432}], "namespace": "$(NAMESPACE)", "pod_ip": "$(ADDRESS)"},
         "name": "$(POD)",
         "restapi": {"listen": "0.0.0.0:8008", "connect_address": "$(ADDRESS):8008"},
         "bootstrap": {
-            "dcs": {"ttl": 20, "loop_wait": 1, "retry_timeout": 3, "synchronous_mode": "quorum", "postgresql": {"use_pg_rewind": true}},
+            "dcs": {"ttl": 20, "loop_wait": 1, "retry_timeout": 3, "synchronous_mode": "quorum", "postgresql": rejoining},
             "initdb": ["data-checksums"],
         },
         "postgresql": {

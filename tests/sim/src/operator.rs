@@ -224,6 +224,7 @@ fn perform(state: &mut State, seen: &Identities, action: Action) {
         }
         Action::Vacate(ordinal) => state.edit_record_map().vacating = ordinal,
         Action::Request(request) => state.edit_record_map().request = Some(request),
+        Action::WithdrawRequest => state.edit_record_map().request = None,
         Action::CreateClaim(_) | Action::CreatePod { .. } => {}
     }
 }

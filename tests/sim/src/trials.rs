@@ -21,6 +21,8 @@ const HANDOVER: Duration = Duration::from_secs(3);
 #[derive(Clone, Copy, Debug)]
 enum Trial {
     AgentPaused,
+    /// Every replica's node is cut off for a moment.
+    Blip,
     NodeLost,
     ContainerEnded,
     /// A switchover while this many replicas apply nothing.
@@ -49,7 +51,7 @@ pub async fn run(sim: &Sim) {
         }
     }
     let passes = match trial {
-        Trial::AgentPaused => noticed_after == LENGTH,
+        Trial::AgentPaused | Trial::Blip => noticed_after == LENGTH,
         Trial::NodeLost | Trial::ContainerEnded => noticed_after <= NOTICING,
         Trial::Switchover(_) => closed_for <= HANDOVER,
     };
@@ -68,12 +70,23 @@ fn begin(state: &mut State) -> Option<(Trial, u64)> {
     let replicas = state.pods.iter().filter(|pod| pod.ordinal != record.primary.ordinal);
     let replicas = Vec::from_iter(replicas.filter_map(|pod| Some(pod.server()?.id)));
     let held = state.random.random_range(1..=replicas.len().max(1));
-    let trials =
-        [Trial::AgentPaused, Trial::NodeLost, Trial::ContainerEnded, Trial::Switchover(held)];
+    let trials = [
+        Trial::AgentPaused,
+        Trial::Blip,
+        Trial::NodeLost,
+        Trial::ContainerEnded,
+        Trial::Switchover(held),
+    ];
     let trial = *trials.choose(&mut state.random).filter(|_| !replicas.is_empty())?;
     tracing::info!("TRIAL {trial:?}");
     match trial {
         Trial::AgentPaused => state.inflict_for(Fault::PauseAgent, primary, LENGTH),
+        Trial::Blip => {
+            let others = Vec::from_iter(
+                state.pods.iter().flat_map(|pod| pod.node).filter(|other| *other != node),
+            );
+            others.into_iter().for_each(|other| state.begin(Trouble::Cut(other), NOTICING));
+        }
         Trial::ContainerEnded => state.end_container(primary),
         Trial::NodeLost => {
             state.begin(Trouble::Off(node), LENGTH);

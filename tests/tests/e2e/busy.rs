@@ -148,6 +148,20 @@ mod long_tail {
     }
 
     #[tokio::test]
+    async fn a_reader_does_not_keep_a_replica_from_acknowledging_its_new_primary() {
+        let sandbox = Sandbox::shared().await;
+        let fields = json!({"parameters": patient_with_readers(Kind::Postgres)});
+        let db = sandbox.settled_database("db", fields).await;
+        let (judge, reader) = (db.judge().await, db.hold_up_replay("db-2").await);
+        judge.writes_flow().await;
+        db.agent("db-1").await.pause(&sandbox);
+        db.server("db-1").await.signal(Signal::SIGKILL);
+        db.successor_of("db-1").await;
+        judge.assert_nothing_lost().await;
+        assert!(reader.query("SELECT 1").await.is_err());
+    }
+
+    #[tokio::test]
     async fn status_names_a_query_that_ran_out_of_memory() {
         let sandbox = Sandbox::shared().await;
         let fields = json!({"instances": 1, "resources": {"limits": {"memory": "400Mi"}}});

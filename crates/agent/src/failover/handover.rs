@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use holdfast_api::protocol::record::{Epoch, Member};
+use holdfast_api::database::replication::Mode;
+use holdfast_api::protocol::record::{Epoch, Member, Record};
 use holdfast_plan::failover::ranking::Chase;
 use holdfast_plan::failover::{Role, Step};
 use holdfast_plan::timers::Stopwatch;
@@ -64,10 +65,11 @@ impl World {
     }
 
     pub(super) fn close_replicas(&self) -> Vec<Member> {
+        let is_async = self.record().is_some_and(|record| record.quorum().is_async());
+        // A grace period can be cut short, and under Async a kill loses writes.
+        let patience = if is_async { HANDOVER_PATIENCE } else { LEAVING_PATIENCE };
         match &self.own.handover {
-            Some(handover) if handover.leaving.length(self.now) >= LEAVING_PATIENCE => {
-                self.streaming()
-            }
+            Some(handover) if handover.leaving.length(self.now) >= patience => self.streaming(),
             Some(handover) => handover.chase.nearly_caught_up(self.now),
             None if matches!(self.own.role, Role::Retired(_)) => {
                 self.own.close_at_retirement.clone()
@@ -111,4 +113,17 @@ pub async fn retire(agent: &Agent, epoch: Epoch) -> Result<()> {
         false => agent.server.hand_over(HANDOVER_PATIENCE).await,
     }
     Ok(())
+}
+
+/// A pod's end is another change for kube-proxy, so it comes after the successor's route, unless that needs this instance back.
+pub async fn linger(agent: &Agent) {
+    let is_in_the_way = |world: &World| {
+        let is_spare = |record: &Record| {
+            world.config.mode != Mode::Strict || record.quorum().voters.len() > record.quorum().acks
+        };
+        !world.own.close_at_retirement.is_empty()
+            && world.is_selected()
+            && world.record().is_some_and(is_spare)
+    };
+    agent.until_or(2 * PROXY_PACE, |world| !is_in_the_way(world)).await;
 }

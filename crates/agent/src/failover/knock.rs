@@ -12,6 +12,25 @@ use super::{Agent, World};
 use crate::peers;
 
 pub async fn while_late(agent: &Agent, ordinal: Ordinal, address: IpAddr) {
+    tokio::join!(knock(agent, ordinal, address), check_own_link(agent, ordinal));
+}
+
+async fn check_own_link(agent: &Agent, ordinal: Ordinal) {
+    let doubts = |world: &World| {
+        world.peers.get(&ordinal).is_some_and(|peer| peer.contact.doubts_own_link())
+    };
+    loop {
+        agent.until(|world| doubts(world).then_some(())).await;
+        match agent.store.read().await {
+            Ok(_) => {
+                agent.update(|world| world.note_contact(ordinal, |one, _| one.note_own_link()))
+            }
+            Err(_) => tokio::time::sleep(agent.read(|world| world.config.failover_after())).await,
+        }
+    }
+}
+
+async fn knock(agent: &Agent, ordinal: Ordinal, address: IpAddr) {
     let hear = |answer| {
         agent.update(|world| world.note_contact(ordinal, |one, now| one.note_answer(answer, now)))
     };

@@ -160,6 +160,7 @@ async fn perform(agent: &Arc<Agent>, step: &Step) -> Result<()> {
             poolers::drain(agent).await;
             archive::flushed(agent).await;
             server.stop(SHUTDOWN_PATIENCE).await;
+            handover::linger(agent).await;
         }
     }
     Ok(())

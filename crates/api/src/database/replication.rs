@@ -29,7 +29,7 @@ pub struct ReplicationSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub read_service: Option<Exposure>,
     /// A replica whose data is older than this leaves the Service NAME-ro, until it is within half
-    /// of it. The default is 1m.
+    /// of it. It is at least 2s, and 1m by default.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub max_replica_lag: Option<Period>,
     /// The certificates.
@@ -39,7 +39,10 @@ pub struct ReplicationSpec {
 
 impl ReplicationSpec {
     pub fn max_replica_lag(&self) -> Result<Duration, String> {
-        self.max_replica_lag.as_ref().map_or(Ok(MAX_REPLICA_LAG), Period::duration)
+        let lag = self.max_replica_lag.as_ref().map_or(Ok(MAX_REPLICA_LAG), Period::duration)?;
+        let refusal =
+            "spec.maxReplicaLag: lag is known only to half a second, so allow at least 2s";
+        (lag >= Duration::from_secs(2)).then_some(lag).ok_or(refusal.into())
     }
 }
 

@@ -17,6 +17,7 @@ use super::hazards::Search;
 use super::log_files::{self, Cursor, LogFiles};
 use super::note::Note;
 use super::options::{self, Options, Purpose};
+use super::relay_log::RelayLog;
 use super::sql::{self, Sessions};
 use super::strays::Sweep;
 use super::{SUPERUSER, own};
@@ -36,6 +37,7 @@ pub struct Instance {
     server: Daemon,
     /// An empty server, which a clone needs as its recipient.
     pub helper: Daemon,
+    pub relay_log: RelayLog,
     pub state: Mutex<State>,
     /// Held while replication is being changed, so that upkeep undoes no step.
     pub steering: tokio::sync::Mutex<()>,
@@ -161,8 +163,10 @@ impl Instance {
         let daemon = |name: &str| {
             Daemon::new(home.volume.join(name), home.run.join(name).with_extension("sock"))
         };
+        let server = daemon("mysql");
         Ok(Instance {
-            server: daemon("mysql"),
+            relay_log: RelayLog::new(&server.data),
+            server,
             helper: daemon("helper"),
             home,
             state: Mutex::default(),

@@ -21,6 +21,7 @@ mod options;
 mod own;
 mod primary;
 mod recovery;
+mod relay_log;
 mod replica;
 mod seeding;
 mod server;

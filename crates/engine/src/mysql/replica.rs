@@ -1,11 +1,12 @@
 //! A MySQL replica: following, sealing, and keeping its two threads running.
 
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use holdfast_api::protocol::record::Position;
 
-use super::gate::{self, Gate};
+use super::gate::Gate;
 use super::gtid::GtidSet;
 use super::instance::{Duty, Instance};
 use super::note::Part;
@@ -88,8 +89,6 @@ async fn stop_receiving(instance: &Instance) -> Result<GtidState> {
         found = standing(instance, "").await?;
     }
     instance.state.lock().gate = None;
-    let data = instance.data.clone();
-    files::blocking(move || Ok(gate::sync_relay_log(&data).map(drop)?)).await?;
     if found.has_channel && !found.applier_runs && instance.note().await?.part == Part::Replica {
         // This also proves that the server could read its relay log, and so has counted that.
         instance
@@ -108,6 +107,8 @@ pub async fn sweep(instance: &Instance) -> Result<bool> {
 }
 
 async fn conclude(instance: &Instance, all: &GtidSet) -> Result<Position> {
+    let log = instance.relay_log.clone();
+    files::blocking(move || Ok(log.sync_from(None).map(drop)?)).await?;
     let own = all.count_of(instance.state.lock().uuid);
     let note = instance.change_note(|note| {
         if note.part == Part::Primary {
@@ -145,7 +146,7 @@ pub async fn follow(
     } else {
         primary::learner(upstream.epoch)
     };
-    let gate = Gate::open((upstream.address, ADMIN_PORT).into(), &instance.data)?;
+    let gate = Gate::open((upstream.address, ADMIN_PORT).into(), &instance.relay_log)?;
     let source = format!(
         "CHANGE REPLICATION SOURCE TO SOURCE_HOST = '{}', SOURCE_PORT = {}, SOURCE_USER = '{user}', SOURCE_PASSWORD = '{}'",
         gate.address.ip(),
@@ -247,7 +248,8 @@ pub async fn vitals(instance: &Instance) -> Result<Vitals> {
         applied: found.executed.count(),
         receiving: found.connected && found.applier_runs,
         pulse: found.pulse,
-        broken: state.stopped_rounds >= STOPPED_FOR_GOOD,
+        broken: state.stopped_rounds >= STOPPED_FOR_GOOD
+            || instance.relay_log.is_damaged.load(Ordering::SeqCst),
         errant: state.errant,
         ..Vitals::default()
     })

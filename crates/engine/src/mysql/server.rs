@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
@@ -201,6 +202,7 @@ impl Replicated for Instance {
     }
 
     async fn clone_primary(&self, upstream: Upstream) -> Result<()> {
+        self.relay_log.is_damaged.store(false, Ordering::SeqCst);
         seeding::clone_primary(self, upstream).await
     }
 

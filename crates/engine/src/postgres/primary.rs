@@ -16,10 +16,6 @@ use crate::{FORKS_TOLD, LogLost, ReplicaVitals, Server, Vitals, files};
 
 /// Replay may take any time, but a server that is replaying still answers, if only to refuse.
 const PROMOTION_SILENCE: Duration = Duration::from_secs(10);
-/// Whether it still replays, and whether that may be waiting for a reader.
-const REPLAY: &str = "SELECT pg_is_in_recovery(), EXISTS (
-    SELECT FROM pg_stat_get_activity(NULL) WHERE backend_type = 'startup'
-    AND (wait_event_type = 'Lock' OR wait_event_type LIKE 'Buffer%' OR wait_event LIKE 'RecoveryConflict%'))";
 
 pub async fn promote(
     instance: &Instance,
@@ -92,7 +88,12 @@ pub async fn leave_recovery(instance: &Instance) -> Result<()> {
                 instance.connect().await?;
             }
             let session = instance.session().await?;
-            let replay = session.query_typed_one(REPLAY, &[]).await?;
+            let replay = session
+                .query_typed_one(
+                    &format!("SELECT pg_is_in_recovery(), {}", readers::REPLAY_WAITS),
+                    &[],
+                )
+                .await?;
             if replay.try_get(1)? {
                 readers::clear_the_way(&session, "this replica is being promoted").await?;
             }

@@ -71,6 +71,10 @@ pub async fn make_room(instance: &Instance) -> Result<()> {
     Ok(())
 }
 
+/// An expression that is cheap enough for each probe.
+pub const REPLAY_WAITS: &str = "EXISTS (SELECT FROM pg_stat_get_activity(NULL) WHERE backend_type = 'startup'
+    AND (wait_event_type = 'Lock' OR wait_event_type LIKE 'Buffer%' OR wait_event LIKE 'RecoveryConflict%'))";
+
 /// Ends the readers that replay waits for. New settings do not end a wait that has begun.
 pub async fn clear_the_way(session: &Client, because: &str) -> Result<()> {
     session.batch_execute("SELECT pg_wal_replay_resume() WHERE pg_is_wal_replay_paused()").await?;

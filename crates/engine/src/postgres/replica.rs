@@ -15,7 +15,7 @@ use super::control::Control;
 use super::instance::{Instance, STANDBY_SIGNAL};
 use super::tablespaces::{self, Locations};
 use super::wal::{self, Wal};
-use super::{slots, sql};
+use super::{readers, slots, sql};
 use crate::process::Pause;
 use crate::{LogLost, Server, Upstream, Vitals, files, process};
 
@@ -322,7 +322,15 @@ pub async fn vitals(instance: &Instance) -> Result<Vitals> {
         "SELECT (greatest(pg_last_wal_receive_lsn(), pg_last_wal_replay_lsn()) - '0/0')::int8,
                         (pg_last_wal_replay_lsn() - '0/0')::int8,
                         coalesce((pg_stat_get_wal_receiver()).status = 'streaming', false)";
-    let row = instance.session().await?.query_typed_one(query, &[]).await?;
+    let session = instance.session().await?;
+    let row = session.query_typed_one(query, &[]).await?;
+    // The server connects to a primary only once it has replayed all that it has, and commits may wait for that.
+    if !row.try_get::<_, bool>(2)?
+        && matches!(instance.duty(), Duty::Replica(_))
+        && sql::value(&session, &format!("SELECT {}", readers::REPLAY_WAITS)).await?
+    {
+        readers::clear_the_way(&session, "they keep this replica from its primary").await?;
+    }
     Ok(Vitals {
         flushed: row.try_get::<_, i64>(0)?.try_into()?,
         applied: row.try_get::<_, i64>(1)?.try_into()?,

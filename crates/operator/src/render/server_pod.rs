@@ -46,8 +46,7 @@ pub fn move_onto(spec: &mut PodSpec, kind: Kind, image: &str, template: Option<&
 
 /// The agent's program, and a place for its sockets.
 pub fn attach_agent_volumes(spec: &mut PodSpec) {
-    // On a disk, its pages would be the first to go when the server is short of memory.
-    spec.volumes.get_or_insert_default().push(in_memory(PROGRAMS));
+    spec.volumes.get_or_insert_default().push(scratch(PROGRAMS));
     if let Some(container) = spec.containers.first_mut() {
         container
             .volume_mounts
@@ -63,4 +62,12 @@ pub fn attach_volumes(spec: &mut PodSpec, data: Volume) {
     attach_agent_volumes(spec);
     attach(spec, in_memory("shm"), "/dev/shm");
     attach(spec, scratch("tmp"), "/tmp");
+}
+
+/// On a disk, the pages of the agent's program are the first to go when the server is short of memory.
+pub fn keep_agent_in_memory(spec: &mut PodSpec) {
+    let volumes = spec.volumes.iter_mut().flatten();
+    volumes
+        .filter(|volume| volume.name == PROGRAMS)
+        .for_each(|volume| *volume = in_memory(PROGRAMS));
 }

@@ -23,7 +23,8 @@ impl Trial<'_> {
             }
             None => report.standby.as_ref().is_some_and(|standby| standby.position.is_some()),
         };
-        self.ready && self.misreads.is_none() && self.report.is_some_and(takes_part)
+        let is_up = self.ready || self.report.is_some_and(|report| report.stale);
+        is_up && self.misreads.is_none() && self.report.is_some_and(takes_part)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use holdfast_api::condition::{Reason, Verdict};
 use holdfast_api::protocol::record::{Cause, Ordinal, Record, Request};
-use holdfast_api::protocol::{Activity, Pressure, Report, Restart};
+use holdfast_api::protocol::{Activity, Pressure, RecordMap, Report, Restart};
 use jiff::Timestamp;
 
 use super::removal::{self, is_replaceable, leave_deleted_volume, scale_down};
@@ -24,6 +24,7 @@ pub enum Action {
     /// Sets the replica that is to have no vote.
     Vacate(Option<Ordinal>),
     Request(Request),
+    WithdrawRequest,
 }
 
 #[derive(Debug)]
@@ -41,12 +42,28 @@ impl Action {
             | Action::DeletePod(ordinal)
             | Action::AbandonPod(ordinal)
             | Action::DeleteClaim(ordinal) => Some(*ordinal),
-            Action::Vacate(_) | Action::Request(_) => None,
+            Action::Vacate(_) | Action::Request(_) | Action::WithdrawRequest => None,
         }
     }
 }
 
+/// A primary may put off a handover for long, so the request stands only while it would be made again.
 pub fn plan(view: &DatabaseView) -> Plan {
+    let is_put_off = |request: &Request| {
+        request.cause == Cause::Rollout
+            && view.serving().is_some_and(|primary| primary.epoch == request.epoch)
+    };
+    let Some(pending) = view.record_map.request.filter(is_put_off) else { return next_steps(view) };
+    let record_map = &RecordMap { request: None, ..view.record_map.clone() };
+    let Plan { actions, progressing } = next_steps(&DatabaseView { record_map, ..view.clone() });
+    let actions = match actions[..] {
+        [Action::Request(request)] if request == pending => Vec::new(),
+        _ => vec![Action::WithdrawRequest],
+    };
+    Plan { actions, progressing }
+}
+
+fn next_steps(view: &DatabaseView) -> Plan {
     if view.hibernated {
         return hibernate(view);
     }
@@ -336,16 +353,21 @@ fn is_voter(view: &DatabaseView, record: &Record, instance: &Instance) -> bool {
     member.is_some_and(|member| record.quorums.iter().all(|quorum| quorum.voters.contains(&member)))
 }
 
-/// The agents choose the successor, and the moment.
+/// The agents' ranking chooses. Those of version 0.1.0 know nothing of deleted claims or of slots, so where
+/// replicas differ in that, the best is named.
 pub(super) fn hand_over(view: &DatabaseView, record: &Record) -> Option<Action> {
-    view.instances.iter().find(|one| {
-        !view.is_primary(one)
-            && one.ordinal <= view.last
+    let slots_lost = |one: &Instance| {
+        let is_fit = one.ordinal <= view.last
             && !volume_deleted(one)
             && view.is_ready(one)
-            && is_voter(view, record, one)
-    })?;
-    let request = Request { epoch: record.epoch, cause: Cause::Rollout, to: None };
+            && is_voter(view, record, one);
+        is_fit.then(|| view.slots_lacking(one).count())
+    };
+    let mut replicas = view.instances.iter().filter(|one| !view.is_primary(one));
+    let (least, best) =
+        replicas.clone().filter_map(|one| Some((slots_lost(one)?, one.ordinal))).min()?;
+    let to = replicas.any(|one| slots_lost(one) != Some(least)).then_some(best);
+    let request = Request { epoch: record.epoch, cause: Cause::Rollout, to };
     view.record_map
         .request
         .is_none_or(|pending| pending.epoch != record.epoch)

@@ -28,9 +28,9 @@ pub(super) fn lead(view: &View, record: &Record) -> Step {
 
 fn serve(view: &View, record: &Record, lead: &Lead) -> Step {
     let can_record = view.stored == Stored::Current;
-    let hands_over = view.me.leaving && can_record && !view.upgrading;
-    if hands_over && let Some(step) = make_way(view, record, lead, None) {
-        return step;
+    let leaving = leave(view, record, lead);
+    if leaving == Some(Step::Retire) {
+        return Step::Retire;
     }
     // A quorum is recorded before commits rely on it, and stays until a marker has passed the next.
     if lead.requires.as_ref() != Some(record.quorum()) {
@@ -72,12 +72,18 @@ fn serve(view: &View, record: &Record, lead: &Lead) -> Step {
         return Step::Write(Record { quorums, established: record.epoch, ..record.successor() });
     }
     match view.request_for(record) {
+        _ if let Some(wait) = leaving => wait,
         Some(request) if request.to == Some(view.me.member.ordinal) && view.restart_pending => {
             Step::Retire
         }
         Some(request) => make_way(view, record, lead, request.to).unwrap_or(Step::DropRequest),
         None => Step::Rest,
     }
+}
+
+pub(super) fn leave(view: &View, record: &Record, lead: &Lead) -> Option<Step> {
+    let hands_over = view.me.leaving && view.stored == Stored::Current && !view.upgrading;
+    hands_over.then(|| make_way(view, record, lead, None))?
 }
 
 /// The next step towards a planned change, unless nobody could take over.

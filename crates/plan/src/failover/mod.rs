@@ -99,7 +99,11 @@ fn decide(view: &View) -> Step {
 fn worth_staying(view: &View, step: &Step) -> bool {
     let electing = view.record.is_some_and(|record| record.election.is_some());
     match step {
-        Step::Retire | Step::Write(_) | Step::Wait(Wait::Successor(_)) => true,
+        Step::Retire | Step::Write(_) => true,
+        Step::Require(_) | Step::Confirm | Step::Wait(Wait::Successor(_)) => {
+            let serving = view.record.zip(view.leader());
+            serving.is_some_and(|(record, lead)| lead::leave(view, record, lead).is_some())
+        }
         Step::Seal(_) => electing,
         Step::Wait(_) => electing && view.election_age == 0,
         _ => false,

@@ -79,7 +79,8 @@ fn fit<'a>(
 /// Only the old primary knows who has nearly caught up, so it tells the election.
 pub(super) fn closest(view: &View, record: &Record) -> Option<Ordinal> {
     let rank = |beat: &&Beat| Rank::of(view, record, beat, Position::default(), None);
-    fit(view, record, view.close).max_by_key(rank).map(|beat| beat.member.ordinal)
+    let best = fit(view, record, view.close).max_by_key(rank);
+    best.filter(|beat| rank(beat).is_wanted).map(|beat| beat.member.ordinal)
 }
 
 /// The voters that a primary would hand over to, once they have caught up: instance `to`, or else the best.

@@ -12,6 +12,7 @@ use holdfast_plan::kubernetes::{age, is_deleted, pod, pvc};
 use holdfast_plan::{snapshot, storage};
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
+use serde_json::json;
 
 use super::{Groups, Part, record};
 use crate::database::observe::Observed;
@@ -78,6 +79,10 @@ fn write(
         Action::DeleteClaim(ordinal) => Write::delete(own.claims.get(ordinal)?),
         Action::Vacate(ordinal) => record::note(own.record.as_ref()?, key::VACATING, *ordinal),
         Action::Request(request) => record::note(own.record.as_ref()?, key::REQUEST, Some(request)),
+        // A person's request may have taken its place.
+        Action::WithdrawRequest => {
+            Write::amend(own.record.as_ref()?, json!({"data": {key::REQUEST: null}}))
+        }
     })
 }
 

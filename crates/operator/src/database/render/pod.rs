@@ -50,6 +50,10 @@ pub fn instance(install: &Install, observed: &Observed, instance: &Instance) -> 
         &mut spec,
         pod::claimed("data", &volumes.instance(instance.ordinal)),
     );
+    // The old server's programs would go there too.
+    if instance.old_image.is_none() {
+        server_pod::keep_agent_in_memory(&mut spec);
+    }
     let sysctls = database.engine.sysctls().iter();
     let sysctls = Vec::from_iter(
         sysctls.map(|(name, value)| Sysctl { name: (*name).into(), value: value.to_string() }),

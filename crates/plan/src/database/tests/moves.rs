@@ -120,6 +120,28 @@ fn feed() -> Vec<Slot> {
 }
 
 #[test]
+fn a_hand_over_names_a_successor_only_if_the_replicas_differ() {
+    let mut case = Case::new();
+    (case.pod(1).outdated, case.of(1).slots, case.of(3).slots) = (true, feed(), feed());
+    assert_eq!(case.actions(), [request(Some(3))]);
+    case.of(2).slots = feed();
+    assert_eq!(case.actions(), [request(None)]);
+}
+
+#[test]
+fn a_handover_that_is_put_off_is_withdrawn_when_something_else_comes_first() {
+    let mut case = Case::new();
+    case.pod(1).outdated = true;
+    let [Action::Request(pending)] = case.actions()[..] else { panic!() };
+    case.record_map.request = Some(pending);
+    assert_eq!(case.actions(), []);
+    case.pod(2).outdated = true;
+    assert_eq!(case.actions(), [Action::WithdrawRequest]);
+    (case.pod(1).outdated, case.pod(2).outdated) = (false, false);
+    assert_eq!(case.actions(), [Action::WithdrawRequest]);
+}
+
+#[test]
 fn a_stale_replica_makes_the_database_unhealthy_and_holds_up_no_change() {
     let mut case = Case::new();
     (case.pod(2).ready, case.pod(2).agent_runs, case.of(2).stale) = (false, true, true);

@@ -62,7 +62,7 @@ fn a_primary_whose_claim_is_being_deleted_hands_over_without_waiting_for_the_oth
     let mut case = Case::new();
     (case.claim(1).deleting, case.pod(2).ready) = (true, false);
     case.instances[1].lost_for = Some(WAIT);
-    assert_eq!(case.actions(), [request(None)]);
+    assert_eq!(case.actions(), [request(Some(3))]);
     case.claim(3).deleting = true;
     assert_eq!(case.actions(), []);
 
