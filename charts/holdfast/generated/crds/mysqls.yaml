@@ -317,7 +317,7 @@ spec:
               maxReplicaLag:
                 description: |-
                   A replica whose data is older than this leaves the Service NAME-ro, until it is within half
-                  of it. The default is 1m.
+                  of it. It is at least 2s, and 1m by default.
                 maxLength: 32
                 nullable: true
                 type: string

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use async_trait::async_trait;
@@ -338,7 +338,16 @@ impl Replicated for Instance {
     }
 
     async fn prepare_to_stop(&self) -> Result<()> {
-        self.connect().await?.batch_execute("CHECKPOINT").await.context("the checkpoint failed")
+        // The last one, for which writes are away, has what was written during the one before.
+        let session = self.connect().await?;
+        for _ in 0..3 {
+            let started = Instant::now();
+            session.batch_execute("CHECKPOINT").await.context("the checkpoint failed")?;
+            if started.elapsed() < Duration::from_millis(200) {
+                break;
+            }
+        }
+        Ok(())
     }
 
     async fn hand_over(&self, patience: Duration) {

@@ -44,7 +44,12 @@ pub struct LogProgress {
 
 impl Bulletin {
     pub fn takes_writes(&self) -> bool {
-        self.fault.is_none() && matches!(&self.own.role, Role::Leading(lead) if lead.open)
+        self.fault.is_none() && self.is_open()
+    }
+
+    /// It may still tell of a fault, as it does while a large transaction is on its way.
+    fn is_open(&self) -> bool {
+        matches!(&self.own.role, Role::Leading(lead) if lead.open)
     }
 }
 
@@ -152,9 +157,8 @@ where
         if primary.own.member != record.primary {
             return Some(Cause::VolumeLost);
         }
-        let is_open = matches!(&primary.own.role, Role::Leading(lead) if lead.open);
         let is_lasting = self.watch.primary_ails.length(self.now) >= self.after * SLOW_SERVER;
-        if is_open && self.log_arrives(self.after) && !is_lasting {
+        if primary.is_open() && self.log_arrives(self.after) && !is_lasting {
             return None;
         }
         // It may not even have mirrored the record that makes it the primary.
@@ -191,7 +195,7 @@ where
     fn silent_primary_works(&self) -> bool {
         self.last_of_primary.is_some_and(|(last, contact)| {
             let greets = contact.greeted_at.is_some_and(|at| self.now - at < self.after);
-            !contact.refuses && (self.log_arrives(self.after) || greets && last.takes_writes())
+            !contact.refuses && (self.log_arrives(self.after) || greets && last.is_open())
         })
     }
 

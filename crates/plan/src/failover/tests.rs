@@ -1,5 +1,7 @@
 //! The choices that the model checker leaves open, and the steps that it does not model.
 
+use std::time::Duration;
+
 use holdfast_api::database::Origin;
 use holdfast_api::database::replication::Mode;
 use holdfast_api::protocol::record::{Cause, Election, Member, Position, Request};
@@ -321,7 +323,7 @@ fn a_switchover_waits_for_the_replica_that_keeps_the_most_and_takes_either_of_eq
 #[test]
 fn of_safe_replicas_the_one_that_serves_soonest_is_chosen_unless_seconds_save_a_slot() {
     let chosen = |seconds, slots, offset| {
-        let delay = ranking::delay(std::time::Duration::from_secs(seconds));
+        let delay = ranking::delay(Duration::from_secs(seconds));
         let beats = [Beat { delay, slots, ..sealed(2, offset) }, sealed(3, 12)];
         written(&view(&claimed(Cause::Silent, None), &beats)).primary.ordinal
     };
@@ -420,4 +422,72 @@ fn a_founder_lets_no_client_in_before_its_first_record_is_stored() {
         next(&View { stored: Stored::Unreachable, mode: Mode::Async, ..view(&record, &beats) })
     });
     assert_eq!(steps, [Step::Wait(Wait::ApiServer), Step::Open]);
+}
+
+/// After how many tenths of a second a replica suspects a primary that was last heard at 0.
+fn suspected_after(
+    fault: Option<Cause>,
+    each_tenth: impl Fn(&mut Contact, &mut Watch, Duration),
+) -> Option<u32> {
+    let (record, role) = (record(vec![quorum(&[2, 3], 1)]), Role::Following(1));
+    let own = leading(&record);
+    let last = Bulletin {
+        own,
+        fault,
+        streaming: Vec::new(),
+        oldest_offset: 0,
+        progress: None,
+        hands_over: false,
+    };
+    let start = Duration::from_secs(100);
+    let (mut contact, mut watch) = (Contact::heard(start), Watch::default());
+    (1..400).find(|tenths| {
+        let now = start + Duration::from_millis(100) * *tenths;
+        each_tenth(&mut contact, &mut watch, now);
+        let evidence = Evidence {
+            now,
+            after: Duration::from_secs(2),
+            unreachable_after: Some(Duration::from_millis(700)),
+            listening_since: Duration::ZERO,
+            peers: std::iter::empty(),
+            last_of_primary: Some((&last, contact)),
+            me: member(2),
+            record: Some(&record),
+            volume: Volume::Whole,
+            between_versions: false,
+            led: 0,
+            disk_stalls: false,
+            role: &role,
+            role_since: Duration::ZERO,
+            watch: &watch,
+            promoted: false,
+            step_failed: false,
+            failed_starts: 0,
+            failed_seals: 0,
+            sealed_at: Position::default(),
+        };
+        evidence.suspicion().is_some()
+    })
+}
+
+#[test]
+fn the_more_of_a_silent_primary_answers_the_longer_it_is_waited_for() {
+    let unanswered = |contact: &mut Contact| {
+        contact.note_knock();
+        contact.note_own_link();
+    };
+    let times = [
+        suspected_after(None, |contact, _, _| contact.refuses = true),
+        suspected_after(None, |contact, _, _| unanswered(contact)),
+        suspected_after(None, |contact, _, now| contact.note_answer(Answer::Kernel, now)),
+        suspected_after(None, |contact, _, now| contact.note_answer(Answer::Server, now)),
+        suspected_after(Some(Cause::StreamStalled), |contact, _, now| {
+            contact.note_answer(Answer::Server, now)
+        }),
+        suspected_after(None, |contact, watch, now| {
+            unanswered(contact);
+            watch.log_arrived_at = Some(now);
+        }),
+    ];
+    assert_eq!(times, [1, 7, 20, 300, 300, 300].map(Some));
 }

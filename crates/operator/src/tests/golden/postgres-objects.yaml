@@ -168,8 +168,7 @@ spec:
           type: RuntimeDefault
       serviceAccountName: db-pooler
       volumes:
-      - emptyDir:
-          medium: Memory
+      - emptyDir: {}
         name: programs
       - emptyDir:
           medium: Memory
