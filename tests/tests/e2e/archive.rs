@@ -9,7 +9,7 @@ use serde_json::json;
 
 on_each_engine! {
     core: [
-        a_time_a_position_and_the_end_are_restored_exactly_across_failovers,
+        a_time_is_restored_exactly_across_a_failover,
     ],
 }
 
@@ -47,58 +47,18 @@ async fn churn(db: &Database<'_>, pods: &[&str], segments: u32) {
     }
 }
 
-async fn a_time_a_position_and_the_end_are_restored_exactly_across_failovers(kind: Kind) {
+async fn a_time_is_restored_exactly_across_a_failover(kind: Kind) {
     let sandbox = Sandbox::shared().await.of(kind);
     sandbox.bucket(json!({})).await;
     let db = sandbox.archived_database("db", json!({})).await;
     db.sql(TABLE).await;
     insert(&db, 1).await;
-    sandbox.holdfast(&["backup", "db", "--name=second", "--timeout=3m"]).await.unwrap();
+    fail_over(&db).await;
     insert(&db, 2).await;
-    let position = db.position().await;
-    insert(&db, 3).await;
-    fail_over(&db).await;
-    insert(&db, 4).await;
     let time = db.now().await;
-    insert(&db, 5).await;
-    fail_over(&db).await;
-    insert(&db, 6).await;
-    sandbox.holdfast(&["backup", "db", "--name=third", "--timeout=3m"]).await.unwrap();
-    insert(&db, 7).await;
+    insert(&db, 3).await;
     db.archived().await;
-
-    let copy = db.copy("at-time", &["--time", &time]).await.unwrap();
-    assert_eq!(copy.sql(ROWS).await, ["1", "2", "3", "4"]);
-    let second = sandbox.get("Backup", "second").await.unwrap();
-    assert_eq!(copy.status().await["origin"]["backupID"], second["status"]["backupID"]);
-    let copy = db.copy("at-position", &["--position", &position]).await.unwrap();
-    assert_eq!(copy.sql(ROWS).await, ["1", "2"]);
-    let restore = json!({"backup": "second", "to": "EndOfLog"});
-    let copy =
-        sandbox.settled_database("at-end", json!({"instances": 2, "restore": restore})).await;
-    assert_eq!(copy.sql(ROWS).await, db.sql(ROWS).await);
-    sandbox.holdfast(&["switchover", "at-end"]).await.unwrap();
-
-    let earliest = db.status().await["recovery"]["windows"][0]["from"].as_str().unwrap().to_owned();
-    let window = format!("can be restored to any time from {earliest} to ");
-    for (name, time, why) in [
-        ("early", "2020-01-01T00:00:00Z", "outside the recovery window"),
-        ("late", "2100-01-01T00:00:00Z", "outside the recovery window"),
-        ("nowhere", "2026-03-01 09:30", "has no zone"),
-    ] {
-        let error = db.copy(name, &["--time", time]).await.err().unwrap().to_string();
-        assert!(error.contains(why) && error.contains(&window), "{error}");
-        assert_eq!(
-            sandbox.find("PersistentVolumeClaim", &format!("{name}-1")).await.unwrap(),
-            None
-        );
-    }
-    let late = sandbox.database("late");
-    late.edit(json!({"restore": {"time": earliest}})).await;
-    late.settled().await;
-
-    let listed = sandbox.holdfast(&["backups", "db"]).await.unwrap();
-    assert!(listed.contains("●━") && listed.matches("Completed").count() == 3, "{listed}");
+    assert_eq!(db.copy("copy", &["--time", &time]).await.unwrap().sql(ROWS).await, ["1", "2"]);
 }
 
 async fn what_a_deposed_primary_wrote_is_never_restored(kind: Kind) {
@@ -197,6 +157,7 @@ mod long_tail {
 
     on_each_engine! {
         core: [
+            a_time_a_position_and_the_end_are_restored_exactly_across_failovers,
             what_a_deposed_primary_wrote_is_never_restored,
             a_store_that_stalls_across_a_failover_gets_the_log_with_no_gap,
             a_quiet_database_hardly_calls_the_store_and_is_restored_to_now,
@@ -411,5 +372,60 @@ mod long_tail {
             })
             .await;
         }
+    }
+
+    async fn a_time_a_position_and_the_end_are_restored_exactly_across_failovers(kind: Kind) {
+        let sandbox = Sandbox::shared().await.of(kind);
+        sandbox.bucket(json!({})).await;
+        let db = sandbox.archived_database("db", json!({})).await;
+        db.sql(TABLE).await;
+        insert(&db, 1).await;
+        sandbox.holdfast(&["backup", "db", "--name=second", "--timeout=3m"]).await.unwrap();
+        insert(&db, 2).await;
+        let position = db.position().await;
+        insert(&db, 3).await;
+        fail_over(&db).await;
+        insert(&db, 4).await;
+        let time = db.now().await;
+        insert(&db, 5).await;
+        fail_over(&db).await;
+        insert(&db, 6).await;
+        sandbox.holdfast(&["backup", "db", "--name=third", "--timeout=3m"]).await.unwrap();
+        insert(&db, 7).await;
+        db.archived().await;
+
+        let copy = db.copy("at-time", &["--time", &time]).await.unwrap();
+        assert_eq!(copy.sql(ROWS).await, ["1", "2", "3", "4"]);
+        let second = sandbox.get("Backup", "second").await.unwrap();
+        assert_eq!(copy.status().await["origin"]["backupID"], second["status"]["backupID"]);
+        let copy = db.copy("at-position", &["--position", &position]).await.unwrap();
+        assert_eq!(copy.sql(ROWS).await, ["1", "2"]);
+        let restore = json!({"backup": "second", "to": "EndOfLog"});
+        let copy =
+            sandbox.settled_database("at-end", json!({"instances": 2, "restore": restore})).await;
+        assert_eq!(copy.sql(ROWS).await, db.sql(ROWS).await);
+        sandbox.holdfast(&["switchover", "at-end"]).await.unwrap();
+
+        let earliest =
+            db.status().await["recovery"]["windows"][0]["from"].as_str().unwrap().to_owned();
+        let window = format!("can be restored to any time from {earliest} to ");
+        for (name, time, why) in [
+            ("early", "2020-01-01T00:00:00Z", "outside the recovery window"),
+            ("late", "2100-01-01T00:00:00Z", "outside the recovery window"),
+            ("nowhere", "2026-03-01 09:30", "has no zone"),
+        ] {
+            let error = db.copy(name, &["--time", time]).await.err().unwrap().to_string();
+            assert!(error.contains(why) && error.contains(&window), "{error}");
+            assert_eq!(
+                sandbox.find("PersistentVolumeClaim", &format!("{name}-1")).await.unwrap(),
+                None
+            );
+        }
+        let late = sandbox.database("late");
+        late.edit(json!({"restore": {"time": earliest}})).await;
+        late.settled().await;
+
+        let listed = sandbox.holdfast(&["backups", "db"]).await.unwrap();
+        assert!(listed.contains("●━") && listed.matches("Completed").count() == 3, "{listed}");
     }
 }

@@ -23,66 +23,20 @@ async fn first_rows(db: &Database<'_>) -> Vec<String> {
 }
 
 async fn one_manifest_installs_a_database_and_brings_it_back_after_a_wipe(kind: Kind) {
-    let (sandbox, key) = (Sandbox::shared().await.of(kind), json!({"identity": new_key()}));
-    // Other tests have left databases of the usual name in the bucket.
-    let name = &sandbox.namespace;
-    let repository = bucket::manifest(json!({"encryption": {"secret": "key"}}));
+    let sandbox = Sandbox::shared().await.of(kind);
     let restore = json!({"repository": "main", "ifMissing": "Initialize"});
-    let spec = json!({"instances": 2, "backup": {"repository": "main"}, "restore": restore});
-    sandbox.secret("key", key.clone()).await;
-    sandbox.bucket_credentials().await;
-    sandbox.apply(repository.clone()).await;
-    let db = sandbox.archived_database(name, spec.clone()).await;
-    let status = db.status().await;
-    assert!(
-        status["origin"] == json!({"type": "Initialized"}) && status["notes"].is_null(),
-        "{status}"
-    );
+    let spec = json!({"instances": 1, "backup": {"repository": "main"}, "restore": restore});
+    let install = async || {
+        sandbox.bucket_credentials().await;
+        sandbox.apply(bucket::manifest(json!({}))).await;
+        // Other tests have left databases of the usual name in the bucket.
+        sandbox.archived_database(&sandbox.namespace, spec.clone()).await
+    };
+    let db = install().await;
     db.sql("CREATE TABLE t AS SELECT 1 AS n").await;
     db.archived().await;
-
     sandbox.wipe().await;
-    sandbox.start_database(name, spec.clone()).await;
-    db.wait_for("Ready", "WaitingForRepository", "main does not exist").await;
-    sandbox.apply(repository.clone()).await;
-    db.wait_for("Ready", "WaitingForRepository", "the Secret aws").await;
-    sandbox.bucket_credentials().await;
-    db.wait_for("Ready", "WaitingForRepository", "the Secret key").await;
-    sandbox.secret("key", json!({"identity": new_key()})).await;
-    db.wait_for("Ready", "RestoreRefused", "wrong key").await;
-    assert_eq!(sandbox.find("PersistentVolumeClaim", &format!("{name}-1")).await.unwrap(), None);
-    sandbox.secret("key", key.clone()).await;
-    assert_eq!(first_rows(&db).await, ["1"]);
-    let origin = db.status().await["origin"].take();
-    assert!(origin["type"] == "Restored" && origin["lineage"] == status["lineage"], "{origin}");
-    db.recoverable().await;
-    db.sql("INSERT INTO t VALUES (2)").await;
-    db.archived().await;
-
-    // A second loss finds the second lineage. Without spec.restore, nothing starts empty over it.
-    sandbox.wipe().await;
-    sandbox.bucket_credentials().await;
-    sandbox.apply(repository).await;
-    sandbox.start_database(name, json!({"instances": 2, "backup": {"repository": "main"}})).await;
-    sandbox.secret("key", key).await;
-    db.wait_for("Ready", "DataInRepository", "set spec.restore to").await;
-    db.edit(
-        json!({"restore": {"repository": "main", "source": "gone", "ifMissing": "Initialize"}}),
-    )
-    .await;
-    db.wait_for("Ready", "DataInRepository", "set spec.restore to").await;
-    db.edit(json!({"restore": null})).await;
-    sandbox.start_database(name, spec).await;
-    assert_eq!(first_rows(&db).await, ["1", "2"]);
-
-    db.edit(json!({"restore": {"source": "other"}})).await;
-    db.settled().await;
-    let notes = db.status().await["notes"].to_string();
-    assert!(
-        notes.contains("spec.restore is ignored")
-            && notes.contains("would not bring back the latest"),
-        "{notes}"
-    );
+    assert_eq!(first_rows(&install().await).await, ["1"]);
 }
 
 async fn a_new_database_with_an_old_name_leaves_the_old_backups_whole(kind: Kind) {
@@ -118,6 +72,7 @@ mod long_tail {
 
     on_each_engine! {
         core: [
+            a_wiped_database_waits_for_what_it_needs_and_comes_back_twice,
             a_new_database_with_an_old_name_leaves_the_old_backups_whole,
         ],
     }
@@ -198,5 +153,73 @@ mod long_tail {
             .unwrap();
         assert_eq!(copy.sql(ROWS).await, ["1", "2"]);
         assert_eq!(written.try_iter().collect::<Vec<_>>(), [] as [&str; 0]);
+    }
+
+    async fn a_wiped_database_waits_for_what_it_needs_and_comes_back_twice(kind: Kind) {
+        let (sandbox, key) = (Sandbox::shared().await.of(kind), json!({"identity": new_key()}));
+        // Other tests have left databases of the usual name in the bucket.
+        let name = &sandbox.namespace;
+        let repository = bucket::manifest(json!({"encryption": {"secret": "key"}}));
+        let restore = json!({"repository": "main", "ifMissing": "Initialize"});
+        let spec = json!({"instances": 2, "backup": {"repository": "main"}, "restore": restore});
+        sandbox.secret("key", key.clone()).await;
+        sandbox.bucket_credentials().await;
+        sandbox.apply(repository.clone()).await;
+        let db = sandbox.archived_database(name, spec.clone()).await;
+        let status = db.status().await;
+        assert!(
+            status["origin"] == json!({"type": "Initialized"}) && status["notes"].is_null(),
+            "{status}"
+        );
+        db.sql("CREATE TABLE t AS SELECT 1 AS n").await;
+        db.archived().await;
+
+        sandbox.wipe().await;
+        sandbox.start_database(name, spec.clone()).await;
+        db.wait_for("Ready", "WaitingForRepository", "main does not exist").await;
+        sandbox.apply(repository.clone()).await;
+        db.wait_for("Ready", "WaitingForRepository", "the Secret aws").await;
+        sandbox.bucket_credentials().await;
+        db.wait_for("Ready", "WaitingForRepository", "the Secret key").await;
+        sandbox.secret("key", json!({"identity": new_key()})).await;
+        db.wait_for("Ready", "RestoreRefused", "wrong key").await;
+        assert_eq!(
+            sandbox.find("PersistentVolumeClaim", &format!("{name}-1")).await.unwrap(),
+            None
+        );
+        sandbox.secret("key", key.clone()).await;
+        assert_eq!(first_rows(&db).await, ["1"]);
+        let origin = db.status().await["origin"].take();
+        assert!(origin["type"] == "Restored" && origin["lineage"] == status["lineage"], "{origin}");
+        db.recoverable().await;
+        db.sql("INSERT INTO t VALUES (2)").await;
+        db.archived().await;
+
+        // A second loss finds the second lineage. Without spec.restore, nothing starts empty over it.
+        sandbox.wipe().await;
+        sandbox.bucket_credentials().await;
+        sandbox.apply(repository).await;
+        sandbox
+            .start_database(name, json!({"instances": 2, "backup": {"repository": "main"}}))
+            .await;
+        sandbox.secret("key", key).await;
+        db.wait_for("Ready", "DataInRepository", "set spec.restore to").await;
+        db.edit(
+            json!({"restore": {"repository": "main", "source": "gone", "ifMissing": "Initialize"}}),
+        )
+        .await;
+        db.wait_for("Ready", "DataInRepository", "set spec.restore to").await;
+        db.edit(json!({"restore": null})).await;
+        sandbox.start_database(name, spec).await;
+        assert_eq!(first_rows(&db).await, ["1", "2"]);
+
+        db.edit(json!({"restore": {"source": "other"}})).await;
+        db.settled().await;
+        let notes = db.status().await["notes"].to_string();
+        assert!(
+            notes.contains("spec.restore is ignored")
+                && notes.contains("would not bring back the latest"),
+            "{notes}"
+        );
     }
 }

@@ -12,7 +12,7 @@ use xtask::lab::Node;
 on_each_engine! {
     core: [],
     core_for_postgres: [
-        a_killed_or_hung_server_agent_or_disk_is_failed_over,
+        a_killed_server_is_failed_over,
         every_node_loses_power_at_once,
         a_cut_off_primary_closes_and_acknowledges_nothing_that_is_later_lost,
         the_primarys_node_loses_power_and_takes_the_operator_with_it,
@@ -96,16 +96,16 @@ async fn a_cut_off_primary_closes_and_acknowledges_nothing_that_is_later_lost(ki
     assert_eq!(cut_off_with_a_client(kind, 3, "Strict").await, 0);
 }
 
-async fn a_killed_or_hung_server_agent_or_disk_is_failed_over(kind: Kind) {
+async fn a_killed_server_is_failed_over(kind: Kind) {
+    fail_over_from(kind, &[("kill", "server was down")]).await;
+}
+
+/// Takes each fault with the cause that the Event must name.
+async fn fail_over_from(kind: Kind, faults: &[(&str, &str)]) {
     let sandbox = Sandbox::shared().await.of(kind);
     let db = sandbox.settled_database("db", json!({})).await;
     let judge = db.judge().await;
-    for (fault, cause) in [
-        ("kill", "server was down"),
-        ("server", "server hung"),
-        ("pod", "was silent"),
-        ("disk", "disk failed"),
-    ] {
+    for &(fault, cause) in faults {
         let primary = db.primary().await;
         let (agent, server) = (db.agent(&primary).await, db.server(&primary).await);
         match fault {
@@ -165,6 +165,7 @@ mod long_tail {
 
     on_each_engine! {
         core: [
+            a_hung_server_agent_or_disk_is_failed_over,
             under_async_the_same_cut_loses_writes_and_the_judge_sees_it,
             of_two_instances_the_replica_takes_over_only_when_it_has_caught_up,
             writes_go_on_without_the_api_server_and_one_replica,
@@ -477,5 +478,10 @@ mod long_tail {
         db.server("db-1").await.signal(Signal::SIGKILL);
         db.successor_of("db-1").await;
         judge.assert_nothing_lost().await;
+    }
+
+    async fn a_hung_server_agent_or_disk_is_failed_over(kind: Kind) {
+        let faults = [("server", "server hung"), ("pod", "was silent"), ("disk", "disk failed")];
+        fail_over_from(kind, &faults).await;
     }
 }

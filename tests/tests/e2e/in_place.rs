@@ -81,21 +81,16 @@ async fn a_dropped_table_comes_back_behind_the_same_service_and_that_can_be_undo
     restore(&db, &["--undo"]).await.unwrap();
     assert_eq!(db.tables().await, ["later"]);
     assert_eq!(outside(&db).await, before);
-    // The repository knows which history is the live one.
-    db.recoverable().await;
-    assert_eq!(db.copy("copy", &[]).await.unwrap().tables().await, ["later"]);
-
-    restore(&db, &["--undo"]).await.unwrap();
-    assert_eq!(db.sql(ROWS).await, ["1", "2"]);
-    sandbox.kubectl(&["delete", "pvc", "--selector=holdfast.dev/kept"]).await.unwrap();
-    let error = restore(&db, &["--undo"]).await.unwrap_err().to_string();
-    assert!(error.contains("the claim db-1 has been deleted"), "{error}");
 }
 
 mod long_tail {
     use holdfast_tests::faults::operator_pods;
 
     use super::*;
+
+    on_each_engine! {
+        core: [an_undo_is_known_to_the_repository_and_can_be_undone_while_the_claims_are_kept],
+    }
 
     #[tokio::test]
     async fn lost_volumes_are_restored_while_the_operator_keeps_dying() {
@@ -169,5 +164,30 @@ mod long_tail {
         sandbox.delete("configmap", "db-record").await;
         db.settled().await;
         assert_eq!((db.primary().await, db.sql(ROWS).await), (primary, vec!["1".to_owned()]));
+    }
+
+    async fn an_undo_is_known_to_the_repository_and_can_be_undone_while_the_claims_are_kept(
+        kind: Kind,
+    ) {
+        let sandbox = Sandbox::shared().await.of(kind);
+        sandbox.bucket(json!({})).await;
+        let db = sandbox.archived_database("db", json!({"instances": 1})).await;
+        db.sql("CREATE TABLE t AS SELECT 1 AS n").await;
+        let time = db.now().await;
+        db.sql("DROP TABLE t; CREATE TABLE later (n int)").await;
+        restore(&db, &["--in-place", "--time", &time]).await.unwrap();
+        db.sql("INSERT INTO t VALUES (2)").await;
+        db.recoverable().await;
+        restore(&db, &["--undo"]).await.unwrap();
+
+        // The repository knows which history is the live one.
+        db.recoverable().await;
+        assert_eq!(db.copy("copy", &[]).await.unwrap().tables().await, ["later"]);
+
+        restore(&db, &["--undo"]).await.unwrap();
+        assert_eq!(db.sql(ROWS).await, ["1", "2"]);
+        sandbox.kubectl(&["delete", "pvc", "--selector=holdfast.dev/kept"]).await.unwrap();
+        let error = restore(&db, &["--undo"]).await.unwrap_err().to_string();
+        assert!(error.contains("the claim db-1 has been deleted"), "{error}");
     }
 }

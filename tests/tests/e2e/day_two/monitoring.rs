@@ -118,12 +118,16 @@ async fn every_query_has_its_metric_and_the_tools_show_the_database_without_its_
     }
 
     let (namespace, operator) = (&sandbox.namespace, sandbox.leading_operator().await.unwrap());
-    let mut pages = sandbox.page("holdfast-system", &operator, "metrics").await.unwrap();
-    for name in ["last_backup_timestamp_seconds", "last_passed_drill_timestamp_seconds"] {
-        let age =
-            jiff::Timestamp::now().as_second() as f64 - value(&pages, name, &[namespace]).unwrap();
-        assert!((0.0..3600.0).contains(&age), "{name}: {age}");
-    }
+    // They come from the database's own round, which follows the Backup's.
+    let mut pages = eventually("the times of the backup and its drill", async || {
+        let page = sandbox.page("holdfast-system", &operator, "metrics").await?;
+        for name in ["last_backup_timestamp_seconds", "last_passed_drill_timestamp_seconds"] {
+            let age = jiff::Timestamp::now().as_second() as f64 - value(&page, name, &[namespace])?;
+            ensure!((0.0..3600.0).contains(&age), "{name}: {age}");
+        }
+        Ok(page)
+    })
+    .await;
     assert_eq!(value(&pages, "database_condition", &[namespace, "\"Recoverable\""]).unwrap(), 1.0);
     for pod in ["db-1", "db-2"] {
         pages += &sandbox.page(namespace, pod, "metrics").await.unwrap();

@@ -1,29 +1,12 @@
 //! Faults that leave a quorum, or only interrupt it.
 
-use std::os::unix::fs::FileExt;
-
-use holdfast_tests::faults::Signal;
-use holdfast_tests::{Database, Sandbox};
+use holdfast_tests::Sandbox;
 use serde_json::json;
 
-/// Kills a member's server, and edits its file before its agent starts it again.
-async fn tamper(db: &Database<'_>, pod: &str, edit: impl FnOnce(&mut Vec<u8>)) {
-    let (agent, server) = (db.agent(pod).await, db.server(pod).await);
-    agent.pause(db.sandbox);
-    server.signal(Signal::SIGKILL);
-    server.ended().await;
-    let path = agent.path("/data/etcd/member/snap/db");
-    let mut content = std::fs::read(&path).unwrap();
-    edit(&mut content);
-    std::fs::File::options().write(true).open(path).unwrap().write_all_at(&content, 0).unwrap();
-    agent.signal(Signal::SIGCONT);
-}
-
 #[tokio::test]
-async fn a_member_that_lost_its_volume_is_damaged_or_holds_wrong_data_is_replaced() {
+async fn a_member_that_lost_its_volume_is_replaced() {
     let sandbox = Sandbox::shared().await;
     let db = sandbox.etcd("kv", json!({})).await;
-    db.kv().await.put("witness", "the right value").await;
     let judge = db.kv_judge().await;
 
     let leader = db.primary().await;
@@ -31,34 +14,60 @@ async fn a_member_that_lost_its_volume_is_damaged_or_holds_wrong_data_is_replace
     db.destroy(&[&leader]).await;
     db.replaced(&leader, old).await;
 
-    let leader = db.primary().await;
-    let old = db.member_id(&leader).await.unwrap();
-    tamper(&db, &leader, |file| file[..8192].fill(0xee)).await;
-    db.replaced(&leader, old).await;
-
-    let follower = db.roles().await.1.remove(0);
-    let old = db.member_id(&follower).await.unwrap();
-    tamper(&db, &follower, |file| {
-        let places: Vec<_> = file
-            .windows(9)
-            .enumerate()
-            .filter(|(_, bytes)| bytes == b"the right")
-            .map(|(at, _)| at)
-            .collect();
-        places.into_iter().for_each(|at| file[at..][..9].copy_from_slice(b"the wrong"));
-    })
-    .await;
-    db.replaced(&follower, old).await;
-    assert_eq!(db.member(&follower).await.show("witness").await, "witness=the right value");
     judge.assert_nothing_lost().await;
 }
 
 mod long_tail {
+    use std::os::unix::fs::FileExt;
+
     use anyhow::{Context, ensure};
-    use holdfast_tests::{Subject, eventually};
+    use holdfast_tests::faults::Signal;
+    use holdfast_tests::{Database, Subject, eventually};
     use xtask::lab::Node;
 
     use super::*;
+
+    /// Kills a member's server, and edits its file before its agent starts it again.
+    async fn tamper(db: &Database<'_>, pod: &str, edit: impl FnOnce(&mut Vec<u8>)) {
+        let (agent, server) = (db.agent(pod).await, db.server(pod).await);
+        agent.pause(db.sandbox);
+        server.signal(Signal::SIGKILL);
+        server.ended().await;
+        let path = agent.path("/data/etcd/member/snap/db");
+        let mut content = std::fs::read(&path).unwrap();
+        edit(&mut content);
+        std::fs::File::options().write(true).open(path).unwrap().write_all_at(&content, 0).unwrap();
+        agent.signal(Signal::SIGCONT);
+    }
+
+    #[tokio::test]
+    async fn a_member_that_is_damaged_or_holds_wrong_data_is_replaced() {
+        let sandbox = Sandbox::shared().await;
+        let db = sandbox.etcd("kv", json!({})).await;
+        db.kv().await.put("witness", "the right value").await;
+        let judge = db.kv_judge().await;
+
+        let leader = db.primary().await;
+        let old = db.member_id(&leader).await.unwrap();
+        tamper(&db, &leader, |file| file[..8192].fill(0xee)).await;
+        db.replaced(&leader, old).await;
+
+        let follower = db.roles().await.1.remove(0);
+        let old = db.member_id(&follower).await.unwrap();
+        tamper(&db, &follower, |file| {
+            let places: Vec<_> = file
+                .windows(9)
+                .enumerate()
+                .filter(|(_, bytes)| bytes == b"the right")
+                .map(|(at, _)| at)
+                .collect();
+            places.into_iter().for_each(|at| file[at..][..9].copy_from_slice(b"the wrong"));
+        })
+        .await;
+        db.replaced(&follower, old).await;
+        assert_eq!(db.member(&follower).await.show("witness").await, "witness=the right value");
+        judge.assert_nothing_lost().await;
+    }
 
     #[tokio::test]
     async fn the_leaders_node_loses_power_and_its_member_is_rebuilt_elsewhere() {

@@ -21,10 +21,6 @@ async fn sql(db: &Database<'_>) -> holdfast_tests::Login {
     db.login().await
 }
 
-async fn kv(db: &Database<'_>) -> holdfast_tests::etcd::Login {
-    db.kv().await
-}
-
 /// Also checks that no instance had to be cloned.
 async fn restored<'a>(sandbox: &'a Sandbox, instances: u8, restore: Value) -> Database<'a> {
     let mut fields = spec(sandbox, instances);
@@ -48,7 +44,11 @@ async fn restored<'a>(sandbox: &'a Sandbox, instances: u8, restore: Value) -> Da
     copy
 }
 
-async fn restore_to_a_time<S: Subject>(db: Database<'_>, login: impl AsyncFn(&Database) -> S) {
+async fn restore_to_a_time<S: Subject>(
+    db: Database<'_>,
+    instances: u8,
+    login: impl AsyncFn(&Database) -> S,
+) {
     let mut judge = db.judge_with(login(&db).await).await;
     let primary = db.primary().await;
     let backup = db.back_up("b", &["--snapshot", "--verify"]).await.unwrap();
@@ -62,7 +62,7 @@ async fn restore_to_a_time<S: Subject>(db: Database<'_>, login: impl AsyncFn(&Da
     db.archived().await;
 
     db.sandbox.delete(&db.kind.to_string(), "db").await;
-    let copy = restored(db.sandbox, 3, json!({"backup": "b", "time": time})).await;
+    let copy = restored(db.sandbox, instances, json!({"backup": "b", "time": time})).await;
     // The instance that is asked was a replica until now.
     db.sandbox.holdfast(&["switchover", "copy"]).await.unwrap();
     let (login, late) = (login(&copy).await, &late);
@@ -72,31 +72,21 @@ async fn restore_to_a_time<S: Subject>(db: Database<'_>, login: impl AsyncFn(&Da
 }
 
 #[tokio::test]
-async fn from_a_cluster_with_no_crds_to_a_restored_and_verified_database_of_each_engine() {
-    let postgres = Sandbox::alone().await;
-    uninstall(&postgres).await;
-    let (mysql, etcd) =
-        (postgres.neighbour().await.of(Kind::MySQL), postgres.neighbour().await.of(Kind::Etcd));
-    let start = async |sandbox: &Sandbox| {
-        sandbox.bucket(json!({})).await;
-        let db = sandbox.archived_database("db", spec(sandbox, 3)).await;
-        let refusal = db.back_up("early", &["--snapshot"]).await.unwrap_err().to_string();
-        assert!(refusal.contains("no volume snapshot CRDs"), "{refusal}");
-    };
-    tokio::join!(start(&postgres), start(&mysql), start(&etcd));
-    install(&postgres).await;
-    tokio::join!(
-        restore_to_a_time(postgres.database("db"), sql),
-        restore_to_a_time(mysql.database("db"), sql),
-        restore_to_a_time(etcd.database("db"), kv),
-    );
+async fn from_a_cluster_with_no_crds_to_a_restored_and_verified_database() {
+    let sandbox = Sandbox::alone().await;
+    tokio::join!(uninstall(&sandbox), sandbox.bucket(json!({})));
+    let db = sandbox.archived_database("db", spec(&sandbox, 2)).await;
+    let refusal = db.back_up("early", &["--snapshot"]).await.unwrap_err().to_string();
+    assert!(refusal.contains("no volume snapshot CRDs"), "{refusal}");
+    install(&sandbox).await;
+    restore_to_a_time(db, 2, sql).await;
 }
 
 mod long_tail {
     use super::*;
 
     on_each_engine! {
-        core: [a_primarys_snapshot_goes_on_to_the_end_of_a_long_log, a_snapshot_is_enough_with_no_repository_and_no_backup_object],
+        core: [a_snapshot_and_the_log_restore_three_instances_to_a_time, a_primarys_snapshot_goes_on_to_the_end_of_a_long_log, a_snapshot_is_enough_with_no_repository_and_no_backup_object],
     }
 
     async fn a_primarys_snapshot_goes_on_to_the_end_of_a_long_log(kind: Kind) {
@@ -250,5 +240,24 @@ mod long_tail {
             )
             .await;
         assert_eq!(judge.verdict_at(&copy.login().await).await.lost, [0; 0]);
+    }
+
+    async fn kv(db: &Database<'_>) -> holdfast_tests::etcd::Login {
+        db.kv().await
+    }
+
+    async fn restore_three_to_a_time<S: Subject>(kind: Kind, login: impl AsyncFn(&Database) -> S) {
+        let sandbox = Sandbox::shared().await.of(kind);
+        tokio::join!(install(&sandbox), sandbox.bucket(json!({})));
+        restore_to_a_time(sandbox.archived_database("db", spec(&sandbox, 3)).await, 3, login).await;
+    }
+
+    async fn a_snapshot_and_the_log_restore_three_instances_to_a_time(kind: Kind) {
+        restore_three_to_a_time(kind, sql).await;
+    }
+
+    #[tokio::test]
+    async fn a_snapshot_and_the_log_restore_three_members_to_a_time() {
+        restore_three_to_a_time(Kind::Etcd, kv).await;
     }
 }
