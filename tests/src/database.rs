@@ -189,6 +189,16 @@ impl<'a> Database<'a> {
     }
 
     /// Starts writing through the write Service.
+    /// Waits until a query of the superuser's gives this answer.
+    pub async fn answers(&self, pod: &str, query: &str, expected: &str) {
+        eventually(&format!("{pod} to answer {expected:?} to {query}"), async || {
+            let answer = self.sql_in(pod, query).await?;
+            ensure!(answer == expected, "it answers {answer:?}");
+            Ok(())
+        })
+        .await;
+    }
+
     pub async fn judge(&self) -> Judge {
         self.judge_with(self.fixed_login().await).await
     }

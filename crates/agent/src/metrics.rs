@@ -13,7 +13,6 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 
 use crate::protocol::Protocol;
-use crate::world::World;
 use crate::{Agent, sockets};
 
 const PERIOD: Duration = Duration::from_millis(500);
@@ -42,7 +41,7 @@ pub async fn follow<P: Protocol>(agent: &Agent<P>) {
     loop {
         let (behind, takeover) = agent.read(|world| {
             let behind =
-                positions(world).map(|(primary, own)| lag.observe(primary, own, world.now));
+                world.positions().map(|(primary, own)| lag.observe(primary, own, world.now));
             let takeover = world.record().and_then(|record| {
                 let is_new = *counted.get_or_insert(record.epoch) < record.epoch;
                 let succession = record.succession.filter(|_| is_new && P::is_serving(world))?;
@@ -60,12 +59,6 @@ pub async fn follow<P: Protocol>(agent: &Agent<P>) {
         }
         tokio::time::sleep(PERIOD).await;
     }
-}
-
-/// On a replica that hears its primary: how far that is, and how far this one.
-pub fn positions<P: Protocol>(world: &World<P>) -> Option<(u64, u64)> {
-    let primary = world.record()?.primary.ordinal;
-    world.heard().find(|heartbeat| heartbeat.ordinal == primary)?.applied.zip(P::applied(world))
 }
 
 pub async fn page<P: Protocol>(agent: &Agent<P>) -> Page {

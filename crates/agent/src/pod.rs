@@ -50,7 +50,11 @@ pub fn run(options: Options) -> Result<()> {
             Topology::Primary(engine) => {
                 let server = engine.replicated(home)?;
                 let port = holdfast_engine::engine(pod.config.kind).port();
-                tokio::spawn(sockets::end_abandoned_sessions(server.clone(), port));
+                let ender = server.clone();
+                tokio::spawn(async move {
+                    let server = &*ender;
+                    sockets::end_abandoned_sessions(port, |lost| server.end_sessions(lost)).await
+                });
                 pod.work::<Failover>(server, told_to_stop).await
             }
             Topology::Raft(engine) => pod.work::<Raft>(engine.member(home)?, told_to_stop).await,

@@ -1,11 +1,10 @@
 //! The clients' connections, as the kernel lists them.
 
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use holdfast_engine::{Replicated, files};
+use holdfast_engine::files;
 
 const PERIOD: Duration = Duration::from_secs(5);
 /// The pauses between them double from 200 ms, so these take 25 s or more.
@@ -30,14 +29,17 @@ pub async fn open_on(port: u16) -> Result<Vec<Connection>> {
 
 /// Keepalives find a lost client only while nothing is on its way there, and otherwise its locks would
 /// stay for a quarter of an hour. `tcp_user_timeout` would also end a client that merely reads slowly.
-pub async fn end_abandoned_sessions(server: Arc<dyn Replicated>, port: u16) {
+pub async fn end_abandoned_sessions<F>(port: u16, end: impl Fn(Vec<SocketAddr>) -> F)
+where
+    F: Future<Output = Result<()>>,
+{
     loop {
         tokio::time::sleep(PERIOD).await;
         let open = open_on(port).await.unwrap_or_default();
         let lost = open.iter().filter(|one| one.retransmissions >= RETRANSMISSIONS);
         let lost = Vec::from_iter(lost.map(|one| one.client));
         if !lost.is_empty()
-            && let Ok(Err(error)) = tokio::time::timeout(PERIOD, server.end_sessions(&lost)).await
+            && let Ok(Err(error)) = tokio::time::timeout(PERIOD, end(lost)).await
         {
             tracing::warn!("cannot end the sessions of lost clients: {error:#}");
         }

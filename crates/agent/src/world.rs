@@ -119,6 +119,12 @@ impl<P: Protocol> World<P> {
         }
     }
 
+    /// On a replica that hears its primary: how far that is, and how far this one.
+    pub fn positions(&self) -> Option<(u64, u64)> {
+        let primary = self.record()?.primary.ordinal;
+        self.heard().find(|heartbeat| heartbeat.ordinal == primary)?.applied.zip(P::applied(self))
+    }
+
     pub fn advance_clock(&mut self) {
         self.now = self.clock.read(self.started.elapsed());
         if self.stored == Stored::Unreachable

@@ -4,6 +4,7 @@
 mod dump;
 pub mod etcd;
 pub mod files;
+mod keepalive;
 mod log;
 mod mysql;
 mod pages;

@@ -98,9 +98,11 @@ pub trait Replicated: Server {
     /// Tells what the instance at `address` answers on the port for replicas. It may never return.
     async fn knock(&self, address: IpAddr, hear: &(dyn Fn(Answer) + Sync));
     /// The kernel has killed one of its processes for want of memory.
-    fn ran_out_of_memory(&self) -> bool;
+    fn ran_out_of_memory(&self) -> bool {
+        crate::process::has_had_oom_kills()
+    }
     /// Ends the sessions of these clients.
-    async fn end_sessions(&self, _clients: &[SocketAddr]) -> Result<()> {
+    async fn end_sessions(&self, _clients: Vec<SocketAddr>) -> Result<()> {
         Ok(())
     }
 

@@ -54,9 +54,11 @@ async fn a_replica_that_lags_leaves_the_read_service_and_a_switchover_waits_for_
 mod long_tail {
     use std::time::Instant;
 
+    use holdfast_tests::Login;
     use xtask::lab::network::HUB;
 
     use super::*;
+    use crate::access::to_pooler;
     use crate::failover::event;
 
     on_each_engine! {
@@ -115,14 +117,30 @@ mod long_tail {
     async fn a_lost_clients_locks_are_released_whether_or_not_an_answer_is_on_its_way(kind: Kind) {
         let sandbox = Sandbox::shared().await.of(kind);
         let db = sandbox.settled_database("db", json!({"instances": 1})).await;
+        lose_two_clients(&db, db.login().await, "db-1").await;
+    }
+
+    #[tokio::test]
+    async fn a_pooler_releases_a_lost_clients_locks_too() {
+        let sandbox = Sandbox::shared().await;
+        let fields = json!({"instances": 1, "pooler": {"instances": 1}});
+        let db = sandbox.settled_database("db", fields).await;
+        let pods =
+            ["get", "pods", "--selector=holdfast.dev/pooler", "-ojsonpath={..metadata.name}"];
+        let pooler = sandbox.kubectl(&pods).await.unwrap();
+        lose_two_clients(&db, to_pooler(&db, db.login().await).await, &pooler).await;
+    }
+
+    /// `login` leads to `pod`.
+    async fn lose_two_clients(db: &Database<'_>, login: Login, pod: &str) {
         db.sql("CREATE TABLE t (n int PRIMARY KEY); INSERT INTO t VALUES (1), (2)").await;
-        let (login, address) = (db.login().await, db.address_of("db-1").await);
+        let (sandbox, address) = (db.sandbox, db.address_of(pod).await);
         let (idle, busy) = (login.connect().await.unwrap(), login.connect().await.unwrap());
         idle.query("BEGIN; DELETE FROM t WHERE n = 1").await.unwrap();
         busy.query("BEGIN; DELETE FROM t WHERE n = 2").await.unwrap();
 
         // The second is answered once the first has been ended.
-        let (node, lock) = (db.node_of("db-1").await, "SELECT n FROM t WHERE n = 1 FOR UPDATE");
+        let (node, lock) = (db.node_of(pod).await, "SELECT n FROM t WHERE n = 1 FOR UPDATE");
         let table = db.by_engine("", "app.");
         let port = format!("--dport {}", db.by_engine(5432, 3306));
         let cut = async {
@@ -130,11 +148,7 @@ mod long_tail {
                 "SELECT count(*) FROM pg_locks WHERE NOT granted",
                 "SELECT count(*) FROM information_schema.processlist WHERE info LIKE 'SELECT n FROM t%'",
             );
-            eventually("the wait", async || {
-                ensure!(db.sql_in("db-1", waits).await? == "1");
-                Ok(())
-            })
-            .await;
+            db.answers("db-1", waits, "1").await;
             sandbox.block(node, HUB, &address, &port).await;
         };
         tokio::select! { answer = busy.query(lock) => panic!("{answer:?}"), () = cut => {} }

@@ -1,8 +1,7 @@
 //! Changes of spec, and taking them back.
 
-use anyhow::ensure;
 use holdfast_api::database::Kind;
-use holdfast_tests::{Database, Sandbox, eventually};
+use holdfast_tests::{Database, Sandbox};
 use serde_json::{Value, json};
 use xtask::lab::images::OTHER_POSTGRES_BUILD;
 
@@ -43,7 +42,7 @@ pub async fn roll(db: &Database<'_>, change: Value) {
 }
 
 #[tokio::test]
-async fn parameters_reload_where_they_can_and_roll_where_they_cannot() {
+async fn parameters_reload_where_they_can() {
     let sandbox = Sandbox::shared().await;
     let db = sandbox.settled_database("db", json!({})).await;
     let judge = db.judge().await;
@@ -56,14 +55,7 @@ async fn parameters_reload_where_they_can_and_roll_where_they_cannot() {
     assert_eq!(everywhere(&db, "SELECT pg_postmaster_start_time()").await, started);
     let altered = db.sql_in("db-1", "ALTER SYSTEM SET synchronous_standby_names = ''").await;
     assert!(altered.unwrap_err().to_string().contains("ALTER SYSTEM is not allowed"));
-
-    // A replica may not have fewer than its primary, so going up and going down need opposite orders.
-    for (value, shown) in [(json!(150), "150"), (Value::Null, "100")] {
-        roll(&db, json!({"parameters": {"max_connections": value}})).await;
-        assert_eq!(everywhere(&db, "SHOW max_connections").await, [shown; 3]);
-    }
     judge.assert_nothing_lost().await;
-    assert_eq!(db.epoch().await, 2, "one switchover going up, and a restart in place going down");
 }
 
 async fn a_minor_upgrade_rolls_the_replicas_and_then_switches_over(kind: Kind) {
@@ -114,11 +106,7 @@ async fn scaling_changes_the_voters_and_moves_the_primary_out_of_the_way(kind: K
         "SELECT count(*) FROM pg_replication_slots",
         "SELECT count(*) FROM mysql.user WHERE user RLIKE '^hf[.][0-9a-f]'",
     );
-    eventually("the replicas' slots or accounts to be dropped", async || {
-        ensure!(db.sql_in("db-1", left).await? == "0");
-        Ok(())
-    })
-    .await;
+    db.answers("db-1", left, "0").await;
     judge.assert_nothing_lost().await;
 }
 
@@ -247,5 +235,24 @@ mod long_tail {
         }
         assert_eq!(untouched().await, before);
         judge.assert_nothing_lost().await;
+    }
+
+    #[tokio::test]
+    async fn a_parameter_that_cannot_be_reloaded_rolls_the_instances() {
+        let sandbox = Sandbox::shared().await;
+        let db = sandbox.settled_database("db", json!({})).await;
+        let judge = db.judge().await;
+
+        // A replica may not have fewer than its primary, so going up and going down need opposite orders.
+        for (value, shown) in [(json!(150), "150"), (Value::Null, "100")] {
+            roll(&db, json!({"parameters": {"max_connections": value}})).await;
+            assert_eq!(everywhere(&db, "SHOW max_connections").await, [shown; 3]);
+        }
+        judge.assert_nothing_lost().await;
+        assert_eq!(
+            db.epoch().await,
+            2,
+            "one switchover going up, and a restart in place going down"
+        );
     }
 }

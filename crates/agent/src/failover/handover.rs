@@ -16,6 +16,10 @@ pub const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(50);
 /// For so long, a primary whose pod is being deleted serves on for a successor that is behind. With a
 /// checkpoint and a shutdown, it is less than the pod's grace period.
 const LEAVING_PATIENCE: Duration = Duration::from_secs(180);
+/// The same under Async, where a kill loses writes, and a grace period can be cut short.
+const LEAVING_PATIENCE_UNDER_ASYNC: Duration = Duration::from_secs(5);
+/// A successor that the last checkpoint has set back gets so long, before the handover starts over.
+const SETBACK_PATIENCE: Duration = Duration::from_secs(5);
 /// After this, killing the primary and failing over is the quicker way to a new one.
 const HANDOVER_PATIENCE: Duration = Duration::from_secs(5);
 /// kube-proxy applies one change a second, and a pod's deletion is one. A primary that serves on
@@ -66,8 +70,7 @@ impl World {
 
     pub(super) fn close_replicas(&self) -> Vec<Member> {
         let is_async = self.record().is_some_and(|record| record.quorum().is_async());
-        // A grace period can be cut short, and under Async a kill loses writes.
-        let patience = if is_async { HANDOVER_PATIENCE } else { LEAVING_PATIENCE };
+        let patience = if is_async { LEAVING_PATIENCE_UNDER_ASYNC } else { LEAVING_PATIENCE };
         match &self.own.handover {
             Some(handover) if handover.leaving.length(self.now) >= patience => self.streaming(),
             Some(handover) => handover.chase.nearly_caught_up(self.now),
@@ -93,7 +96,7 @@ pub async fn retire(agent: &Agent, epoch: Epoch) -> Result<()> {
     }
     // The successor may have fallen behind meanwhile, or the wish have been withdrawn.
     let is_behind = |world: &World| matches!(world.next_step(), Step::Wait(Wait::Successor(_)));
-    agent.until_or(HANDOVER_PATIENCE, |world| !is_behind(world)).await;
+    agent.until_or(SETBACK_PATIENCE, |world| !is_behind(world)).await;
     if agent.read(World::next_step) != Step::Retire {
         return Ok(());
     }

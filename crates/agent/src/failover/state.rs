@@ -15,7 +15,6 @@ use holdfast_plan::failover::{
 use super::handover::Handover;
 use super::{Heartbeat, World, standby, upgrade};
 use crate::environment::Route;
-use crate::metrics;
 
 #[derive(Default)]
 pub struct Failover {
@@ -115,8 +114,7 @@ impl World {
             |primary: &Heartbeat| primary.beat.fault.is_some() || primary.beat.own.disk_stalls;
         let ails = self.primary_heartbeat().is_some_and(ails);
         self.own.watch.primary_ails.observe(ails, self.now);
-        if let Some((primary, applied)) =
-            metrics::positions(self).filter(|_| self.primary_lead().is_some())
+        if let Some((primary, applied)) = self.positions().filter(|_| self.primary_lead().is_some())
         {
             self.own.freshness.observe(primary, applied, self.now, self.config.max_replica_lag());
         }

@@ -24,6 +24,7 @@ use tokio::sync::watch;
 
 use crate::environment::RecordStore;
 use crate::kube_api::KubeApi;
+use crate::sockets::end_abandoned_sessions;
 
 pub(crate) const PATH: &str = "/v1/offer";
 /// Clients keep coming until every node has taken the pod out of the Service.
@@ -128,6 +129,7 @@ pub fn run(options: Options) -> Result<()> {
             () = pooler.api.watch(&new_config, &new_record_map) => {}
             () = offers::listen(&pooler) => {}
             () = credentials::follow(&pooler) => {}
+            () = end_abandoned_sessions(PgBouncer::PORT, |lost| pooler.bouncer.end_sessions(lost)) => {}
             () = leave => {}
         }
         pooler.bouncer.stop(SHUTDOWN_PATIENCE).await;

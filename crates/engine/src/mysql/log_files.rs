@@ -57,7 +57,7 @@ pub fn total_bytes(folder: &Path) -> Result<u64> {
 /// The server removes a file of the relay log once that is applied.
 pub fn relay_bytes(folder: &Path) -> Result<u64> {
     let names = files::list(folder)?;
-    let logs = names.iter().filter(|name| name.starts_with("relay."));
+    let logs = names.iter().filter(|name| name.starts_with(super::relay_log::STEM));
     Ok(logs.filter_map(|name| folder.join(name).metadata().ok()).map(|found| found.len()).sum())
 }
 

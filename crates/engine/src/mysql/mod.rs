@@ -43,6 +43,7 @@ use holdfast_api::protocol::RecordMap;
 use holdfast_repo::Recovery;
 use jiff::Timestamp;
 
+use crate::keepalive;
 use crate::{Account, Engine, Home, Relational, Replicated, Server, Topology, VersionChange};
 pub use chunk::locate;
 
@@ -88,12 +89,11 @@ impl Engine for MySql {
         PORT
     }
 
-    /// A client whose node is lost must not keep its locks for hours.
     fn sysctls(&self) -> &'static [(&'static str, u32)] {
         &[
-            ("net.ipv4.tcp_keepalive_time", 20),
-            ("net.ipv4.tcp_keepalive_intvl", 5),
-            ("net.ipv4.tcp_keepalive_probes", 4),
+            ("net.ipv4.tcp_keepalive_time", keepalive::IDLE_SECONDS),
+            ("net.ipv4.tcp_keepalive_intvl", keepalive::INTERVAL_SECONDS),
+            ("net.ipv4.tcp_keepalive_probes", keepalive::PROBES),
         ]
     }
 

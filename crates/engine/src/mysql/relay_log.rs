@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use nix::errno::Errno;
 
-const STEM: &str = "relay.";
+pub const STEM: &str = "relay.";
 
 #[derive(Clone)]
 pub struct RelayLog {

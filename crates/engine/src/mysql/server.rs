@@ -299,11 +299,7 @@ impl Replicated for Instance {
         replicated::knock((address, super::ADMIN_PORT).into(), &[], hear).await;
     }
 
-    fn ran_out_of_memory(&self) -> bool {
-        crate::process::has_had_oom_kills()
-    }
-
-    async fn end_sessions(&self, clients: &[SocketAddr]) -> Result<()> {
+    async fn end_sessions(&self, clients: Vec<SocketAddr>) -> Result<()> {
         let hosts =
             Vec::from_iter(clients.iter().map(|one| format!("{}:{}", one.ip(), one.port())));
         self.sql.kill(|row| hosts.contains(&row.text("Host"))).await.map(drop)

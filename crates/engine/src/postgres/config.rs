@@ -11,6 +11,7 @@ use holdfast_net::INTERNAL_NAME;
 
 use super::preload::{self, Preload};
 use crate::Link;
+use crate::keepalive;
 use crate::{Settings, Upstream};
 
 /// Changes with every rewrite, so that a session can tell when it has reloaded.
@@ -171,10 +172,9 @@ impl Config {
             ("wal_sender_timeout", "10s".to_owned()),
             ("wal_receiver_timeout", "10s".to_owned()),
             ("wal_retrieve_retry_interval", "500ms".to_owned()),
-            // A client whose node is lost must not keep its locks for hours.
-            ("tcp_keepalives_idle", "20".to_owned()),
-            ("tcp_keepalives_interval", "5".to_owned()),
-            ("tcp_keepalives_count", "4".to_owned()),
+            ("tcp_keepalives_idle", keepalive::IDLE_SECONDS.to_string()),
+            ("tcp_keepalives_interval", keepalive::INTERVAL_SECONDS.to_string()),
+            ("tcp_keepalives_count", keepalive::PROBES.to_string()),
             ("client_connection_check_interval", "5s".to_owned()),
             ("ssl_min_protocol_version", "TLSv1.2".to_owned()),
         ];

@@ -1,7 +1,7 @@
 //! One PgBouncer: its process, its files and its console.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -14,8 +14,8 @@ use tokio::process::Command;
 use tokio_postgres::{Client, NoTls, SimpleQueryMessage, SimpleQueryRow};
 
 use super::{PORT, sql};
-use crate::files;
 use crate::process::{Pause, Process};
+use crate::{files, keepalive};
 
 /// Its program, and also the console's database and the user that its own account may sign in as.
 const NAME: &str = "pgbouncer";
@@ -40,6 +40,8 @@ pub struct Link {
 }
 
 impl PgBouncer {
+    pub const PORT: u16 = PORT;
+
     pub fn new(run: &Path, pooling: Pooling) -> Self {
         let is_telling = |line: &str| ["ERROR", "FATAL"].iter().any(|level| line.contains(level));
         PgBouncer { run: run.into(), pooling, process: Process::new(NAME, run, is_telling) }
@@ -101,6 +103,20 @@ impl PgBouncer {
 
     pub async fn links(&self) -> Result<Vec<Link>> {
         links(&self.console().await?).await
+    }
+
+    /// Ends the sessions of these clients, and with them their transactions.
+    pub async fn end_sessions(&self, clients: Vec<SocketAddr>) -> Result<()> {
+        let console = self.console().await?;
+        for row in rows(&console, "SHOW CLIENTS").await? {
+            let column = |name| row.try_get(name).ok().flatten().unwrap_or_default();
+            let client = column("addr").parse::<IpAddr>().ok().zip(column("port").parse().ok());
+            if client.is_some_and(|client| clients.contains(&SocketAddr::from(client))) {
+                let id: u64 = column("id").parse().context("that takes PgBouncer 1.24 or later")?;
+                console.batch_execute(&format!("KILL_CLIENT {id}")).await?;
+            }
+        }
+        Ok(())
     }
 
     async fn start(&self) -> Result<Client> {
@@ -184,10 +200,9 @@ fn settings(pooling: &Pooling, run: &Path, servers: &[IpAddr]) -> String {
         ("max_prepared_statements", "200"),
         // By default, one failed connection would turn clients away for 15 s.
         ("server_login_retry", "0.1"),
-        // A client whose node is lost must not keep its locks for hours.
-        ("tcp_keepidle", "20"),
-        ("tcp_keepintvl", "5"),
-        ("tcp_keepcnt", "4"),
+        ("tcp_keepidle", &keepalive::IDLE_SECONDS.to_string()),
+        ("tcp_keepintvl", &keepalive::INTERVAL_SECONDS.to_string()),
+        ("tcp_keepcnt", &keepalive::PROBES.to_string()),
     ];
     let mut values =
         BTreeMap::from(defaults.map(|(name, value)| (name.to_owned(), value.to_owned())));

@@ -409,11 +409,7 @@ impl Replicated for Instance {
         replicated::knock((address, super::PORT).into(), &SSL_REQUEST, hear).await;
     }
 
-    fn ran_out_of_memory(&self) -> bool {
-        crate::process::has_had_oom_kills()
-    }
-
-    async fn end_sessions(&self, clients: &[SocketAddr]) -> Result<()> {
+    async fn end_sessions(&self, clients: Vec<SocketAddr>) -> Result<()> {
         let end = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE client_addr = $1 AND client_port = $2";
         for client in clients {
             self.session().await?.execute(end, &[&client.ip(), &i32::from(client.port())]).await?;

@@ -24,35 +24,46 @@ pub struct Agents<'a> {
 }
 
 impl Agents<'_> {
+    fn maps(&self) -> kube::Api<ConfigMap> {
+        self.session.api()
+    }
+
     pub async fn record_map(&self) -> Result<RecordMap> {
-        let map = self.session.api::<ConfigMap>().get_opt(&self.names.record()).await?;
+        let map = self.maps().get_opt(&self.names.record()).await?;
         Ok(map.as_ref().map(RecordMap::read).unwrap_or_default())
     }
 
-    pub async fn request(&self, request: Request) -> Result<()> {
-        self.request_for(request, Duration::ZERO).await
-    }
-
-    /// For what they may put off for as long as `patience`.
-    pub async fn request_for(&self, request: Request, patience: Duration) -> Result<()> {
+    /// They may put it off for as long as `patience`.
+    pub async fn request(&self, request: Request, patience: Duration) -> Result<()> {
         let mut request = json!(request);
         request["until"] = json!((Timestamp::now() + REQUEST_LIFE).saturating_add(patience)?);
-        self.set_request(Some(request.to_string())).await
+        let patch = Patch::Merge(json!({"data": {key::REQUEST: request.to_string()}}));
+        self.maps().patch(&self.names.record(), &PatchParams::default(), &patch).await?;
+        Ok(())
     }
 
-    pub async fn set_request(&self, text: Option<String>) -> Result<()> {
-        let patch = Patch::Merge(json!({"data": {key::REQUEST: text}}));
-        self.session
-            .api::<ConfigMap>()
-            .patch(&self.names.record(), &PatchParams::default(), &patch)
-            .await?;
-        Ok(())
+    /// Takes the request back if `reason` gives one. Another person's may have taken its place.
+    pub async fn withdraw<T>(&self, reason: impl Fn(&RecordMap) -> Option<T>) -> Result<Option<T>> {
+        loop {
+            let Some(map) = self.maps().get_opt(&self.names.record()).await? else {
+                return Ok(None);
+            };
+            let Some(reason) = reason(&RecordMap::read(&map)) else { return Ok(None) };
+            let patch = Patch::Merge(json!({
+                "metadata": {"resourceVersion": map.metadata.resource_version},
+                "data": {key::REQUEST: null},
+            }));
+            match self.maps().patch(&self.names.record(), &PatchParams::default(), &patch).await {
+                Err(kube::Error::Api(status)) if status.is_conflict() => {}
+                patched => return Ok(patched.map(|_| Some(reason))?),
+            }
+        }
     }
 
     /// Has them put back the newest record that they have, without hearing from every volume.
     /// Where it may be outdated, they also force an election, of `to` if that is given.
     pub async fn recover_record(&self, to: Option<Ordinal>, timeout: Duration) -> Result<Record> {
-        self.request(Request { epoch: 0, cause: Cause::Forced, to }).await?;
+        self.request(Request { epoch: 0, cause: Cause::Forced, to }, Duration::ZERO).await?;
         let recovered = async || {
             let waiting = Check::Waiting("waiting for an agent to put the record back".into());
             Ok(self.record_map().await?.record.map_or(waiting, Check::Done))

@@ -71,7 +71,12 @@ impl Recover {
             Some(record) => record,
             None => agents.recover_record(None, self.timeout).await?,
         };
-        agents.request(Request { epoch: before.epoch, cause: Cause::Forced, to: None }).await?;
+        agents
+            .request(
+                Request { epoch: before.epoch, cause: Cause::Forced, to: None },
+                Duration::ZERO,
+            )
+            .await?;
         let record = wait::until(self.timeout, async || {
             outcome(agents.names, &agents.record_map().await?, before.epoch)
         })

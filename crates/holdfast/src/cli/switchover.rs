@@ -64,7 +64,7 @@ impl Switchover {
         }
         let patience = if self.force { Duration::ZERO } else { self.timeout };
         let ask = async |epoch, cause| {
-            agents.request_for(Request { epoch, cause, to }, patience).await.map(|()| epoch)
+            agents.request(Request { epoch, cause, to }, patience).await.map(|()| epoch)
         };
         let epoch = match &record_map.record {
             Some(record) if self.force => ask(record.epoch, Cause::Forced).await?,
@@ -142,17 +142,18 @@ impl Switchover {
 
 /// Fails with the reason if the primary has not begun to hand over, so that it does not do so later.
 async fn withdraw(agents: &Agents<'_>, request: Request) -> Result<()> {
-    let record_map = agents.record_map().await?;
-    let is_at_rest = record_map.record.as_ref().is_some_and(|record| record.election.is_none());
-    let report = record_map.primary_report().filter(|report| report.activity == Activity::Serving);
-    let Some(report) = report.filter(|_| is_at_rest && record_map.request == Some(request)) else {
-        return Ok(());
+    let still_serving = |record_map: &RecordMap| {
+        let is_at_rest = record_map.record.as_ref()?.election.is_none();
+        let report = record_map.primary_report()?;
+        (is_at_rest && report.activity == Activity::Serving && record_map.request == Some(request))
+            .then(|| report.message.clone())
     };
-    agents.set_request(None).await?;
-    bail!(
-        "the switchover is called off: try again later, or with a longer --timeout. The old one is still the {}",
-        report.message
-    )
+    match agents.withdraw(still_serving).await? {
+        Some(state) => bail!(
+            "the switchover is called off: try again later, or with a longer --timeout. The old one is still the {state}"
+        ),
+        None => Ok(()),
+    }
 }
 
 fn check(names: Names, record_map: &RecordMap, record: &Record, to: Option<Ordinal>) -> Result<()> {

@@ -16,7 +16,7 @@ async fn login_of(db: &Database<'_>, user: &str) -> Login {
 }
 
 /// The same login, to the pooler by its address and under the name that its certificate has.
-async fn to_pooler(db: &Database<'_>, login: Login) -> Login {
+pub async fn to_pooler(db: &Database<'_>, login: Login) -> Login {
     login.through("db-pooler").at(&db.service_address("db-pooler").await)
 }
 

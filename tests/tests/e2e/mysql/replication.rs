@@ -39,7 +39,45 @@ async fn writes_that_are_only_in_the_relay_logs_survive_a_crash_of_every_server(
 }
 
 mod long_tail {
+    use futures::future::join_all;
+    use holdfast_api::database::Kind;
+    use holdfast_tests::Sandbox;
+    use xtask::lab::Node;
+
     use super::*;
+
+    #[tokio::test]
+    async fn they_survive_a_loss_of_power_too_that_the_primary_never_returns_from() {
+        let sandbox = Sandbox::alone().await.of(Kind::MySQL);
+        let db = sandbox.settled_database("db", json!({})).await;
+        let (judge, lost) = (db.judge().await, db.node_of("db-1").await);
+        let _locks = [hold_up(&db, "db-2").await, hold_up(&db, "db-3").await];
+        judge.writes_flow().await;
+
+        // The disks forget what was not synced.
+        join_all(Node::ALL.map(|node| sandbox.power_off(node))).await;
+        let others = Node::ALL.into_iter().filter(|node| *node != lost);
+        join_all(others.map(|node| sandbox.power_on(node))).await;
+        db.successor_of("db-1").await;
+        judge.assert_nothing_lost().await;
+    }
+
+    #[tokio::test]
+    async fn a_restarted_voter_catches_up_under_eight_writers() {
+        let sandbox = Sandbox::alone().await.of(Kind::MySQL);
+        let db = sandbox.settled_database("db", json!({})).await;
+        let mut writers = Vec::new();
+        for _ in 0..8 {
+            writers.push(db.judge().await);
+        }
+        db.agent("db-2").await.signal(Signal::SIGKILL);
+        db.wait_for("Healthy", "Degraded", "db-2").await;
+        db.settled().await;
+        assert_eq!(db.epoch().await, 1);
+        for writer in &writers {
+            writer.assert_nothing_lost().await;
+        }
+    }
 
     #[tokio::test]
     async fn a_full_server_is_not_failed_over_and_still_takes_a_replica() {

@@ -4,8 +4,6 @@ use holdfast_tests::{Database, Sandbox, assert_fails};
 use serde_json::json;
 use tokio::task::JoinHandle;
 
-use super::answers;
-
 const WAITING: &str = "FROM pg_stat_activity WHERE wait_event = 'SyncRep'";
 const ROWS: &str = "SELECT n FROM t ORDER BY n";
 
@@ -49,7 +47,7 @@ async fn nothing_ends_the_wait(version: &str) {
         "DO $$ BEGIN INSERT INTO t VALUES (3); COMMIT; PERFORM pg_sleep(1000); END $$";
     let procedure = send(&db, &[block_of_code]).await;
     let ended = send(&db, &["SET application_name = ended", "INSERT INTO t VALUES (4)"]).await;
-    answers(&db, "db-1", &format!("SELECT count(*) {WAITING}"), "6").await;
+    db.answers("db-1", &format!("SELECT count(*) {WAITING}"), "6").await;
     db.sql(&format!(
         "SELECT CASE application_name WHEN 'ended' THEN pg_terminate_backend(pid) ELSE pg_cancel_backend(pid) END {WAITING}"
     ))
@@ -57,7 +55,7 @@ async fn nothing_ends_the_wait(version: &str) {
 
     let retry = send(&db, &["INSERT INTO t VALUES (4) ON CONFLICT DO NOTHING"]).await;
     let blocked = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'transactionid'";
-    answers(&db, "db-1", blocked, "1").await;
+    db.answers("db-1", blocked, "1").await;
     let slow = "SET statement_timeout = 50; SELECT pg_sleep(1000)";
     assert_fails(db.login().await.query(slow).await, "statement timeout");
     assert_eq!(db.sql(&format!("SELECT count(*) {WAITING}")).await, ["6"]);
@@ -68,8 +66,7 @@ async fn nothing_ends_the_wait(version: &str) {
         client.await.unwrap().unwrap();
     }
     assert_fails(procedure.await.unwrap(), "canceling statement");
-    answers(
-        &db,
+    db.answers(
         "db-1",
         "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'ended'",
         "0",
@@ -114,7 +111,7 @@ mod long_tail {
         let block =
             sandbox.block(db.node_of("db-2").await, "0.0.0.0/0", &replica, "--sport 5432").await;
         let client = send(&db, &["INSERT INTO t VALUES (1)"]).await;
-        answers(&db, "db-1", &format!("SELECT count(*) {WAITING}"), "1").await;
+        db.answers("db-1", &format!("SELECT count(*) {WAITING}"), "1").await;
         // With a replica that streams, the agent would stay until that has taken over.
         eventually("the replica to be missed", async || {
             ensure!(db.record_map().await?.reports[&1].streaming.is_empty());
@@ -133,11 +130,7 @@ mod long_tail {
 
         // Crash recovery has made the row visible, so no client may be let in.
         let login = db.login().await.at(&db.address_of("db-1").await);
-        eventually("db-1 to be a closed primary", async || {
-            ensure!(db.sql_in("db-1", "SELECT pg_is_in_recovery()").await? == "f");
-            Ok(())
-        })
-        .await;
+        db.answers("db-1", "SELECT pg_is_in_recovery()", "f").await;
         assert_fails(login.query(ROWS).await, "pg_hba.conf");
         block.lift().await;
         replica_agent.signal(Signal::SIGCONT);

@@ -10,16 +10,6 @@ use anyhow::ensure;
 use holdfast_api::protocol::hazard::HazardKind;
 use holdfast_tests::{Database, eventually};
 
-/// Waits until a query of the superuser's gives this answer.
-async fn answers(db: &Database<'_>, pod: &str, query: &str, expected: &str) {
-    eventually(&format!("{pod} to answer {expected:?} to {query}"), async || {
-        let answer = db.sql_in(pod, query).await?;
-        ensure!(answer == expected, "it answers {answer:?}");
-        Ok(())
-    })
-    .await;
-}
-
 /// Waits until db-1 reports one hazard for each of these, with that text in it, and no other.
 async fn reports(db: &Database<'_>, expected: &[(HazardKind, &str)]) {
     eventually(&format!("the hazards {expected:?}"), async || {

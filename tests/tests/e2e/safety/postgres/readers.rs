@@ -4,7 +4,7 @@ mod long_tail {
     use holdfast_tests::{Sandbox, assert_fails};
     use serde_json::json;
 
-    use super::super::{answers, life_of};
+    use super::super::life_of;
 
     #[tokio::test]
     async fn readers_are_ended_before_they_fill_a_replica() {
@@ -12,7 +12,7 @@ mod long_tail {
         let fields = json!({"instances": 2, "storage": {"size": "600Mi"}, "parameters": {"max_standby_streaming_delay": -1}});
         let db = sandbox.settled_database("db", fields).await;
         db.sql("CREATE TABLE t (n int); CREATE TABLE other (n int)").await;
-        answers(&db, "db-2", "SELECT pg_last_wal_receive_lsn() = pg_last_wal_replay_lsn()", "t")
+        db.answers("db-2", "SELECT pg_last_wal_receive_lsn() = pg_last_wal_replay_lsn()", "t")
             .await;
         let (login, life) =
             (db.login().await.at(&db.address_of("db-2").await), life_of(&db, "db-2").await);
@@ -22,7 +22,7 @@ mod long_tail {
                 db.sql("INSERT INTO other VALUES (1)").await;
                 // The agent looks once a second.
                 let limit = "SELECT pg_last_wal_receive_lsn() - pg_last_wal_replay_lsn() < 200e6";
-                answers(&db, "db-2", limit, "t").await;
+                db.answers("db-2", limit, "t").await;
                 db.sql_in("db-2", "CHECKPOINT").await.unwrap();
             }
         };
@@ -33,7 +33,7 @@ mod long_tail {
         write_more_than_fits().await;
         assert!(reader.query("SELECT 1").await.is_err());
         idler.query("SELECT added FROM t").await.unwrap();
-        answers(&db, "db-2", "SHOW max_standby_streaming_delay", "-1").await;
+        db.answers("db-2", "SHOW max_standby_streaming_delay", "-1").await;
 
         assert_fails(idler.query("SELECT pg_wal_replay_pause()").await, "permission denied");
         db.sql_in("db-2", "SELECT pg_wal_replay_pause()").await.unwrap();
@@ -43,7 +43,7 @@ mod long_tail {
         let spill = "DECLARE c CURSOR WITH HOLD FOR SELECT repeat('x', 1000) || n FROM generate_series(1, 150000) n";
         idler.query(spill).await.unwrap();
         db.fill_disk("db-2", 85).await;
-        answers(&db, "db-2", "SELECT count(*) FROM pg_ls_tmpdir()", "0").await;
+        db.answers("db-2", "SELECT count(*) FROM pg_ls_tmpdir()", "0").await;
         assert!(idler.query("SELECT 1").await.is_err());
         assert_eq!(life_of(&db, "db-2").await, life);
     }

@@ -5,7 +5,7 @@ mod long_tail {
     use holdfast_tests::{Sandbox, eventually};
     use serde_json::json;
 
-    use super::super::{answers, life_of, run_in};
+    use super::super::{life_of, run_in};
 
     const IN_ORDER: &str = "SELECT count(*) FROM pg_roles WHERE rolname IN ('postgres', 'holdfast') AND rolsuper AND rolcanlogin";
 
@@ -21,10 +21,10 @@ mod long_tail {
             "SELECT count(*) FROM pg_stat_activity
              WHERE pid NOT IN (pg_backend_pid(), {pid}) AND query LIKE '%WALWrite,WALSync%'"
         );
-        answers(&db, "db-1", &successors, "1").await;
+        db.answers("db-1", &successors, "1").await;
         db.edit(json!({"parameters": {"work_mem": "7MB"}})).await;
         db.settled().await;
-        answers(&db, "db-1", "SHOW work_mem", "7MB").await;
+        db.answers("db-1", "SHOW work_mem", "7MB").await;
         assert_eq!(life_of(&db, "db-1").await, life);
     }
 
@@ -59,7 +59,7 @@ mod long_tail {
         ];
         for statements in mishaps {
             run_in(&db, "db-1", "app", statements).await;
-            answers(&db, "db-1", IN_ORDER, "2").await;
+            db.answers("db-1", IN_ORDER, "2").await;
             let home = ["exec", "db-1", "--", "psql", "-c", "SELECT 1", "postgres"];
             eventually("the database postgres", async || sandbox.kubectl(&home).await).await;
             eventually("a login through the pooler", async || pooled.query("SELECT 1").await).await;
@@ -81,7 +81,7 @@ mod long_tail {
         )
         .await
         .unwrap();
-        answers(&db, "db-1", "SELECT count(*) FROM pg_replication_slots", "3").await;
+        db.answers("db-1", "SELECT count(*) FROM pg_replication_slots", "3").await;
         for block in blocks {
             block.lift().await;
         }

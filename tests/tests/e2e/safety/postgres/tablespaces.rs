@@ -143,7 +143,7 @@ mod long_tail {
             ["exec", "db-2", "--", "ln", "-s", "/dev/null", "/holdfast-run/holdfast.so.partial"];
         sandbox.kubectl(&link).await.unwrap();
         db.server("db-2").await.signal(Signal::SIGKILL);
-        super::super::answers(&db, "db-2", "SHOW shared_preload_libraries", "").await;
+        db.answers("db-2", "SHOW shared_preload_libraries", "").await;
         // The next start goes without the library too.
         sandbox.kubectl(&link).await.unwrap();
         create(&db, "db-1", "plain", "/data/plain").await;
