@@ -176,6 +176,26 @@ mod long_tail {
     }
 
     #[tokio::test]
+    async fn a_backup_outlasts_its_replicas_lag_and_does_not_begin_on_one_that_lags() {
+        let sandbox = Sandbox::shared().await.of(Kind::MySQL);
+        sandbox.bucket(json!({})).await;
+        let db =
+            sandbox.settled_database("db", json!({"instances": 2, "maxReplicaLag": "8s"})).await;
+        let (_judge, reader) = (db.judge().await, db.hold_up_replay("db-2").await);
+        let lag = async {
+            readers_of(&db, &[]).await;
+            drop(reader);
+        };
+        let (first, ()) = tokio::join!(db.back_up("first", &[]), lag);
+        assert_eq!(first.unwrap()["instance"], "db-2");
+
+        db.settled().await;
+        let _reader = db.hold_up_replay("db-2").await;
+        db.wait_for("Healthy", "Degraded", "behind").await;
+        assert_eq!(db.back_up("second", &[]).await.unwrap()["instance"], "db-1");
+    }
+
+    #[tokio::test]
     async fn status_names_a_query_that_ran_out_of_memory() {
         let sandbox = Sandbox::shared().await;
         let fields = json!({"instances": 1, "resources": {"limits": {"memory": "400Mi"}}});

@@ -7,7 +7,7 @@ use holdfast_api::condition::{self, READY, Readiness, Reason, Unready, Verdict};
 use holdfast_api::database::{Kind, Progress};
 use holdfast_api::names::Names;
 use holdfast_api::names::annotation::ADOPTS;
-use holdfast_api::protocol::record::Record;
+use holdfast_api::protocol::record::{Ordinal, Record};
 use holdfast_api::protocol::{BackupOutcome, Report, Unproven};
 use holdfast_api::quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -95,8 +95,11 @@ pub(super) fn taker(view: &View, prefers_replica: bool) -> Result<(String, Strin
     let primary =
         record_map.record.as_ref().map(|record| record.primary.ordinal).filter(|_| is_ready);
     // Always the same replica, since no two have the same blocks for an incremental backup.
-    let replica = primary
-        .and_then(|ordinal| record_map.reports.get(&ordinal)?.streaming.iter().min().copied());
+    let keeps_up =
+        |ordinal: &&Ordinal| record_map.reports.get(ordinal).is_some_and(|one| !one.stale);
+    let replica = primary.and_then(|ordinal| {
+        record_map.reports.get(&ordinal)?.streaming.iter().filter(keeps_up).min().copied()
+    });
     let chosen = replica.filter(|_| prefers_replica).or(primary);
     chosen
         .and_then(|ordinal| {
@@ -148,10 +151,15 @@ pub(super) fn own_report<'a>(draft: &Draft<'a>) -> Option<&'a Report> {
 /// Fails if that agent will never report.
 pub(super) fn check_agent(draft: &Draft) -> Readiness<()> {
     let instance = draft.status.instance.as_deref().unwrap_or_default();
+    // A replica's pod is not ready while it turns readers away, as after a switchover or when it lags.
+    let ordinal = Names(&draft.backup.spec.target.name).ordinal(instance);
+    let streams = ordinal
+        .zip(draft.view.record_map.primary_report())
+        .is_some_and(|(own, primary)| primary.streaming.contains(&own));
     let why = match own_report(draft) {
         _ if draft.view.database.is_none() => "the database was deleted".into(),
         None => format!("the agent of {instance} restarted"),
-        Some(_) if !draft.view.is_instance_ready => format!("{instance} went down"),
+        Some(_) if !draft.view.is_instance_ready && !streams => format!("{instance} went down"),
         Some(_) => return Ok(()),
     };
     Err(Unready::Failed(why + " during the backup"))
