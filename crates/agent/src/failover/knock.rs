@@ -1,18 +1,31 @@
-//! Knocking at a peer whose heartbeat is late.
+//! Knocking at a peer whose heartbeat is late, or at the own server when its answer is.
 
+use std::convert::Infallible;
 use std::net::IpAddr;
 use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use holdfast_api::protocol::record::Ordinal;
-use holdfast_plan::failover::SILENT_AGENT;
+use holdfast_plan::failover::{Answer, SILENT_AGENT};
 
 use super::{Agent, World};
 use crate::peers;
 
 pub async fn while_late(agent: &Agent, ordinal: Ordinal, address: IpAddr) {
     tokio::join!(knock(agent, ordinal, address), check_own_link(agent, ordinal));
+}
+
+pub async fn at_own_server(agent: &Agent) -> Infallible {
+    let hear = |answer| {
+        if answer == Answer::Server {
+            agent.update(|world| world.own.watch.greeted_at = Some(world.now));
+        }
+    };
+    loop {
+        tokio::time::sleep(agent.read(|world| world.config.failover_after()) / 4).await;
+        agent.server.knock(agent.options.address, &hear).await;
+    }
 }
 
 async fn check_own_link(agent: &Agent, ordinal: Ordinal) {

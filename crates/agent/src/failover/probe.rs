@@ -7,7 +7,7 @@ use anyhow::Context;
 use holdfast_plan::failover::Role;
 use holdfast_plan::founding::Volume;
 
-use super::{Agent, World};
+use super::{Agent, World, knock};
 use crate::peers;
 
 /// A new session costs the server a process, so only every so many probes opens one.
@@ -32,6 +32,7 @@ pub async fn watch_server(agent: &Arc<Agent>) {
             biased;
             () = role_changed() => continue,
             answer = tokio::time::timeout(patience, agent.server.vitals(afresh)) => answer,
+            never = knock::at_own_server(agent), if leading => match never {},
         };
         // A restart mends no disk, and would add a crash recovery to its stall.
         let hangs = agent.note(|world| {

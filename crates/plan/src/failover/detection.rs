@@ -13,8 +13,8 @@ const STARTS_OF_A_COPY: u32 = 5;
 const SEALS: u32 = 8;
 /// While its server works, a primary's agent may be silent for so many times `failover.after`.
 pub const SILENT_AGENT: u32 = 15;
-/// And while its log arrives, it may tell of a slow server or disk for so many times.
-const SLOW_SERVER: u32 = 4;
+/// And a server or a disk may be slow for so many times, while it shows that it works.
+pub(super) const SLOW_SERVER: u32 = 4;
 
 /// All that an agent's heartbeat tells of its part in the protocol.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -134,9 +134,7 @@ where
         }
         match self.role {
             _ if self.volume != Volume::Whole => Some(Cause::VolumeLost),
-            Role::Leading(_) if watch.server_unanswered.length(self.now) >= after => {
-                Some(Cause::ServerHung)
-            }
+            Role::Leading(_) if watch.is_overdue(self.now, after) => Some(Cause::ServerHung),
             Role::Leading(_) => {
                 (watch.acknowledgement_stalled >= after).then_some(Cause::StreamStalled)
             }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use holdfast_api::protocol::record::Member;
 
+use super::detection::SLOW_SERVER;
 use super::{Bulletin, Lead, LogProgress, ReplicaVitals, Role, Vitals};
 use crate::timers::{Lag, Stall, Stopwatch};
 
@@ -19,6 +20,8 @@ pub struct Watch {
     /// Counts the roles, so that an answer from an earlier one is not taken for this one's.
     pub term: u64,
     pub server_unanswered: Stopwatch,
+    /// When the server last greeted a knock, while a probe waited for it.
+    pub greeted_at: Option<Duration>,
     /// Counts the answers.
     pub probes: u64,
 
@@ -69,6 +72,12 @@ impl Watch {
     /// The watch of the server's next role.
     pub fn successor(&self) -> Watch {
         Watch { term: self.term + 1, ..Watch::default() }
+    }
+
+    /// A server that still greets new connections is given longer, since it may only be starved.
+    pub fn is_overdue(&self, now: Duration, after: Duration) -> bool {
+        let greets = self.greeted_at.is_some_and(|at| now - at < after);
+        self.server_unanswered.length(now) >= after * if greets { SLOW_SERVER } else { 1 }
     }
 
     /// Notes whether a probe went without any answer, and returns whether the server hangs.
@@ -157,11 +166,25 @@ impl Watch {
 
 #[cfg(test)]
 mod tests {
+    use super::*;
+
     #[test]
     fn three_silences_in_a_row_are_a_hang_and_an_answer_or_another_role_ends_them() {
-        let mut watch = super::Watch::default();
+        let mut watch = Watch::default();
         let hangs = [true, true, false, true, true, true].map(|silent| watch.note_silence(silent));
         assert_eq!(hangs, [false, false, false, false, false, true]);
         assert!(!watch.successor().note_silence(true));
+    }
+
+    #[test]
+    fn a_server_that_greets_may_be_slow_for_a_while_but_not_for_ever() {
+        let is_overdue = |(greeted_at, now): (Option<u64>, u64)| {
+            let mut watch =
+                Watch { greeted_at: greeted_at.map(Duration::from_secs), ..Watch::default() };
+            watch.server_unanswered.observe(true, Duration::ZERO);
+            watch.is_overdue(Duration::from_secs(now), Duration::from_secs(2))
+        };
+        let cases = [(None, 1), (None, 2), (Some(6), 7), (Some(1), 3), (Some(8), 8)];
+        assert_eq!(cases.map(is_overdue), [false, true, false, true, true]);
     }
 }
