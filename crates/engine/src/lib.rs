@@ -5,6 +5,7 @@ mod dump;
 pub mod etcd;
 pub mod files;
 mod keepalive;
+pub mod load;
 mod log;
 mod mysql;
 mod pages;

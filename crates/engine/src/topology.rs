@@ -1,11 +1,14 @@
 //! How a kind's instances work together, and the Services that follow from that.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
+use async_trait::async_trait;
 use holdfast_api::names::Names;
 
 use crate::etcd::RaftMember;
+use crate::load::{Adaptations, Dump};
 use crate::{Account, Engine, Home, Replicated};
 
 #[derive(Clone, Copy)]
@@ -47,12 +50,21 @@ impl Topology {
     }
 }
 
+#[async_trait]
 pub trait Relational: Engine {
     fn uri(&self, host: &str, account: &Account) -> String;
     fn jdbc_uri(&self, host: &str, account: &Account) -> String;
     /// The image's interactive client, signed in as `user`.
     fn client(&self, user: &str, database: &str) -> Vec<String>;
     fn superuser(&self) -> &'static str;
+    /// Loads a dump into the server whose socket is in `run`. It begins in `database`.
+    async fn load(
+        &self,
+        run: &Path,
+        dump: Dump,
+        database: &str,
+        notes: &mut Adaptations,
+    ) -> Result<()>;
     fn replicated(&self, home: Home) -> Result<Arc<dyn Replicated>>;
 }
 

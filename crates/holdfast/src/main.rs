@@ -57,6 +57,8 @@ enum Agent {
     Prune { location: String, pruning: Vec<String> },
     /// Restore a backup onto this pod's volume, and check it
     Drill { location: String, task: Vec<String> },
+    /// Load the dump on standard input into this pod's server
+    Load(cli::load::InPod),
     /// Read every file on this pod's volume
     ReadVolume { no_location: String },
     /// Copy this image's PostgreSQL into a pod's shared volume
@@ -151,6 +153,7 @@ fn run(Arguments { global, command }: Arguments) -> Result<()> {
             &namespace?,
             &from_str(&pruning.concat())?,
         )),
+        Command::Agent(Agent::Load(load)) => block_on(load.run()),
         Command::Agent(Agent::ReadVolume { .. }) => drill::read_volume(),
         Command::Agent(Agent::CopyServer) => block_on(holdfast_engine::copy_server()),
         Command::Agent(Agent::CheckUpgrade { task, .. }) => {

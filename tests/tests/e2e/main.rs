@@ -38,6 +38,7 @@ mod failover;
 mod guards;
 mod in_place;
 mod lifecycle;
+mod load;
 mod merging;
 mod moves;
 mod mysql;

@@ -105,7 +105,7 @@ pub async fn apply(
     Ok(refusals)
 }
 
-fn object(database: &str, table: Option<&str>) -> String {
+pub fn object(database: &str, table: Option<&str>) -> String {
     match (database, table) {
         ("*", None) => "*.*".into(),
         (_, Some(table)) => format!("{}.{}", identifier(database), identifier(table)),

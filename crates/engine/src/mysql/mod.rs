@@ -15,6 +15,7 @@ mod gate;
 mod gtid;
 mod hazards;
 mod instance;
+mod load;
 mod log_files;
 mod note;
 mod options;
@@ -44,6 +45,7 @@ use holdfast_repo::Recovery;
 use jiff::Timestamp;
 
 use crate::keepalive;
+use crate::load::{Adaptations, Dump};
 use crate::{Account, Engine, Home, Relational, Replicated, Server, Topology, VersionChange};
 pub use chunk::locate;
 
@@ -149,6 +151,7 @@ impl Engine for MySql {
     }
 }
 
+#[async_trait]
 impl Relational for MySql {
     /// It has no option for TLS, since each client names that differently and refuses the others'.
     fn uri(&self, host: &str, account: &Account) -> String {
@@ -166,6 +169,16 @@ impl Relational for MySql {
         };
         let (user, database) = (format!("--user={user}"), format!("--database={database}"));
         vec!["mysql".into(), options, user, database, "--default-character-set=utf8mb4".into()]
+    }
+
+    async fn load(
+        &self,
+        run: &Path,
+        dump: Dump,
+        database: &str,
+        notes: &mut Adaptations,
+    ) -> Result<()> {
+        load::run(&run.join("mysql.sock"), dump, database, notes).await
     }
 
     fn superuser(&self) -> &'static str {

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
+use mysql_async::consts::StatusFlags;
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, OptsBuilder, Value};
 use parking_lot::Mutex;
@@ -86,8 +87,25 @@ impl Session {
         self.0.id()
     }
 
-    pub async fn run(&mut self, statements: &str) -> Result<()> {
-        self.0.query_drop(statements).await.map_err(plain)
+    pub async fn run(&mut self, statements: &(impl AsRef<[u8]> + Sync + ?Sized)) -> Result<()> {
+        self.0.query_drop(statements.as_ref()).await.map_err(plain)
+    }
+
+    /// Also renews what the session knows of its state, which an error does not tell.
+    pub async fn ping(&mut self) -> bool {
+        self.0.ping().await.is_ok()
+    }
+
+    fn has(&self, flag: StatusFlags) -> bool {
+        self.0.last_ok_packet().is_some_and(|packet| packet.status_flags().contains(flag))
+    }
+
+    pub fn is_in_transaction(&self) -> bool {
+        self.has(StatusFlags::SERVER_STATUS_IN_TRANS)
+    }
+
+    pub fn commits_each_statement(&self) -> bool {
+        self.has(StatusFlags::SERVER_STATUS_AUTOCOMMIT) && !self.is_in_transaction()
     }
 
     /// Those of the first statement.
@@ -111,10 +129,14 @@ impl Sessions {
     }
 
     pub async fn open(&self) -> Result<Session> {
+        self.open_as(super::SUPERUSER, 16 << 20).await
+    }
+
+    pub async fn open_as(&self, user: &str, longest_statement: usize) -> Result<Session> {
         let options = OptsBuilder::default()
             .socket(Some(self.socket.to_string_lossy()))
-            .user(Some(super::SUPERUSER))
-            .max_allowed_packet(Some(16 << 20))
+            .user(Some(user))
+            .max_allowed_packet(Some(longest_statement))
             .wait_timeout(Some(31_536_000))
             .init(vec![SETTINGS]);
         Conn::new(options).await.map(Session).map_err(plain)

@@ -12,6 +12,7 @@ mod hazards;
 pub mod hba;
 mod incremental;
 mod instance;
+mod load;
 mod needs;
 pub mod pgbouncer;
 mod preload;
@@ -44,6 +45,7 @@ use holdfast_api::protocol::RecordMap;
 use holdfast_repo::Recovery;
 use jiff::Timestamp;
 
+use crate::load::{Adaptations, Dump};
 use crate::{Account, Engine, Home, Relational, Replicated, Server, Topology, VersionChange};
 
 const PORT: u16 = 5432;
@@ -145,6 +147,7 @@ impl Engine for Postgres {
     }
 }
 
+#[async_trait]
 impl Relational for Postgres {
     fn uri(&self, host: &str, account: &Account) -> String {
         account.uri(self, host) + "?sslmode=require"
@@ -162,6 +165,16 @@ impl Relational for Postgres {
             format!("PGDATABASE={database}"),
             "psql".into(),
         ]
+    }
+
+    async fn load(
+        &self,
+        run: &Path,
+        dump: Dump,
+        database: &str,
+        notes: &mut Adaptations,
+    ) -> Result<()> {
+        load::run(run, dump, database, notes).await
     }
 
     fn superuser(&self) -> &'static str {

@@ -9,8 +9,10 @@ use holdfast_api::condition::READY;
 use holdfast_api::names::CONTAINER;
 use holdfast_engine::Topology;
 
-use super::session::Session;
+use super::session::{Database, Session};
 use super::{Format, Global};
+
+pub const NO_KUBECTL: &str = "this command runs kubectl: install it and put it on the PATH";
 
 #[derive(clap::Args)]
 pub struct Connect {
@@ -49,14 +51,7 @@ impl Connect {
                     format!("{pod} is no instance of {0}: see `holdfast status {0}`", self.name)
                 })?
             }
-            None => {
-                let why = database.why_not(READY).unwrap_or_default();
-                database
-                    .status
-                    .primary
-                    .as_ref()
-                    .with_context(|| format!("{} has no primary: {why}", self.name))?
-            }
+            None => primary(&self.name, &database)?,
         };
         let client = match holdfast_engine::engine(database.kind).topology() {
             Topology::Primary(engine) => {
@@ -72,24 +67,35 @@ impl Connect {
             }
         };
 
-        let mut kubectl = Command::new("kubectl");
-        kubectl.args(global.context.iter().map(|context| format!("--context={context}")));
-        if let Some(file) = &global.kubeconfig {
-            kubectl.arg("--kubeconfig").arg(file);
-        }
-        kubectl.args([
-            "exec",
-            "--namespace",
-            &session.namespace,
-            pod,
-            "--container",
-            CONTAINER,
-            "--stdin",
-        ]);
+        let mut kubectl = exec_in(pod, session, global);
         if std::io::stdin().is_terminal() && std::io::stdout().is_terminal() {
             kubectl.arg("--tty");
         }
         let failure = kubectl.arg("--").args(client).args(self.arguments).exec();
-        Err(failure).context("`holdfast connect` runs kubectl: install it and put it on the PATH")
+        Err(failure).context(NO_KUBECTL)
     }
+}
+
+pub fn primary<'a>(name: &str, database: &'a Database) -> Result<&'a String> {
+    let why = database.why_not(READY).unwrap_or_default();
+    database.status.primary.as_ref().with_context(|| format!("{name} has no primary: {why}"))
+}
+
+/// The start of a `kubectl exec` in an instance's container, with its input open.
+pub fn exec_in(pod: &str, session: &Session, global: &Global) -> Command {
+    let mut kubectl = Command::new("kubectl");
+    kubectl.args(global.context.iter().map(|context| format!("--context={context}")));
+    if let Some(file) = &global.kubeconfig {
+        kubectl.arg("--kubeconfig").arg(file);
+    }
+    kubectl.args([
+        "exec",
+        "--namespace",
+        &session.namespace,
+        pod,
+        "--container",
+        CONTAINER,
+        "--stdin",
+    ]);
+    kubectl
 }

@@ -6,6 +6,7 @@ mod backups;
 mod connect;
 mod convert;
 mod install;
+pub mod load;
 mod measures;
 mod output;
 mod recover;
@@ -54,6 +55,8 @@ pub enum Command {
     Status(status::Status),
     /// Open the database's own client on the primary
     Connect(connect::Connect),
+    /// Load a dump of pg_dump, pg_dumpall or mysqldump, and say what had to be adapted
+    Load(load::Load),
     /// Make another instance the primary, or etcd's leader
     Switchover(switchover::Switchover),
     /// Replace a database's pods one at a time, the primary's last
@@ -86,6 +89,7 @@ pub async fn run(global: Global, command: Command) -> Result<()> {
         Command::Install(install) => install.run(&global).await,
         Command::Status(status) => status.run(&session.await?).await,
         Command::Connect(connect) => connect.run(&session.await?, &global).await,
+        Command::Load(load) => load.run(&session.await?, &global).await,
         Command::Switchover(switchover) => switchover.run(&session.await?).await,
         Command::Restart(restart) => restart.run(&session.await?).await,
         Command::Report(report) => report.run(&session.await?).await,

@@ -6,6 +6,7 @@ mod backup;
 mod busy;
 mod commits;
 mod delay;
+mod dumps;
 mod etcd;
 mod failover;
 mod load;
@@ -101,6 +102,14 @@ enum Bench {
         #[arg(long, default_value_t = 3)]
         runs: usize,
     },
+    /// `holdfast load` beside the engine's own client
+    Load {
+        /// postgres or mysql
+        #[arg(long, default_value = "postgres")]
+        engine: Kind,
+        #[arg(long, default_value_t = 3)]
+        runs: usize,
+    },
     /// A rolling restart of etcd under load, and its backup beside `etcdctl snapshot save`
     Etcd {
         #[arg(long, default_value_t = 5)]
@@ -154,6 +163,7 @@ async fn main() {
             }
         }
         Bench::Moves { runs } => moves::run(runs).await,
+        Bench::Load { engine, runs } => dumps::run(engine, runs).await,
         Bench::Etcd { runs } => etcd::run(runs).await,
         Bench::Soak { engine, faults, seed } => soak::run(engine, faults, seed).await,
         Bench::Scale { databases, only } => scale::run(databases.into(), only).await,
