@@ -68,7 +68,7 @@ fn home(options: &Options, keys: Keyring) -> Home {
         volume: path::VOLUME.into(),
         run: path::RUN.into(),
         keys: Mutex::new(keys),
-        memory: options.memory,
+        memory: holdfast_engine::memory_limit().or(options.memory),
         version: options.series.clone(),
         site: Some(Site {
             namespace: options.namespace.clone(),

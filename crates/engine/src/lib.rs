@@ -36,7 +36,7 @@ pub use log::{Log, lay_out, plan, unpack};
 pub use postgres::hba::BIND_PREFIX;
 pub use postgres::pgbouncer::PgBouncer;
 pub use postgres::upgrade::{check_upgrade, copy_server};
-pub use process::Pause;
+pub use process::{Pause, memory_limit};
 use replicated::FORKS_TOLD;
 pub use replicated::{Answer, LogLost, Passwords, ReplicaVitals, Replicated, Upstream, Vitals};
 pub use server::{Home, Recovered, Server, Settings, Site};

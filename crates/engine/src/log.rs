@@ -45,8 +45,8 @@ impl Log {
 /// Plans a restore. The outer error is the store's.
 pub async fn plan(repository: &Repository, query: &Query) -> Result<Result<Recovery, Refusal>> {
     let (engine, mut query) = (crate::engine(query.database.kind), query.clone());
-    if let Goal::Transaction { server, number } = query.goal {
-        let offset = mysql::locate(repository, &query, server, number).await?;
+    if let Goal::Transaction(gtid) = query.goal {
+        let offset = mysql::locate(repository, &query, gtid).await?;
         query.goal = offset.map_or(query.goal, Goal::Position);
     }
     repository.plan(&query, |offset| engine.format_offset(offset)).await

@@ -162,6 +162,14 @@ pub fn has_had_oom_kills() -> bool {
     files.into_iter().flat_map(std::fs::read_to_string).any(|text| text.lines().any(is_count))
 }
 
+/// The limit of this container, which a LimitRange, a pod template or an autoscaler may have set.
+pub fn memory_limit() -> Option<u64> {
+    let files = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
+    let limit = files.into_iter().flat_map(std::fs::read_to_string).next()?.trim().parse().ok();
+    // The first version of cgroups writes no limit as a huge one.
+    limit.filter(|bytes| *bytes < 1 << 60)
+}
+
 /// A helper program that runs. Dropping this kills it and its children.
 pub struct Helper {
     program: String,

@@ -65,7 +65,7 @@ async fn a_minor_upgrade_rolls_the_replicas_and_then_switches_over(kind: Kind) {
     let old = db.status().await["image"].clone();
     roll(
         &db,
-        json!({"version": db.by_engine(OTHER_POSTGRES_BUILD, "8.4.2"), "resources": {"limits": {"memory": "400Mi"}}}),
+        json!({"version": db.by_engine(OTHER_POSTGRES_BUILD, "8.4.2"), "resources": {"limits": {"memory": "512Mi"}}}),
     )
     .await;
 
@@ -73,8 +73,8 @@ async fn a_minor_upgrade_rolls_the_replicas_and_then_switches_over(kind: Kind) {
     assert_ne!(new, old);
     assert_eq!(db.pod("db-1").await["spec"]["containers"][0]["image"], new);
     let (query, size) = db.by_engine(
-        ("SHOW shared_buffers", "100MB"),
-        ("SELECT @@innodb_buffer_pool_size >> 20", "100"),
+        ("SHOW shared_buffers", "128MB"),
+        ("SELECT @@innodb_buffer_pool_size >> 20", "128"),
     );
     assert_eq!(everywhere(&db, query).await, [size; 3]);
     assert_eq!(db.epoch().await, 2);

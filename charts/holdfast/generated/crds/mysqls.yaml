@@ -711,6 +711,7 @@ spec:
                               - REPLICATION CLIENT
                               - SHOW DATABASES
                               - SHOW_ROUTINE
+                              - XA_RECOVER_ADMIN
                               type: string
                             maxItems: 32
                             minItems: 1

@@ -39,7 +39,7 @@ async fn replay(agent: &Agent, bootstrap: Bootstrap, upstream: Upstream) -> Resu
     let goal = if query.goal == Goal::EndOfBackup { query.goal } else { Goal::EndOfLog };
     let mut recovery = bootstrap::plan(
         bootstrap::open(agent, repository.as_deref()).await?,
-        &Query { goal, ..query },
+        &Query { goal, ..*query },
     )
     .await?;
     holdfast_engine::lay_out(&*agent.server, &mut recovery).await?;

@@ -251,11 +251,22 @@ pub enum Goal {
     EndOfBackup,
     Time(Timestamp),
     Position(u64),
-    /// A GTID. Only the log tells at which position it is.
-    Transaction {
-        server: [u8; 16],
-        number: u64,
-    },
+    /// Only the log tells at which position it is.
+    Transaction(Gtid),
+}
+
+/// The ID of one of MySQL's transactions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Gtid {
+    pub server: [u8; 16],
+    /// In lower case, and filled up with zeros.
+    #[serde(default, skip_serializing_if = "is_untagged")]
+    pub tag: [u8; 32],
+    pub number: u64,
+}
+
+fn is_untagged(tag: &[u8; 32]) -> bool {
+    tag[0] == 0
 }
 
 impl Choice {

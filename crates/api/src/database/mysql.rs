@@ -82,8 +82,14 @@ pub const DATABASE_PRIVILEGES: [&str; 6] = [
     "EXECUTE",
     "LOCK TABLES",
 ];
-const SERVER_PRIVILEGES: [&str; 5] =
-    ["FLUSH_TABLES", "PROCESS", "REPLICATION CLIENT", "SHOW DATABASES", "SHOW_ROUTINE"];
+const SERVER_PRIVILEGES: [&str; 6] = [
+    "FLUSH_TABLES",
+    "PROCESS",
+    "REPLICATION CLIENT",
+    "SHOW DATABASES",
+    "SHOW_ROUTINE",
+    "XA_RECOVER_ADMIN",
+];
 
 pub(crate) fn privileges() -> Vec<&'static str> {
     [&["ALL"][..], &TABLE_PRIVILEGES, &DATABASE_PRIVILEGES, &SERVER_PRIVILEGES].concat()

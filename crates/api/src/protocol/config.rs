@@ -142,7 +142,7 @@ pub enum Bootstrap {
     Restore {
         /// A snapshot needs none to be restored to its own end.
         repository: Option<Box<Location>>,
-        query: Query,
+        query: Box<Query>,
         /// Also read all of the data back, and test it.
         check: bool,
     },

@@ -1,13 +1,13 @@
 //! The few parts of the binary log's format that tell where each transaction is, and which.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
-use super::gtid::{GtidSet, Uuid};
+use super::gtid::{self, Gtid, GtidSet, Tag, Uuid};
 
 pub const MAGIC: &[u8] = b"\xfebin";
 pub const HEADER_BYTES: usize = 19;
 /// Enough of an event for [`Event::read`].
-pub const PEEK_BYTES: usize = 96;
+pub const PEEK_BYTES: usize = 160;
 const FLAGS_AT: usize = 17;
 const CHECKSUM_BYTES: usize = 4;
 const KIND_AT: usize = 4;
@@ -17,7 +17,6 @@ const BLANK: u8 = 28;
 /// Those that a server gives out.
 const GTID_NUMBERS: std::ops::Range<u64> = 1..1 << 63;
 const DAMAGED: &str = "the binary log is damaged";
-const TAGGED: &str = "the binary log has a tagged GTID, which cannot be archived";
 
 #[derive(Debug, PartialEq)]
 pub enum Event {
@@ -26,8 +25,7 @@ pub enum Event {
     /// Lists the transactions in the earlier files.
     Previous,
     Transaction {
-        server: Uuid,
-        number: u64,
+        gtid: Gtid,
         /// Its place in its file.
         sequence: u64,
         committed_at_micros: i64,
@@ -53,18 +51,24 @@ impl Fields<'_> {
     fn uuid(&mut self) -> Result<Uuid> {
         Ok(self.bytes(16)?.try_into()?)
     }
+
+    /// As the formats with tags write one. The ones at the low end of its first byte count its other bytes.
+    fn packed(&mut self) -> Result<u64> {
+        match self.0.first().context(DAMAGED)?.trailing_ones() as usize + 1 {
+            9 => self.number(1).and_then(|_| self.number(8)),
+            bytes => Ok(self.number(bytes)? >> bytes),
+        }
+    }
+
+    fn tag(&mut self) -> Result<Tag> {
+        let length = self.packed()?.try_into()?;
+        gtid::tag(self.bytes(length)?).context(DAMAGED)
+    }
 }
 
 impl Event {
     /// Returns the event that `bytes` start with, and its length: for a transaction, that of all its events.
     pub fn read(bytes: &[u8]) -> Result<(Event, u64)> {
-        let read = Self::read_any(bytes)?;
-        ensure!(bytes[KIND_AT] != 42, TAGGED);
-        Ok(read)
-    }
-
-    /// The same, but each event of a transaction with a tagged GTID is an [`Event::Other`].
-    pub fn read_any(bytes: &[u8]) -> Result<(Event, u64)> {
         let mut fields = Fields(bytes);
         let (_, kind, _, size, _) = (
             fields.number(4)?,
@@ -79,6 +83,7 @@ impl Event {
             BLANK => Event::Blank,
             33 | 34 => return Self::transaction(fields, size, kind == 34),
             35 => Event::Previous,
+            42 => return Self::tagged_transaction(fields, size),
             _ => Event::Other,
         };
         Ok((event, size))
@@ -86,7 +91,6 @@ impl Event {
 
     fn transaction(mut fields: Fields, size: u64, is_stray: bool) -> Result<(Event, u64)> {
         let (_, server, number) = (fields.number(1)?, fields.uuid()?, fields.number(8)?);
-        ensure!(is_stray || GTID_NUMBERS.contains(&number), DAMAGED);
         fields.bytes(9)?;
         let sequence = fields.number(8)?;
         // On a replica, the time on the server that first committed it follows the replica's own.
@@ -98,13 +102,47 @@ impl Event {
             254 => fields.number(8)?,
             short => short,
         };
-        ensure!(length >= size && length < 1 << 48, DAMAGED);
+        ensure!(is_plausible(length, size), DAMAGED);
         if is_stray {
             return Ok((Event::Stray, length));
         }
-        let committed_at_micros = time.try_into()?;
-        Ok((Event::Transaction { server, number, sequence, committed_at_micros }, length))
+        Ok((Self::committed(Gtid { server, number, ..Gtid::default() }, sequence, time)?, length))
     }
+
+    /// Each field follows its number, and a signed one has its sign in the lowest bit.
+    fn tagged_transaction(mut fields: Fields, size: u64) -> Result<(Event, u64)> {
+        let (_version, _size, _last_needed) =
+            (fields.packed()?, fields.packed()?, fields.packed()?);
+        let (mut gtid, mut sequence, mut time) = (Gtid::default(), 0, 0);
+        let length = loop {
+            match fields.packed()? {
+                0 | 4 => drop(fields.packed()?),
+                1 => {
+                    for byte in &mut gtid.server {
+                        *byte = fields.packed()?.try_into().context(DAMAGED)?;
+                    }
+                }
+                2 => gtid.number = fields.packed()? >> 1,
+                3 => gtid.tag = fields.tag()?,
+                5 => sequence = fields.packed()? >> 1,
+                // The time on the server that first committed it comes second, if it differs.
+                6 | 7 => time = fields.packed()?,
+                8 => break fields.packed()?,
+                _ => bail!(DAMAGED),
+            }
+        };
+        ensure!(is_plausible(length, size), DAMAGED);
+        Ok((Self::committed(gtid, sequence, time)?, length))
+    }
+
+    fn committed(gtid: Gtid, sequence: u64, time: u64) -> Result<Event> {
+        ensure!(GTID_NUMBERS.contains(&gtid.number), DAMAGED);
+        Ok(Event::Transaction { gtid, sequence, committed_at_micros: time.try_into()? })
+    }
+}
+
+fn is_plausible(transaction_bytes: u64, first_event_bytes: u64) -> bool {
+    (first_event_bytes..1 << 48).contains(&transaction_bytes)
 }
 
 /// Whether a stray of `length` bytes, which starts with `head`, has changed data: it has rows, is a
@@ -177,11 +215,12 @@ pub fn previous(event: &[u8]) -> Result<GtidSet> {
     let (mut fields, mut set) = (Fields(event), GtidSet::default());
     fields.bytes(HEADER_BYTES)?;
     let servers = fields.number(8)?;
-    ensure!(servers >> 56 == 0, TAGGED);
-    for _ in 0..servers {
-        let server = fields.uuid()?;
+    // With tags, the count stands between two bytes that say so.
+    let has_tags = servers >> 56 == 1;
+    for _ in 0..if has_tags { servers << 8 >> 16 } else { servers } {
+        let (server, tag) = (fields.uuid()?, if has_tags { fields.tag()? } else { Tag::default() });
         for _ in 0..fields.number(8)? {
-            set.add_range(server, "", fields.number(8)?..fields.number(8)?);
+            set.add_range(server, tag, fields.number(8)?..fields.number(8)?);
         }
     }
     Ok(set)
@@ -275,6 +314,41 @@ pub mod tests {
         });
     }
 
+    /// As MySQL 8.4.2 wrote them.
+    const TAGGED: &str = "b7cc3b6b2a01000000670000008eef0000000002a000000002\
+        fd03fd03fd03fd03fd03fd03fd03fd03fd03fd03fd03fd03fd03fd03fd03fd0304ff020008c5a1d8ccf906027a080c0a14\
+        0c7f46f075384164060e7f00401e18240a0610b5041293d0092a095e9b";
+    const TAGGED_PREVIOUS: &str = "a7cc3b6b2301000000a100000020010000800001030000000000013bef4a65085e11f2909102fc00000001\
+        000100000000000000010000000000000005000000000000003bef4a65085e11f2909102fc000000010c6d795f746167\
+        010000000000000001000000000000000200000000000000ffffffffffffffffffffffffffffffff027a0100000000000000\
+        000084e2506ce67c010084e2506ce67cefc25411";
+
+    #[test]
+    fn a_gtid_may_have_a_tag() {
+        const LAST: &str = "ffffffff-ffff-ffff-ffff-ffffffffffff:z";
+        let gtid = gtid::parse_one(&format!("{LAST}:9000000000000000001")).unwrap();
+        let expected =
+            Event::Transaction { gtid, sequence: 5, committed_at_micros: 1_700_000_000_000_000 };
+        assert_eq!(Event::read(&hex::decode(TAGGED).unwrap()).unwrap(), (expected, 301));
+        let set =
+            format!("3bef4a65-085e-11f2-9091-02fc00000001:1-4:my_tag:1,{LAST}:9000000000000000000");
+        assert_eq!(previous(&hex::decode(TAGGED_PREVIOUS).unwrap()).unwrap(), set.parse().unwrap());
+    }
+
+    #[test]
+    fn fuzzed_events_with_tags_are_read_or_refused() {
+        holdfast_fuzz::bytes(
+            &[TAGGED, TAGGED_PREVIOUS].map(|text| hex::decode(text).unwrap()),
+            |content| {
+                if let (Event::Previous, _) = Event::read(content).ok()? {
+                    let set = previous(content).ok()?;
+                    assert_eq!(set.to_string().parse::<GtidSet>().unwrap(), set);
+                }
+                Some(())
+            },
+        );
+    }
+
     #[test]
     fn a_number_that_no_server_gives_out_is_damage() {
         const NUMBER_AT: usize = HEADER_BYTES + 17;
@@ -288,8 +362,7 @@ pub mod tests {
     #[test]
     fn a_transaction_has_its_whole_length_and_the_time_of_its_first_commit() {
         let expected = Event::Transaction {
-            server: [7; 16],
-            number: 3,
+            gtid: gtid::tests::plain(7, 3),
             sequence: 13,
             committed_at_micros: 3000,
         };

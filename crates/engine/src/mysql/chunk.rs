@@ -11,7 +11,7 @@ use holdfast_repo::{Folder, Recovery, Repository};
 use jiff::Timestamp;
 
 use super::binlog::Event;
-use super::gtid::{GtidSet, Uuid};
+use super::gtid::{Gtid, GtidSet};
 use super::log_files::Stretch;
 use crate::Log;
 
@@ -30,8 +30,7 @@ pub struct Decoded {
 }
 
 pub struct Transaction {
-    pub server: Uuid,
-    pub number: u64,
+    pub gtid: Gtid,
     pub sequence: u64,
     committed_at_micros: i64,
     pub bytes: Range<usize>,
@@ -56,7 +55,7 @@ impl Decoded {
         );
         whole.transactions.truncate((end - chunk.start) as usize);
         for skipped in whole.transactions.drain(..(start - chunk.start) as usize) {
-            whole.before.add(skipped.server, skipped.number);
+            whole.before.add(skipped.gtid);
         }
         Ok(whole)
     }
@@ -76,13 +75,12 @@ impl Decoded {
             at = bytes.end;
             match event {
                 Event::Format if decoded.format.is_empty() => decoded.format = bytes,
-                Event::Transaction { server, number, sequence, committed_at_micros }
+                Event::Transaction { gtid, sequence, committed_at_micros }
                     if !decoded.format.is_empty() =>
                 {
                     let missing = length - bytes.len() as u64;
                     decoded.transactions.push(Transaction {
-                        server,
-                        number,
+                        gtid,
                         sequence,
                         committed_at_micros,
                         bytes,
@@ -113,12 +111,7 @@ pub async fn find_time(recovery: &Recovery, from: u64, time: Timestamp) -> Resul
 }
 
 /// The count of the transactions up to and with this one, if the archive that a query means holds it.
-pub async fn locate(
-    repository: &Repository,
-    query: &Query,
-    server: Uuid,
-    number: u64,
-) -> Result<Option<u64>> {
+pub async fn locate(repository: &Repository, query: &Query, gtid: Gtid) -> Result<Option<u64>> {
     let lineages: Vec<_> = repository
         .lineages(&query.database)
         .await?
@@ -140,11 +133,7 @@ pub async fn locate(
     let (mut earlier, mut later) = (0, pieces.len());
     while earlier < later {
         let middle = earlier.midpoint(later);
-        match read(pieces[middle])
-            .await?
-            .first()
-            .is_some_and(|one| one.before.contains(server, number))
-        {
+        match read(pieces[middle]).await?.first().is_some_and(|one| one.before.contains(gtid)) {
             true => later = middle,
             false => earlier = middle + 1,
         }
@@ -156,7 +145,7 @@ pub async fn locate(
         .await?
         .iter()
         .flat_map(|one| &one.transactions)
-        .position(|one| (one.server, one.number) == (server, number));
+        .position(|one| one.gtid == gtid);
     Ok(found.map(|at| piece.start + at as u64 + 1))
 }
 
@@ -180,7 +169,7 @@ mod tests {
         let three = [3, 4, 5].map(|number| transaction(number, 200)).concat();
         let piece = decode(2..5, 3..4, &three).unwrap();
         assert_eq!(
-            (piece.before.count(), piece.transactions.len(), piece.transactions[0].number),
+            (piece.before.count(), piece.transactions.len(), piece.transactions[0].gtid.number),
             (3, 1, 4)
         );
         assert!(decode(2..6, 2..6, &three).is_err() && decode(1..4, 1..4, &three).is_err());

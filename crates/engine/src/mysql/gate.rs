@@ -32,19 +32,20 @@ impl Drop for Gate {
 }
 
 impl Gate {
-    pub fn open(primary: SocketAddr, log: &RelayLog) -> Result<Self> {
+    /// With no `log`, it only leads there.
+    pub fn open(primary: SocketAddr, log: Option<&RelayLog>) -> Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         listener.set_nonblocking(true)?;
         let (address, listener) =
             (listener.local_addr()?, tokio::net::TcpListener::from_std(listener)?);
-        let log = log.clone();
+        let log = log.cloned();
         let accept = async move {
             loop {
                 let accepted = listener.accept().await.and_then(|(replica, _)| replica.into_std());
                 let log = log.clone();
                 // Commits must not wait for the agent's own thread.
                 let passing = accepted.and_then(|replica| {
-                    std::thread::Builder::new().spawn(move || pass(&replica, primary, &log))
+                    std::thread::Builder::new().spawn(move || pass(&replica, primary, log.as_ref()))
                 });
                 if let Err(error) = passing {
                     tracing::warn!("cannot connect the replica to its primary: {error}");
@@ -57,7 +58,7 @@ impl Gate {
 }
 
 /// The server logs the end of a connection, and opens another.
-fn pass(replica: &TcpStream, primary: SocketAddr, log: &RelayLog) -> io::Result<()> {
+fn pass(replica: &TcpStream, primary: SocketAddr, log: Option<&RelayLog>) -> io::Result<()> {
     let primary = &TcpStream::connect_timeout(&primary, CONNECT_PATIENCE)?;
     replica.set_nonblocking(false)?;
     replica.set_nodelay(true).and(primary.set_nodelay(true))?;
@@ -72,7 +73,7 @@ fn pass(replica: &TcpStream, primary: SocketAddr, log: &RelayLog) -> io::Result<
 fn forward(
     mut from: &TcpStream,
     mut to: &TcpStream,
-    log: &RelayLog,
+    log: Option<&RelayLog>,
     allowance: usize,
 ) -> io::Result<()> {
     let (mut buffer, mut tail, mut passed) = (vec![0; BUFFER_BYTES], None, 0);
@@ -83,7 +84,7 @@ fn forward(
             read => read?,
         };
         passed += length;
-        if passed > allowance {
+        if let Some(log) = log.filter(|_| passed > allowance) {
             (tail, passed) = (log.sync_from(tail.take())?, 0);
         }
         to.write_all(&buffer[..length])?;
@@ -103,7 +104,8 @@ mod tests {
     async fn no_acknowledgement_passes_unless_the_log_could_be_synced() {
         let data = tempfile::tempdir().unwrap();
         let listener = tokio::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
-        let gate = Gate::open(listener.local_addr().unwrap(), &RelayLog::new(data.path())).unwrap();
+        let gate =
+            Gate::open(listener.local_addr().unwrap(), Some(&RelayLog::new(data.path()))).unwrap();
         let mut replica = tokio::net::TcpStream::connect(gate.address).await.unwrap();
         let (mut primary, _) = listener.accept().await.unwrap();
         primary.write_u8(1).await.and(replica.write_u8(2).await).unwrap();

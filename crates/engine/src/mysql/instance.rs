@@ -153,7 +153,11 @@ impl Daemon {
     }
 
     pub fn why_exited(&self) -> String {
-        self.last_error().unwrap_or("it exited".into())
+        let silent = match process::has_had_oom_kills() {
+            true => "the container has run out of memory: raise spec.resources.limits.memory",
+            false => "it exited",
+        };
+        self.last_error().unwrap_or(silent.into())
     }
 }
 
@@ -205,6 +209,9 @@ impl Instance {
         self.remove_leftovers().await?;
         let (tunable, note) = (self.tunable(), self.own_note().await?);
         let mut command = self.command(&tunable);
+        // Sorts and large transactions would otherwise fill the node's disk.
+        tokio::fs::create_dir(self.temporary()).await?;
+        command.env("TMPDIR", self.temporary());
         command.args(options::fixed(&self.home, purpose, note.server_id));
         self.launch(command.arg(format!("--init-file={}", own::start_file(self)?.display())))
             .await?;
@@ -232,10 +239,14 @@ impl Instance {
         self.home.volume.join("backup")
     }
 
-    /// Removes what a clone or a backup that was cut short has left on the volume.
+    fn temporary(&self) -> PathBuf {
+        self.home.volume.join("tmp")
+    }
+
+    /// Removes what a server, a clone or a backup that was cut short has left on the volume.
     pub async fn remove_leftovers(&self) -> Result<()> {
         self.helper.process.kill().await;
-        let folders = [self.helper.data.clone(), self.scratch()];
+        let folders = [self.helper.data.clone(), self.scratch(), self.temporary()];
         files::blocking(move || folders.iter().try_for_each(|folder| files::remove(folder))).await
     }
 

@@ -122,7 +122,7 @@ impl LogFiles {
             reader.by_ref().take(PEEK_BYTES as u64).read_to_end(&mut peeked)?;
             let (event, length) = Event::read(&peeked)
                 .with_context(|| format!("at byte {} of {}", cursor.at, cursor.name))?;
-            let Event::Transaction { server, number, .. } = event else {
+            let Event::Transaction { gtid, .. } = event else {
                 // A stretch is one run of bytes, so it ends before a stray, and the next skips that.
                 if from.is_some() || !matches!(event, Event::Stray | Event::Blank) {
                     break;
@@ -135,7 +135,7 @@ impl LogFiles {
                 break;
             }
             ensure!(
-                cursor.at + length <= size && !cursor.before.contains(server, number),
+                cursor.at + length <= size && !cursor.before.contains(gtid),
                 "{} is damaged at byte {}",
                 cursor.name,
                 cursor.at
@@ -143,7 +143,7 @@ impl LogFiles {
             if count == start {
                 from = Some(cursor.clone());
             }
-            cursor.before.add(server, number);
+            cursor.before.add(gtid);
             (cursor.at, count) = (cursor.at + length, count + 1);
             reader.seek_relative(i64::try_from(length)? - peeked.len() as i64)?;
         }

@@ -17,10 +17,12 @@ mod hazards;
 mod instance;
 mod load;
 mod log_files;
+mod memory_tables;
 mod note;
 mod options;
 mod own;
 mod primary;
+mod query_logs;
 mod recovery;
 mod relay_log;
 mod replica;
@@ -107,13 +109,10 @@ impl Engine for MySql {
     }
 
     fn parse_position(&self, text: &str) -> Option<Goal> {
-        match text.split_once(':') {
-            None => text.parse().ok().map(Goal::Position),
-            Some((server, number)) => Some(Goal::Transaction {
-                server: gtid::parse_uuid(server)?,
-                number: number.parse().ok()?,
-            }),
-        }
+        text.parse()
+            .ok()
+            .map(Goal::Position)
+            .or_else(|| gtid::parse_one(text).map(Goal::Transaction))
     }
 
     fn server(&self, home: Home) -> Result<Arc<dyn Server>> {
@@ -192,6 +191,8 @@ impl Relational for MySql {
 
 #[cfg(test)]
 mod tests {
+    use holdfast_api::backup::restore::Gtid;
+
     use super::*;
 
     #[test]
@@ -206,8 +207,10 @@ mod tests {
         let uuid = "01010101-0101-0101-0101-010101010101";
         assert_eq!(
             read(&format!("{uuid}:7")),
-            Some(Goal::Transaction { server: [1; 16], number: 7 })
+            Some(Goal::Transaction(Gtid { server: [1; 16], number: 7, ..Gtid::default() }))
         );
+        let tagged = Gtid { server: [1; 16], tag: gtid::tag(b"mine").unwrap(), number: 7 };
+        assert_eq!(read(&format!("{uuid}:Mine:7")), Some(Goal::Transaction(tagged)));
         assert_eq!(
             [format!("{uuid}:1-7"), "db:7".into(), "0/3000060".into()].map(|text| read(&text)),
             [None; 3]

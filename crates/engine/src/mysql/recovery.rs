@@ -107,7 +107,7 @@ impl<'a> Feed<'a> {
                     written + added,
                 );
             }
-            transactions.iter().for_each(|one| self.expected.add(one.server, one.number));
+            transactions.iter().for_each(|one| self.expected.add(one.gtid));
         }
         Ok(false)
     }

@@ -146,7 +146,7 @@ pub async fn follow(
     } else {
         primary::learner(upstream.epoch)
     };
-    let gate = Gate::open((upstream.address, ADMIN_PORT).into(), &instance.relay_log)?;
+    let gate = Gate::open((upstream.address, ADMIN_PORT).into(), Some(&instance.relay_log))?;
     let source = format!(
         "CHANGE REPLICATION SOURCE TO SOURCE_HOST = '{}', SOURCE_PORT = {}, SOURCE_USER = '{user}', SOURCE_PASSWORD = '{}'",
         gate.address.ip(),

@@ -1,11 +1,13 @@
 //! Making a data folder: an empty one, or a clone of the primary's.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use holdfast_api::protocol::record::Epoch;
 use tokio::process::Command;
 
+use super::gate::Gate;
 use super::instance::{self, Daemon, Instance, complaint};
 use super::note::{Note, Part};
 use super::options::{self, Options, Purpose};
@@ -77,11 +79,16 @@ pub async fn clone_primary(instance: &Instance, upstream: Upstream) -> Result<()
             .args(options::certificates().map(|(name, file)| format!("--clone-ssl-{name}={file}")));
         helper.launch(&mut command).await?;
 
-        let (host, user) = (upstream.address, sql::literal(&primary::learner(upstream.epoch)));
-        helper.sql.run(&format!("SET GLOBAL clone_valid_donor_list = '{host}:{ADMIN_PORT}', clone_donor_timeout_after_network_failure = 0")).await?;
+        // The list of donors takes no IPv6 address.
+        let donor = SocketAddr::new(upstream.address, ADMIN_PORT);
+        let gate = donor.is_ipv6().then(|| Gate::open(donor, None)).transpose()?;
+        let donor = gate.as_ref().map_or(donor, |gate| gate.address);
+        let (host, port, user) =
+            (donor.ip(), donor.port(), sql::literal(&primary::learner(upstream.epoch)));
+        helper.sql.run(&format!("SET GLOBAL clone_valid_donor_list = '{donor}', clone_donor_timeout_after_network_failure = 0")).await?;
         let folder = sql::literal(&instance.data.to_string_lossy());
         let statement = format!(
-            "CLONE INSTANCE FROM {user}@'{host}':{ADMIN_PORT} IDENTIFIED BY '{}' DATA DIRECTORY = {folder} REQUIRE SSL",
+            "CLONE INSTANCE FROM {user}@'{host}':{port} IDENTIFIED BY '{}' DATA DIRECTORY = {folder} REQUIRE SSL",
             primary::OPEN_PASSWORD
         );
         in_turn(&instance.data, || helper.sql.run(&statement)).await

@@ -21,7 +21,7 @@ use nix::sys::signal::Signal;
 use super::instance::{self, Duty, Instance};
 use super::{
     CLIENT_FILE, accounts, backup, chunk, dump, hazards, log_files, options, own, primary,
-    recovery, replica, seeding, snapshot, sql, tuning, upkeep,
+    query_logs, recovery, replica, seeding, snapshot, sql, tuning, upkeep,
 };
 use crate::{
     Answer, Log, Passwords, Replicated, Server, Settings, Upstream, Vitals, files, replicated,
@@ -292,7 +292,8 @@ impl Replicated for Instance {
             own::watch_account(self).await?;
         }
         // It must not hold up the next round.
-        tokio::time::timeout(PURGE_PATIENCE, self.purge_log()).await.unwrap_or(Ok(())).and(kept)
+        let purge = async { query_logs::rotate(self).await.and(self.purge_log().await) };
+        tokio::time::timeout(PURGE_PATIENCE, purge).await.unwrap_or(Ok(())).and(kept)
     }
 
     async fn knock(&self, address: IpAddr, hear: &(dyn Fn(Answer) + Sync)) {

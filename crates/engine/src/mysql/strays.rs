@@ -65,7 +65,7 @@ impl Sweep {
         while self.at < size && !self.wrote {
             peeked.clear();
             reader.by_ref().take(PEEK_BYTES as u64).read_to_end(&mut peeked)?;
-            let read = Event::read_any(&peeked).ok();
+            let read = Event::read(&peeked).ok();
             let Some((event, length)) = read.filter(|(_, length)| self.at + length <= size) else {
                 break;
             };

@@ -90,7 +90,7 @@ fn asked_for(View { spec, bootstrap, .. }: &View) -> Option<Source> {
         (Some(remote), _) => Some(Source::Server { remote, slot: standby.slot.clone() }),
         (None, Some(Bootstrap::Restore { repository: Some(repository), query, .. })) => {
             // That backup may have expired by the time that a volume needs one.
-            let query = Query { backup_id: None, ..query.clone() };
+            let query = Query { backup_id: None, ..(**query).clone() };
             Some(Source::Archive { repository: repository.clone(), query })
         }
         (None, _) => None,

@@ -33,7 +33,7 @@ pub(super) fn head<'a>(held: &[&'a Lineage], query: &Query) -> Result<&'a Lineag
         let leaves_its_past = |named: &&&Lineage| match query.goal {
             Goal::EndOfLog => true,
             Goal::Time(time) => Some(time) > named.created_at,
-            Goal::EndOfBackup | Goal::Position(_) | Goal::Transaction { .. } => false,
+            Goal::EndOfBackup | Goal::Position(_) | Goal::Transaction(_) => false,
         };
         let named =
             candidates.first().filter(|named| query.lineage.is_some() && named.id != holder.id);

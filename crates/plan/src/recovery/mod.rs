@@ -249,7 +249,7 @@ fn plan_from_any(
                 )),
             }
         }
-        Goal::Transaction { .. } => Err("the archived log does not hold that transaction".into()),
+        Goal::Transaction(_) => Err("the archived log does not hold that transaction".into()),
         Goal::Position(offset) => {
             let reach = |base: &&Base| match span_of(base) {
                 _ if base.end.offset == offset => Some(alone(base)),

@@ -123,7 +123,7 @@ impl Simulation {
             Goal::EndOfLog => assert_eq!(restored, *truth),
             Goal::EndOfBackup => assert!(plan.log.is_empty()),
             Goal::Position(offset) => assert_eq!(plan.end, offset),
-            Goal::Transaction { .. } => panic!("it was planned without a search"),
+            Goal::Transaction(_) => panic!("it was planned without a search"),
             Goal::Time(time) => {
                 let wanted =
                     truth.iter().filter(|(_, written)| at(*written) <= time).count() as u64;

@@ -3,6 +3,7 @@
 mod access;
 mod backups;
 mod lifecycle;
+mod official;
 mod replication;
 
 use holdfast_api::database::Kind;

@@ -81,7 +81,7 @@ impl Bootstrapper<'_> {
             }
             let bootstrap = Bootstrap::Restore {
                 repository: location.map(Box::new),
-                query: found.query,
+                query: Box::new(found.query),
                 check: database.prepares.is_some(),
             };
             let decision =
