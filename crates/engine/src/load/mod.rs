@@ -15,18 +15,23 @@ pub type Dump = Box<dyn BufRead + Send>;
 
 /// What a load did otherwise than its dump says: each kind of change, with the names that it concerns.
 #[derive(Default)]
-pub struct Adaptations(BTreeMap<&'static str, BTreeSet<String>>);
+pub struct Adaptations {
+    changes: BTreeMap<&'static str, BTreeSet<String>>,
+    /// The load has got as far as the dump's statements.
+    pub has_begun: bool,
+}
 
 /// What the pod answers to the command line.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Loaded {
     pub adapted: Vec<String>,
     pub error: Option<String>,
+    pub has_begun: bool,
 }
 
 impl Adaptations {
     pub(crate) fn note(&mut self, change: &'static str, names: impl IntoIterator<Item = String>) {
-        self.0.entry(change).or_default().extend(names);
+        self.changes.entry(change).or_default().extend(names);
     }
 
     pub fn sentences(&self) -> Vec<String> {
@@ -39,6 +44,6 @@ impl Adaptations {
                 all => format!("{change}: {first} and {} more.", all - NAMED),
             }
         };
-        self.0.iter().map(sentence).collect()
+        self.changes.iter().map(sentence).collect()
     }
 }

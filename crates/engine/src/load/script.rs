@@ -65,6 +65,20 @@ pub fn read(dump: Dump, dialect: Dialect, limit: usize) -> mpsc::Receiver<Result
     receiver
 }
 
+fn check_start(text: &[u8]) -> Result<()> {
+    let head = &text[..text.len().min(4096)];
+    ensure!(
+        !head.contains(&0),
+        "this is not SQL: unpack a zip or tar archive first, and check that the dump is of this kind of database"
+    );
+    let first_line = head.split(|byte| *byte == b'\n').next().unwrap_or_default();
+    ensure!(
+        !first_line.contains(&b'\r'),
+        "its lines end in a carriage return alone: convert them to LF"
+    );
+    Ok(())
+}
+
 struct Script {
     dump: Dump,
     limit: usize,
@@ -77,6 +91,7 @@ struct Script {
     syntax: Syntax,
     delimiter: Vec<u8>,
     is_in_copy: bool,
+    has_statements: bool,
     /// The comment that must come before the end.
     last_words: Option<&'static str>,
 }
@@ -93,6 +108,7 @@ impl Script {
             syntax: Syntax { dialect, has_escapes: dialect == Dialect::MySql },
             delimiter: b";".into(),
             is_in_copy: false,
+            has_statements: false,
             last_words: None,
         }
     }
@@ -110,6 +126,7 @@ impl Script {
             format!("a statement or a line is longer than {limit}, which is the limit")
         };
         ensure!(held <= limit, too_long());
+        let is_start = self.has_crlf.is_none();
         let wanted = (2 * held).max(CHUNK_BYTES).min(limit + 1);
         while self.buffer.len() < wanted {
             let mut line = self.dump.by_ref().take(limit as u64 + 1);
@@ -122,6 +139,9 @@ impl Script {
             if *self.has_crlf.get_or_insert(is_crlf) && is_crlf {
                 self.buffer.remove(self.buffer.len() - 2);
             }
+        }
+        if is_start {
+            check_start(&self.buffer)?;
         }
         Ok(self.buffer.len() > held)
     }
@@ -187,7 +207,10 @@ impl Script {
     fn check_end(&self) -> Result<()> {
         match self.last_words {
             Some(words) => bail!("the dump is cut short, since it lacks its last line, `{words}`"),
-            None => Ok(()),
+            None if self.has_statements => Ok(()),
+            None => {
+                bail!("the dump holds no statement: check that the tool which wrote it succeeded")
+            }
         }
     }
 
@@ -238,6 +261,7 @@ impl Script {
             at += length;
         };
         let piece = self.take(Role::Statement, length);
+        self.has_statements = true;
         self.skip(self.delimiter.len());
         self.follow(&piece);
         Ok(piece)
@@ -359,6 +383,20 @@ pub mod tests {
         for long in [dump(200_000), "x".repeat(2 << 20)] {
             let error = pieces(Dialect::Postgres, long).err().unwrap().to_string();
             assert!(error.contains("longer than 1.0 MiB"), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_file_that_would_load_nothing_is_refused_by_its_cause() {
+        let old_mac = POSTGRES.replace('\n', "\r");
+        for (dump, cause) in [
+            ("", "no statement"),
+            ("\n-- Postg", "no statement"),
+            (&old_mac, "carriage return"),
+            ("PK\x03\x04\0;", "not SQL"),
+        ] {
+            let error = pieces(Dialect::Postgres, dump).err().unwrap().to_string();
+            assert!(error.contains(cause), "{error}");
         }
     }
 

@@ -20,7 +20,7 @@ use serde_json::json;
 use super::connect::{NO_KUBECTL, exec_in, primary};
 use super::session::Session;
 use super::wait::{self, Check};
-use super::{Global, explain};
+use super::{Format, Global, explain};
 
 const BUFFER_BYTES: usize = 256 << 10;
 
@@ -67,7 +67,8 @@ impl Load {
             failed = wait::until(Duration::MAX, async || Ok(progress(read.position(), size))) => failed,
         }?;
 
-        let Ok(Loaded { adapted, error }) = serde_json::from_slice(&output.stdout) else {
+        let Ok(Loaded { adapted, error, has_begun }) = serde_json::from_slice(&output.stdout)
+        else {
             let why = String::from_utf8_lossy(&output.stderr);
             ensure!(
                 !why.contains("unrecognized subcommand"),
@@ -83,20 +84,28 @@ impl Load {
         };
         let text =
             adapted.iter().chain([&outcome]).map(|line| format!("{line}\n")).collect::<String>();
-        if error.is_none() || !adapted.is_empty() {
+        if error.is_none() || !adapted.is_empty() || session.format == Format::Json {
             session
                 .format
                 .print(&json!({"adapted": adapted, "complete": error.is_none()}), &text)?;
         }
+        let state = if has_begun {
+            "the load stopped, and what it had done stays"
+        } else {
+            "nothing was loaded"
+        };
         match (error, damage.try_recv()) {
             (None, _) => Ok(()),
-            (Some(_), Ok(damage)) => Err(damage).context(self.unreadable()).context(STOPPED),
-            (Some(error), _) => bail!("{STOPPED}: {error}"),
+            (Some(_), Ok(damage)) => Err(damage).context(self.unreadable()).context(state),
+            (Some(error), _) => bail!("{state}: {error}"),
         }
     }
 
     fn unreadable(&self) -> String {
-        format!("cannot read {}", self.file.display())
+        match self.file == Path::new("-") {
+            true => "cannot read standard input".into(),
+            false => format!("cannot read {}", self.file.display()),
+        }
     }
 
     fn open(&self) -> Result<(Box<dyn Read + Send>, u64)> {
@@ -109,7 +118,7 @@ impl Load {
         }
         ensure!(
             !self.file.is_dir(),
-            "{0} is a folder: if pg_dump wrote it, pipe `pg_restore --file=- {0}` into this command",
+            "{0} is a folder: name a file, or for the directory format of pg_dump, pipe `pg_restore --file=- {0}` into this command",
             self.file.display()
         );
         let file = File::open(&self.file).with_context(|| self.unreadable())?;
@@ -118,10 +127,13 @@ impl Load {
     }
 }
 
-const STOPPED: &str = "the load stopped, and what it had done stays";
-
 fn decoded(source: impl Read + Send + 'static) -> Result<impl Read + Send> {
-    let (plain, _) = niffler::send::get_reader(Box::new(source))?;
+    let plain = match niffler::send::get_reader(Box::new(source)) {
+        Err(niffler::Error::FileTooShort) => {
+            bail!("it is empty: check that the tool which wrote it succeeded")
+        }
+        sniffed => sniffed?.0,
+    };
     Ok(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(plain))
 }
 
@@ -174,6 +186,9 @@ impl InPod {
             .load(Path::new(path::RUN), Box::new(dump), &self.database, &mut notes)
             .await;
         let error = loaded.err().map(|error| explain(&error));
-        Ok(serde_json::to_writer(std::io::stdout(), &Loaded { adapted: notes.sentences(), error })?)
+        Ok(serde_json::to_writer(
+            std::io::stdout(),
+            &Loaded { adapted: notes.sentences(), error, has_begun: notes.has_begun },
+        )?)
     }
 }

@@ -150,7 +150,7 @@ async fn withdraw(agents: &Agents<'_>, request: Request) -> Result<()> {
     };
     match agents.withdraw(still_serving).await? {
         Some(state) => bail!(
-            "the switchover is called off: try again later, or with a longer --timeout. The old one is still the {state}"
+            "the switchover is called off: try again later, or with a longer --timeout, and look for a reader that holds up the replica. Until now, the state was: {state}"
         ),
         None => Ok(()),
     }

@@ -40,6 +40,10 @@ pub async fn run(socket: &Path, dump: Dump, database: &str, notes: &mut Adaptati
         superuser.value("@@read_only OR @@offline_mode").await? == "0",
         "this instance takes no writes just now: try again"
     );
+    ensure!(
+        has_database(&superuser, database).await?,
+        "there is no database {database}: list it in spec.databases"
+    );
     let limit = superuser.value("@@global.max_allowed_packet").await?.parse()?;
     let managed =
         "SELECT user FROM mysql.user WHERE user_attributes->>'$.metadata.holdfast' IS NOT NULL";
@@ -100,9 +104,16 @@ pub async fn run(socket: &Path, dump: Dump, database: &str, notes: &mut Adaptati
     load.note_reaches().await
 }
 
+async fn has_database(superuser: &Sessions, name: &str) -> Result<bool> {
+    let query =
+        format!("SELECT 1 FROM information_schema.schemata WHERE schema_name = {}", literal(name));
+    Ok(!superuser.rows(&query).await?.is_empty())
+}
+
 impl Load<'_> {
     async fn run(&mut self, piece: &Piece) -> Result<()> {
         let tokens = piece.tokens();
+        self.notes.has_begun = true;
         let edits = match self.adapter.adapt(&tokens, self.notes)? {
             Treatment::LeaveOut => return Ok(()),
             Treatment::Run(edits) => edits,
@@ -123,7 +134,7 @@ impl Load<'_> {
         }
         self.commit().await?;
         if let Some([name, _, ..]) = after(&tokens, "CREATE DATABASE IF NOT EXISTS")
-            && self.has_database(&name.name()).await?
+            && has_database(&self.superuser, &name.name()).await?
         {
             self.notes.note(
                 "Loaded into these databases as they were, with their character sets",
@@ -137,17 +148,9 @@ impl Load<'_> {
         Ok(())
     }
 
-    async fn has_database(&self, name: &str) -> Result<bool> {
-        let query = format!(
-            "SELECT 1 FROM information_schema.schemata WHERE schema_name = {}",
-            literal(name)
-        );
-        Ok(!self.superuser.rows(&query).await?.is_empty())
-    }
-
     async fn note_reaches(&mut self) -> Result<()> {
         for (definer, name) in std::mem::take(&mut self.reaches) {
-            if self.has_database(&name).await? {
+            if has_database(&self.superuser, &name).await? {
                 const CHANGE: &str = "Views, triggers or routines use another database, and fail unless their new definers have rights there";
                 self.notes.note(CHANGE, [format!("{definer} on {name}")]);
             }

@@ -52,6 +52,10 @@ pub async fn run(run: &Path, dump: Dump, database: &str, notes: &mut Adaptations
         before.databases.contains(database),
         "there is no database {database}: list it in spec.databases"
     );
+    anyhow::ensure!(
+        !["template0", "template1"].contains(&database),
+        "{database} is the server's own: name another --database"
+    );
     let mut psql = Psql::start(run, before.major, database)?;
     let adapter = Adapter::new(before.clone());
     let mut load =
@@ -84,6 +88,7 @@ impl Load<'_> {
     /// The inner error means that psql has stopped, and it knows why.
     async fn send(&mut self, piece: &Piece, psql: &mut Psql) -> Result<std::io::Result<()>> {
         let tokens = if piece.role == Role::Statement { piece.tokens() } else { Vec::new() };
+        self.notes.has_begun = true;
         let text = match piece.role {
             Role::Rows { are_last } => {
                 return Ok(psql.send_rows(piece.line, &piece.text, are_last).await);
