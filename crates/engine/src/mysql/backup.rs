@@ -21,7 +21,7 @@ use super::instance::Instance;
 use super::log_files::{self, LogFiles};
 use super::options::{FORMATIVE, Options};
 use super::sql::Sessions;
-use super::{binlog, checksums, hazards, memory_tables, seeding, sql};
+use super::{binlog, checksums, hazards, seeding, sql};
 use crate::files;
 use crate::pages::{self, Suspects};
 
@@ -165,9 +165,6 @@ async fn copy_and_store(instance: &Instance, writer: &mut BackupWriter) -> Resul
 }
 
 pub async fn check_engines(instance: &Instance, harm: &str) -> Result<()> {
-    if instance.state.lock().is_open {
-        memory_tables::convert(instance).await?;
-    }
     match instance.sql.list(&hazards::other_engines()).await? {
         Some(tables) => bail!("these tables {harm}: {tables}. {}", hazards::CONVERT),
         None => Ok(()),

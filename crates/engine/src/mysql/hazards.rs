@@ -44,8 +44,6 @@ pub fn about_fixed_files(files: &str) -> String {
 pub struct Search {
     found: Vec<Hazard>,
     next: Instant,
-    /// It found tables that are not InnoDB's, and upkeep has yet to look at them.
-    pub has_other_engines: bool,
 }
 
 pub async fn find(instance: &Instance) -> Result<Vec<Hazard>> {
@@ -77,7 +75,6 @@ async fn of_primary(instance: &Instance) -> Result<Vec<Hazard>> {
             "backups and new replicas copy only InnoDB, and would leave these tables empty: {tables}. {CONVERT}"
         )
     });
-    let has_other_engines = tables.is_some();
     add(HazardKind::UncopiedData, tables);
     let files = instance.sql.list(FIXED_FILES).await?;
     add(HazardKind::UncopiedData, files.as_deref().map(about_fixed_files));
@@ -90,7 +87,6 @@ async fn of_primary(instance: &Instance) -> Result<Vec<Hazard>> {
     add(HazardKind::Notice, stopped);
     // A search that waited for a lock cost little.
     let rest = (began.elapsed() * REST_FACTOR).min(std::time::Duration::from_secs(30));
-    instance.state.lock().search =
-        Some(Search { found: found.clone(), next: began + rest, has_other_engines });
+    instance.state.lock().search = Some(Search { found: found.clone(), next: began + rest });
     Ok(found)
 }

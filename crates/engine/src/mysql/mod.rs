@@ -17,7 +17,6 @@ mod hazards;
 mod instance;
 mod load;
 mod log_files;
-mod memory_tables;
 mod note;
 mod options;
 mod own;

@@ -17,7 +17,6 @@ pub const FORMATIVE: [&str; 3] =
 /// Without the source's values of these, the server may refuse one of its statements.
 pub const PERMISSIVE: [&str; 3] =
     ["innodb_strict_mode", "mysql_native_password", "restrict_fk_on_non_standard_key"];
-pub const DISABLED_ENGINES: &str = "disabled_storage_engines";
 const MIB: u64 = 1 << 20;
 
 /// What a server is started for.
@@ -30,25 +29,24 @@ pub enum Purpose {
     Recovering,
 }
 
-/// The spec's parameters.
-pub fn given(settings: &Settings) -> Options {
-    let parameters = settings.parameters.iter();
-    parameters
-        .map(|(name, value)| (name.to_ascii_lowercase().replace('-', "_"), spelled(value)))
-        .collect()
-}
-
 /// Holdfast's defaults, and the spec's parameters over them.
 pub fn tunable(settings: &Settings, memory: Option<u64>) -> Options {
     let share = |whole: u64, part: u64, least: u64, most: u64| {
         ((whole / part / MIB).clamp(least, most) * MIB).to_string()
     };
-    let given = given(settings);
+    let given: Options = settings
+        .parameters
+        .iter()
+        .map(|(name, value)| (name.to_ascii_lowercase().replace('-', "_"), spelled(value)))
+        .collect();
     let volume = settings.volume_bytes;
     let mut values = vec![
         ("character_set_server", "utf8mb4".to_owned()),
-        // CLONE leaves their tables empty. MEMORY's are converted, since temporary ones are common and harmless.
-        (DISABLED_ENGINES, "MyISAM,MRG_MYISAM,ARCHIVE,BLACKHOLE,CSV,FEDERATED".into()),
+        // CLONE leaves their tables empty.
+        (
+            "disabled_storage_engines",
+            "MyISAM,MRG_MYISAM,MEMORY,ARCHIVE,BLACKHOLE,CSV,FEDERATED".into(),
+        ),
         ("require_secure_transport", "ON".into()),
         // Only a client without TLS needs them.
         (

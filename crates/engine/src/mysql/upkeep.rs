@@ -5,16 +5,15 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use holdfast_api::protocol::record::Quorum;
 
-use super::hazards::Search;
 use super::instance::{Duty, Instance};
 use super::own::{self, EPOCHS};
 use super::primary::{accounts, mark, seat, seated, semi_sync};
-use super::{events, memory_tables, zones};
+use super::{events, zones};
 
 /// Rounds of upkeep for which commits may hold up the clone or the sign-in of the replica that they wait for.
 const DEADLOCKED: u32 = 10;
 const UPKEEP_PATIENCE: Duration = Duration::from_secs(1);
-const WRITES_PATIENCE: Duration = Duration::from_secs(10);
+const ZONES_PATIENCE: Duration = Duration::from_secs(10);
 /// A statement that is given up goes on waiting in the server, so the next would only join it.
 const STALL_PAUSE: Duration = Duration::from_secs(20);
 
@@ -40,15 +39,9 @@ pub async fn run(instance: &Instance) -> Result<()> {
         return Ok(());
     };
     if takes_writes? {
-        let writes = async {
-            zones::load_if_empty(instance).await?;
-            let is_due = |search: &mut Search| std::mem::take(&mut search.has_other_engines);
-            if instance.state.lock().search.as_mut().is_some_and(is_due) {
-                memory_tables::convert(instance).await?;
-            }
-            Ok(())
-        };
-        tokio::time::timeout(WRITES_PATIENCE, writes).await.unwrap_or(anyhow::Ok(()))?;
+        tokio::time::timeout(ZONES_PATIENCE, zones::load_if_empty(instance))
+            .await
+            .unwrap_or(Ok(()))?;
     }
     Ok(())
 }

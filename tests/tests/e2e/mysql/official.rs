@@ -8,23 +8,13 @@ mod long_tail {
     use super::super::sandbox;
 
     #[tokio::test]
-    async fn memory_tables_xa_recover_and_mysqldump_work_for_the_application() {
+    async fn xa_recover_and_mysqldump_work_for_the_application() {
         let sandbox = sandbox().await;
         let grant =
             json!({"database": "*", "privileges": ["FLUSH_TABLES", "PROCESS", "XA_RECOVER_ADMIN"]});
         let spec = json!({"instances": 2, "users": [{"name": "app", "grants": [grant]}]});
         let db = sandbox.settled_database("db", spec).await;
-        let temporary = "CREATE TEMPORARY TABLE m ENGINE = MEMORY AS SELECT 7; XA RECOVER; TABLE m";
-        assert_eq!(db.sql(temporary).await, ["7"]);
-
-        db.sql(
-            "CREATE TABLE t (n int, KEY USING HASH (n)) ENGINE = MEMORY; INSERT INTO t VALUES (1)",
-        )
-        .await;
-        let engine = "SELECT engine FROM information_schema.tables WHERE table_name = 't'";
-        db.answers("db-2", engine, "InnoDB").await;
-        db.answers("db-2", "TABLE t", "1").await;
-        db.settled().await;
+        db.sql("XA RECOVER; CREATE TABLE t (n int); INSERT INTO t VALUES (1)").await;
 
         let dump = "mysqldump --defaults-file=/holdfast-run/app.cnf --user=app --single-transaction app 2>&1";
         let dump = sandbox.kubectl(&["exec", "db-1", "--", "sh", "-c", dump]).await.unwrap();
